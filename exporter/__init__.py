@@ -1,0 +1,58 @@
+"""Export PyTorch models to ONNX, and prove the result on ONNX Runtime."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from exporter.errors import (
+    CaptureError,
+    InvalidInputError,
+    ModelFileError,
+    OnnxOpsError,
+    ProviderError,
+    UnsupportedError,
+    ValidationError,
+)
+
+if TYPE_CHECKING:
+    from exporter.exported import ExportedModel
+    from exporter.pipeline import export
+    from exporter.reports.model_coverage import coverage
+    from exporter.runtime.runner import load
+    from exporter.targets.cuda_placement import placement
+    from exporter.validation.verdict import validate
+
+__all__ = [
+    "CaptureError",
+    "ExportedModel",
+    "InvalidInputError",
+    "ModelFileError",
+    "OnnxOpsError",
+    "ProviderError",
+    "UnsupportedError",
+    "ValidationError",
+    "coverage",
+    "export",
+    "load",
+    "placement",
+    "validate",
+]
+
+# Imported on first use, so that `onnx-ops --help` does not wait for torch.
+_HOME_OF = {
+    "ExportedModel": "exporter.exported",
+    "coverage": "exporter.reports.model_coverage",
+    "export": "exporter.pipeline",
+    "load": "exporter.runtime.runner",
+    "placement": "exporter.targets.cuda_placement",
+    "validate": "exporter.validation.verdict",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'exporter' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOME_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,88 @@
+"""How a model is called: what its file's inputs and outputs mean. Stored in the file's metadata."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, Literal
+
+import onnx_ir as ir
+
+from exporter.errors import ModelFileError
+
+FORMAT_VERSION = 1
+METADATA_KEY = "onnx_ops.interface"
+UPDATED = ".updated"
+
+# The nesting of arguments or results, as JSON. Each node is one of {"port": name}, {"constant": value},
+# {"tuple": [nodes]}, {"list": [nodes]} or {"dict": [[key, node], ...]}. Other containers appear as dicts or tuples.
+Tree = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """A graph input or output. A complex one has a last axis of 2; a Python number is a 0-d tensor."""
+
+    name: str
+    kind: Literal["tensor", "complex", "number"] = "tensor"
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A dynamic axis, and the sizes that the user declared for it."""
+
+    name: str
+    min: int = 0
+    max: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Assumption:
+    """A condition on the dynamic axes that held at the example and that the capture relied on."""
+
+    condition: str  # a Python expression over axis names, min and max: "length % 2 == 0"
+    source: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]  # the model's own results, without the `.updated` ones
+    mutated_inputs: tuple[str, ...] = ()
+    state: tuple[Port, ...] = ()  # mutated buffers: graph inputs whose initializer is their default
+    arguments: Tree | None = None  # of the pair (args, kwargs)
+    results: Tree | None = None
+    axes: tuple[Axis, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
+
+    def store_in(self, model: ir.Model) -> None:
+        fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        model.metadata_props[METADATA_KEY] = json.dumps(fields, separators=(",", ":"))
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Interface:
+        """The stored interface, or the plain reading of a graph that another exporter wrote."""
+        if METADATA_KEY not in model.metadata_props:
+            inputs = tuple(Port(value.name or "") for value in model.graph.inputs if not value.is_initializer())
+            return cls(inputs, tuple(Port(value.name or "") for value in model.graph.outputs))
+        try:
+            return cls._parse(json.loads(model.metadata_props[METADATA_KEY]))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise ModelFileError(f"the model's metadata {METADATA_KEY!r} is damaged: {error}") from error
+
+    @classmethod
+    def _parse(cls, fields: dict[str, Any]) -> Interface:
+        if fields["format_version"] > FORMAT_VERSION:
+            raise ModelFileError(
+                f"the model's metadata has format version {fields['format_version']}; upgrade onnx-ops to read it"
+            )
+        return cls(
+            inputs=tuple(Port(**port) for port in fields["inputs"]),
+            outputs=tuple(Port(**port) for port in fields["outputs"]),
+            mutated_inputs=tuple(fields["mutated_inputs"]),
+            state=tuple(Port(**port) for port in fields["state"]),
+            arguments=fields["arguments"],
+            results=fields["results"],
+            axes=tuple(Axis(**axis) for axis in fields["axes"]),
+            assumptions=tuple(Assumption(**assumption) for assumption in fields["assumptions"]),
+        )
