@@ -1,0 +1,1 @@
+"""What PyTorch's ATen and prims ops mean in ONNX."""

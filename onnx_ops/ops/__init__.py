@@ -1,0 +1,1 @@
+"""One module per op family. The registry imports them all."""
