@@ -1,0 +1,138 @@
+"""An ONNX model as a callable that behaves like the module it came from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from exporter.errors import InvalidInputError
+from exporter.files.reading import read_model
+from exporter.interface import UPDATED, Interface, Port
+from exporter.runtime.providers import choose_provider
+from exporter.runtime.session import Session, Source
+from exporter.runtime.signature import Signature
+from exporter.runtime.trees import bind_arguments, build_results
+
+
+def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
+    """Load an ONNX file, whoever exported it, as a callable that takes and returns torch tensors.
+
+    `provider` is "cpu", "cuda" (which never falls back), or "auto" for CUDA where it works and else the CPU.
+    """
+    return Runner(path, provider)
+
+
+class Runner:
+    """Call it as the model was called in the export, or with its tensors in order, or with them by input name.
+
+    A call writes mutated inputs back into the caller's tensors, and carries mutated buffers to the next call.
+    """
+
+    def __init__(
+        self, source: Source, provider: str = "auto", *, exact: bool = False, graph_optimizations: bool = True
+    ) -> None:
+        """`exact` turns TF32 off; `graph_optimizations` are ONNX Runtime's own."""
+        model = source if isinstance(source, ir.Model) else read_model(source)
+        self.provider = choose_provider(provider)
+        self.interface = Interface.of(model)
+        self.signature = Signature(model, self.interface)
+        self._session = Session(source, self.provider, exact=exact, graph_optimizations=graph_optimizations)
+        self._initial_state = {port.name: self._default_of(model, port.name) for port in self.interface.state}
+        self.reset()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = self.call_flat(*args, **kwargs)
+        if self.interface.results is None:
+            return results[0] if len(results) == 1 else tuple(results)
+        names = (port.name for port in self.interface.outputs)
+        return build_results(self.interface.results, dict(zip(names, results, strict=True)))
+
+    def call_flat(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Like a call, but the results are a list with one entry for each of the model's own outputs."""
+        given = bind_arguments(self.interface, args, kwargs)
+        feeds = self.signature.checked(given)
+        for name in self.interface.mutated_inputs:
+            _check_updatable(name, given)
+        outputs = self._session.run(self._state | feeds)
+        self._state = {name: outputs[name + UPDATED] for name in self._state}
+        for name in self.interface.mutated_inputs:
+            _write_back(given[name], outputs[name + UPDATED])
+        device = self._device_for_results(feeds)
+        return [_from_port(port, outputs[port.name].to(device)) for port in self.interface.outputs]
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
+        tensors = self.signature.checked(feeds)
+        device = self._device_for_results(tensors)
+        return {name: tensor.to(device) for name, tensor in self._session.run(tensors).items()}
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """A copy of the mutated buffers, as the next call will see them."""
+        return {port.name: _from_port(port, self._state[port.name].clone()) for port in self.interface.state}
+
+    def reset(self) -> None:
+        """Put the mutated buffers back to their values at the time of the export."""
+        self._state = dict(self._initial_state)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{port.name}: {self.signature.slots[port.name]}" for port in self.interface.inputs)
+        return f"<Runner on {self.provider}: ({inputs}) -> {', '.join(port.name for port in self.interface.outputs)}>"
+
+    def _default_of(self, model: ir.Model, name: str) -> torch.Tensor:
+        default, dtype = model.graph.initializers[name].const_value, self.signature.slots[name].dtype
+        assert default is not None
+        if not default.size:
+            return torch.empty(default.shape.numpy(), dtype=dtype, device=self._session.device)
+        flat = torch.frombuffer(bytearray(default.tobytes()), dtype=dtype)
+        return flat.reshape(default.shape.numpy()).to(self._session.device)
+
+    def _device_for_results(self, feeds: Mapping[str, torch.Tensor]) -> torch.device:
+        """Where the inputs are. As in PyTorch, a tensor on a GPU outranks one on the host."""
+        devices = [tensor.device for tensor in feeds.values()] or [self._session.device]
+        return max(devices, key=lambda device: device.type != "cpu")
+
+
+def _from_port(port: Port, tensor: torch.Tensor) -> Any:
+    if port.kind == "number":
+        return tensor.item()
+    if port.kind == "complex":
+        return torch.view_as_complex(tensor.contiguous()) if tensor.numel() else torch.complex(*tensor.unbind(-1))
+    return tensor
+
+
+def _check_updatable(name: str, given: Mapping[str, Any]) -> None:
+    target = given[name]
+    if not isinstance(target, torch.Tensor):
+        raise InvalidInputError(f"the model updates input {name!r} in place, so it must be a torch tensor")
+    if (
+        any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True))
+        and target.numel()
+    ):
+        raise InvalidInputError(f"the model updates input {name!r} in place, so it cannot be an expanded tensor")
+    for other, tensor in given.items():
+        if other != name and isinstance(tensor, torch.Tensor) and _overlap(target, tensor):
+            raise InvalidInputError(
+                f"the model updates input {name!r} in place, and input {other!r} shares its memory; "
+                "the file treats them as separate, so pass a clone"
+            )
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.device != second.device or not first.numel() or not second.numel():
+        return False
+    return first.data_ptr() < _end_address(second) and second.data_ptr() < _end_address(first)
+
+
+def _end_address(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _write_back(target: torch.Tensor, update: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(torch.complex(*update.unbind(-1)) if target.is_complex() else update)

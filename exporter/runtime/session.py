@@ -1,0 +1,96 @@
+"""An ONNX Runtime session that reads and returns torch tensors where they are, on the CPU or on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+import torch
+
+from exporter.errors import ProviderError
+from exporter.files.saving import save_model
+from exporter.runtime.providers import ORT_NAMES, SILENT, provider_options
+
+Source = str | os.PathLike[str] | ir.Model
+
+# ONNX Runtime's messages start with a status code, and hold C++ paths and signatures.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(cc|h|cu):\d+ .*?\)( const)? (\[with .*?\] )?"
+)
+
+
+class Session:
+    def __init__(self, source: Source, provider: str, *, exact: bool = False, graph_optimizations: bool = True) -> None:
+        options = ort.SessionOptions()
+        if not graph_optimizations:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._session = start_session(source, provider, options, exact=exact)
+        self._provider = provider
+        self._output_names = [output.name for output in self._session.get_outputs()]
+        # Under a PyTorch without CUDA, tensors stay on the host and ONNX Runtime copies them.
+        on_gpu = provider == "cuda" and torch.cuda.is_available()
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    def run(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Every output, on `self.device`, in memory of its own."""
+        inputs = {name: tensor.detach().to(self.device).resolve_neg().contiguous() for name, tensor in feeds.items()}
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # a session does not wait for PyTorch's stream
+        with _runtime_errors("run", self._provider):
+            binding = self._session.io_binding()
+            for name, tensor in inputs.items():
+                binding.bind_ortvalue_input(name, ort.OrtValue.from_dlpack(tensor))
+            for name in self._output_names:
+                binding.bind_output(name, self.device.type, self.device.index or 0)
+            binding.synchronize_inputs()
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            outputs = [torch.from_dlpack(value) for value in binding.get_outputs()]
+        taken = {tensor.data_ptr() for tensor in inputs.values()}
+        return {name: _unshared(tensor, taken) for name, tensor in zip(self._output_names, outputs, strict=True)}
+
+
+def start_session(source: Source, provider: str, options: ort.SessionOptions, *, exact: bool) -> ort.InferenceSession:
+    options.log_severity_level = SILENT
+    options.intra_op_num_threads = torch.get_num_threads()
+    providers = [(ORT_NAMES[provider], provider_options(provider, exact=exact))]
+    with _as_file(source) as path, _runtime_errors("load", provider):
+        session = ort.InferenceSession(path, options, providers, enable_fallback=0)
+    if ORT_NAMES[provider] not in session.get_providers():
+        raise ProviderError(f"ONNX Runtime did not start its {provider.upper()} provider for this model")
+    return session
+
+
+@contextlib.contextmanager
+def _as_file(source: Source) -> Iterator[str]:
+    if not isinstance(source, ir.Model):
+        yield os.fspath(source)
+        return
+    with tempfile.TemporaryDirectory(prefix="onnx-ops-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        save_model(source, path)
+        yield str(path)
+
+
+@contextlib.contextmanager
+def _runtime_errors(action: str, provider: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no base
+        cause = " ".join(_NOISE.sub("", str(error)).split())[:600]
+        raise ProviderError(f"ONNX Runtime cannot {action} the model on {provider.upper()}: {cause}") from error
+
+
+def _unshared(tensor: torch.Tensor, taken: set[int]) -> torch.Tensor:
+    """ONNX Runtime hands back an input's own memory when an output merely forwards it."""
+    if tensor.data_ptr() in taken:
+        return tensor.clone()
+    taken.add(tensor.data_ptr())
+    return tensor

@@ -1,0 +1,131 @@
+"""What a graph's inputs accept. Checked here so that an error speaks of the user's tensors, not of a node."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir import tensor_adapters
+
+from exporter.errors import InvalidInputError, ProviderError
+from exporter.interface import Axis, Interface
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One graph input."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | str, ...] | None  # None when even the rank is open
+    is_complex: bool
+    has_default: bool
+
+    def __str__(self) -> str:
+        shape = self.shape[:-1] if self.is_complex and self.shape else self.shape
+        return describe(self.dtype.to_complex() if self.is_complex else self.dtype, shape)
+
+
+class Signature:
+    def __init__(self, model: ir.Model, interface: Interface) -> None:
+        complex_names = {port.name for port in (*interface.inputs, *interface.state) if port.kind == "complex"}
+        slots = [_slot(value, value.name in complex_names) for value in model.graph.inputs]
+        self.slots = {slot.name: slot for slot in slots}
+        self._axes = {axis.name: axis for axis in interface.axes}
+        for value in model.graph.outputs:
+            if value.type is not None:
+                _torch_dtype(value)
+
+    def checked(self, feeds: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The feeds as the graph takes them: real tensors, each of the declared dtype and shape."""
+        required = [name for name, slot in self.slots.items() if not slot.has_default]
+        if unknown := [name for name in feeds if name not in self.slots]:
+            raise InvalidInputError(f"the model has no input {listed(unknown)}; its inputs are {listed(required)}")
+        if missing := [name for name in required if name not in feeds]:
+            raise InvalidInputError(f"missing input {listed(missing)}; the model's inputs are {listed(required)}")
+        tensors = {name: _as_tensor(value, self.slots[name]) for name, value in feeds.items()}
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, tensor in tensors.items():
+            self._check_axes(self.slots[name], tensor, sizes)
+        return tensors
+
+    def _check_axes(self, slot: Slot, tensor: torch.Tensor, sizes: dict[str, tuple[int, str]]) -> None:
+        for label, size in zip(slot.shape or (), tensor.shape, strict=False):
+            # Other exporters reuse a name for unrelated axes, so only declared ones bind.
+            if isinstance(label, str) and label in self._axes:
+                _check_range(self._axes[label], size, slot.name)
+                first_size, first_input = sizes.setdefault(label, (size, slot.name))
+                if size != first_size:
+                    raise InvalidInputError(
+                        f"axis {label!r} has size {first_size} in input {first_input!r} but {size} in {slot.name!r}"
+                    )
+
+
+def describe(dtype: torch.dtype, shape: Iterable[int | str] | None) -> str:
+    return f"{str(dtype).removeprefix('torch.')}[{'...' if shape is None else ', '.join(map(str, shape))}]"
+
+
+def listed(names: Iterable[object], limit: int = 8) -> str:
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest or "none"
+
+
+def _slot(value: ir.Value, is_complex: bool) -> Slot:
+    shape = None if value.shape is None else tuple(map(_size_or_label, value.shape))
+    return Slot(value.name or "", _torch_dtype(value), shape, is_complex, value.is_initializer())
+
+
+def _size_or_label(dim: int | ir.SymbolicDim) -> int | str:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else "?"
+    return dim.value or "?"
+
+
+def _torch_dtype(value: ir.Value) -> torch.dtype:
+    try:
+        if isinstance(value.type, ir.TensorType) and value.type.dtype.bitwidth >= 8:
+            return tensor_adapters.to_torch_dtype(value.type.dtype)
+    except TypeError:
+        pass
+    raise ProviderError(f"{value.name!r} has the type {value.type}, which a torch tensor cannot hold")
+
+
+def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
+    given = _from_python(value, slot)
+    tensor = torch.view_as_real(given.resolve_conj()) if slot.is_complex and given.is_complex() else given
+    fits = slot.shape is None or (
+        len(slot.shape) == tensor.ndim
+        and all(isinstance(want, str) or want == size for want, size in zip(slot.shape, tensor.shape, strict=True))
+    )
+    if tensor.dtype != slot.dtype or not fits:
+        fault = "shape" if tensor.dtype == slot.dtype else "dtype"
+        raise InvalidInputError(
+            f"input {slot.name!r} has the wrong {fault}: expected {slot}, got {describe(given.dtype, given.shape)}"
+        )
+    return tensor
+
+
+def _from_python(value: Any, slot: Slot) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_meta or value.is_nested:
+            raise InvalidInputError(f"input {slot.name!r} must be a dense tensor that holds data")
+        return value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
+    if isinstance(value, bool | int | float) and not slot.shape:
+        natural = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+        return natural.to(slot.dtype) if torch.can_cast(natural.dtype, slot.dtype) else natural
+    raise InvalidInputError(f"input {slot.name!r} must be a tensor of {slot}, not {type(value).__name__}")
+
+
+def _check_range(axis: Axis, size: int, input_name: str) -> None:
+    if size < axis.min or (axis.max is not None and size > axis.max):
+        allowed = f"of at least {axis.min}" if axis.max is None else f"from {axis.min} to {axis.max}"
+        raise InvalidInputError(
+            f"axis {axis.name!r} of input {input_name!r} has size {size}; the model was exported for sizes {allowed}"
+        )

@@ -1,0 +1,111 @@
+"""From a call's nested arguments to a graph's inputs, and from its outputs back to nested results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from exporter.errors import InvalidInputError
+from exporter.interface import Interface, Tree
+from exporter.runtime.signature import listed
+from exporter.torch_internals import pytree
+
+
+class _OtherStructure(InvalidInputError):
+    """The call is not nested like the example. It may still be a flat one."""
+
+
+def bind_arguments(interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of each input, from a call that is nested like the example, or flat, or by input name."""
+    if interface.arguments is not None:
+        positional, keywords = _children(interface.arguments).values()
+        try:
+            return dict([*_match(positional, args, "args"), *_match(keywords, kwargs, "kwargs")])
+        except _OtherStructure as error:
+            if not all(isinstance(value, _FLAT) for value in (*args, *kwargs.values())):
+                raise InvalidInputError(str(error)) from None
+    return _bind_flat([port.name for port in interface.inputs], args, kwargs)
+
+
+def build_results(tree: Tree, outputs: Mapping[str, Any]) -> Any:
+    if "port" in tree:
+        return outputs[tree["port"]]
+    if "constant" in tree:
+        return tree["constant"]
+    children = {key: build_results(child, outputs) for key, child in _children(tree).items()}
+    return children if "dict" in tree else (tuple if "tuple" in tree else list)(children.values())
+
+
+_FLAT = (torch.Tensor, np.ndarray, np.generic, int, float)
+
+
+def _bind_flat(names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        raise InvalidInputError(f"got {len(args)} inputs, but the model takes {len(names)}: {listed(names)}")
+    bound = dict(zip(names, args, strict=False))
+    if twice := [name for name in kwargs if name in bound]:
+        raise InvalidInputError(f"input {listed(twice)} was given both by position and by name")
+    return bound | dict(kwargs)
+
+
+def _match(tree: Tree, value: Any, where: str) -> Iterator[tuple[str, Any]]:
+    if "port" in tree:
+        if isinstance(value, list | tuple | Mapping):
+            raise _OtherStructure(f"{where} must be a tensor, as in the export, not a {type(value).__name__}")
+        yield tree["port"], value
+    elif "constant" in tree:
+        _check_constant(tree["constant"], value, where)
+    else:
+        wanted, given = _children(tree), _parts(value, tree, where)
+        if extra := [key for key in given if key not in wanted]:
+            raise _OtherStructure(f"{where}[{extra[0]!r}] was not among the arguments of the export")
+        for key, child in wanted.items():
+            if key in given:
+                yield from _match(child, given[key], f"{where}[{key!r}]")
+            elif _has_port(child):
+                raise _OtherStructure(f"{where}[{key!r}] is missing")
+
+
+def _check_constant(constant: Any, value: Any, where: str) -> None:
+    fixed = f"{where} was fixed to {constant!r} by the export"
+    if isinstance(value, torch.Tensor | np.ndarray):
+        raise _OtherStructure(f"{fixed}, and cannot be a tensor")
+    # JSON has no NaN that equals itself, and holds a dtype or a device as its text.
+    if (
+        value != constant
+        and repr(value) != repr(constant)
+        and (isinstance(value, _FLAT) or constant not in (str(value), repr(value)))
+    ):
+        raise InvalidInputError(f"{fixed}, but this call has {value!r}; export again to change it")
+
+
+def _children(tree: Tree) -> dict[Any, Tree]:
+    if "dict" in tree:
+        return {tuple(key) if isinstance(key, list) else key: child for key, child in tree["dict"]}
+    return dict(enumerate(tree["tuple"] if "tuple" in tree else tree["list"]))
+
+
+def _parts(value: Any, tree: Tree, where: str) -> Mapping[Any, Any]:
+    """The members of a container, under the keys that `tree` has for them."""
+    keys = _children(tree)
+    if "dict" in tree and isinstance(value, Mapping):
+        return value
+    if "dict" not in tree and isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if "dict" in tree:
+            return {name: member for name, member in fields.items() if member is not None or name in keys}
+        return dict(enumerate(fields.values()))
+    members = pytree.tree_leaves(value, is_leaf=lambda node: node is not value)
+    if isinstance(value, Mapping) or len(members) != len(keys) or any(member is value for member in members):
+        raise _OtherStructure(f"{where} must be a {next(iter(tree))} of {len(keys)}, as in the export")
+    return dict(zip(keys, members, strict=True))
+
+
+def _has_port(tree: Tree) -> bool:
+    return "port" in tree or ("constant" not in tree and any(map(_has_port, _children(tree).values())))
