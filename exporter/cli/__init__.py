@@ -1,0 +1,84 @@
+"""The `onnx-ops` command.
+
+Each module named in `COMMANDS` has `add_parser(commands)`, which adds its parser and sets the default `run` to a
+function of the parsed options that returns the exit status (None is 0). It imports torch only inside that function.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from exporter.errors import OnnxOpsError
+
+COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    options = build_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return options.run(options) or 0
+    except KeyboardInterrupt:
+        print("onnx-ops: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return _PIPE_CLOSED
+    except Exception as error:
+        if options.traceback:
+            raise
+        print(f"onnx-ops: error: {_message(error)}", file=sys.stderr)
+        return 1
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnx-ops", description="Export PyTorch models to ONNX, and prove the result on ONNX Runtime."
+    )
+    parser.add_argument("--version", action="version", version=f"onnx-ops {installed_version()}")
+    parser.add_argument("--traceback", action="store_true", help="show where in the code an error came from")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"exporter.cli.{name}"):
+            importlib.import_module(f"exporter.cli.{name}").add_parser(commands)
+    return parser
+
+
+def add_provider_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--provider",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="where ONNX Runtime runs; cuda never falls back (default: CUDA where it works, else the CPU)",
+    )
+
+
+def installed_version() -> str:
+    try:
+        return importlib.metadata.version("onnx-ops")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OnnxOpsError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}\n`onnx-ops --traceback ...` shows where this came from."
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"onnx-ops: warning: {message}", file=sys.stderr)
