@@ -107,6 +107,14 @@ class Complex:
 Tensor: TypeAlias = Value | Complex
 
 
+def partwise(function: Callable[..., Value], *arguments: Any, **options: Any) -> Any:
+    """Apply a function that only moves or adds up elements to real tensors, or to each part of complex ones."""
+    if not any(isinstance(argument, Complex) for argument in arguments):
+        return function(*arguments, **options)
+    parts = ([getattr(x, part) if isinstance(x, Complex) else x for x in arguments] for part in ("real", "imag"))
+    return Complex(*(function(*part, **options) for part in parts))
+
+
 def _parts(operand: Any) -> tuple[Any, Any]:
     if isinstance(operand, Value):
         return operand, 0 if operand.is_number else op.Expand(op.CastLike(0, operand), op.Shape(operand))

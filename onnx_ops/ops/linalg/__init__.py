@@ -1,0 +1,1 @@
+"""Matrix products and dense linear algebra."""

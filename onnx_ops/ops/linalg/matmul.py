@@ -1,0 +1,82 @@
+"""The matrix products that models are made of, in the forms that runtimes recognise and fuse."""
+
+from typing import Any
+
+from onnx_ops.core import (
+    AS_WELL,
+    Complex,
+    DType,
+    Scalar,
+    Size,
+    Tensor,
+    Value,
+    aten,
+    cast,
+    full,
+    lowers,
+    op,
+    permute,
+)
+from onnx_ops.core.complex import partwise
+from onnx_ops.core.dtypes import DOUBLE
+
+
+@lowers(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.linalg_matmul, complex=AS_WELL)
+def matmul(self: Tensor, other: Tensor, out_dtype: DType | None = None) -> Any:
+    if out_dtype is not None:
+        self, other = cast(self, out_dtype), cast(other, out_dtype)
+    if 0 in self.dims or 0 in other.dims:  # ONNX Runtime broadcasts an empty batch wrongly
+        return cast(full(_product_sizes(self, other), 0, _real_part(self).dtype), self.dtype)
+    return self @ other  # type: ignore[operator]
+
+
+@lowers(aten.linear, complex=AS_WELL)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if _fits_gemm(input, weight, bias):
+        return op.Gemm(input, weight, bias, transB=1)
+    product = matmul(input, partwise(permute, weight, range(weight.rank)[::-1]))
+    return product if bias is None else product + cast(bias, product.dtype)
+
+
+@lowers(aten.addmm, aten.baddbmm, aten.addmv, complex=AS_WELL)
+def addmm(
+    self: Tensor, left: Tensor, right: Tensor, out_dtype: DType | None = None, *, beta: Scalar = 1, alpha: Scalar = 1
+) -> Any:
+    if out_dtype is not None:
+        self, left, right = (cast(operand, out_dtype) for operand in (self, left, right))
+    if _fits_gemm(left, right, self) and _fits_attribute(alpha, self.dtype) and _fits_attribute(beta, self.dtype):
+        if beta == 0:
+            return op.Gemm(left, right, alpha=float(alpha))  # type: ignore[arg-type]
+        return op.Gemm(left, right, self, alpha=float(alpha), beta=float(beta))  # type: ignore[arg-type]
+    return scaled_sum(self, matmul(left, right), beta, alpha)
+
+
+def scaled_sum(addend: Any, product: Any, beta: Scalar, alpha: Scalar) -> Any:
+    """`beta * addend + alpha * product`. With a beta of 0, NaN in the addend does not spread."""
+
+    def scaled(term: Any, factor: Scalar) -> Any:
+        return term if factor == 1 else term * (factor if isinstance(term, Complex) else cast(factor, term.dtype))
+
+    return scaled(product, alpha) if beta == 0 else scaled(product, alpha) + scaled(addend, beta)
+
+
+def _fits_gemm(left: Tensor, right: Tensor, addend: Tensor | None) -> bool:
+    if not left.dtype.is_floating_point() or left.rank != 2 or right.rank != 2 or 0 in (*left.dims, *right.dims):
+        return False
+    return addend is None or (addend.rank <= 2 and addend.dtype == left.dtype)
+
+
+def _fits_attribute(factor: Scalar, dtype: DType) -> bool:
+    """Gemm's factors are float32 attributes."""
+    return isinstance(factor, (int, float)) and (dtype != DOUBLE or factor in (0, 1))
+
+
+def _real_part(tensor: Tensor) -> Value:
+    return tensor.real if isinstance(tensor, Complex) else tensor
+
+
+def _product_sizes(left: Tensor, right: Tensor) -> list[Size]:
+    rank = max(left.rank, right.rank)
+    one, other = ([1] * (rank - tensor.rank) + tensor.sizes() for tensor in (left, right))
+    batch = [b if a == 1 or (isinstance(a, Value) and b != 1) else a for a, b in zip(one, other, strict=True)][:-2]
+    return batch + left.sizes()[-2:-1] + (right.sizes()[-1:] if right.rank > 1 else [])
