@@ -1,0 +1,1 @@
+"""Ops that read or write elements at places that a tensor gives."""

@@ -1,0 +1,39 @@
+"""Reading along one axis."""
+
+from typing import Any
+
+from onnx_ops.core import PARTWISE, Value, aten, axis_of, flatten, full_like, lowers, op, reshape
+
+
+def at_least_1d(value: Value) -> Value:
+    return value if value.rank else reshape(value, [1])
+
+
+def take_slices(value: Value, axis: int, index: Value) -> Value:
+    """The index's axes take the place of this one."""
+    axis = axis_of(value, axis)
+    return op.Gather(value, index, axis=axis).shaped([*value.dims[:axis], *index.dims, *value.dims[axis + 1 :]])
+
+
+@lowers(aten.embedding)
+def embedding(weight: Value, indices: Value, *training_options: Any) -> Value:
+    return take_slices(weight, 0, indices)
+
+
+@lowers(aten.index_select, complex=PARTWISE)
+def index_select(self: Value, dim: int, index: Value) -> Value:
+    return take_slices(self, dim, at_least_1d(index)) if self.rank else self
+
+
+@lowers(aten.gather, complex=PARTWISE)
+def gather(self: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    if 0 in index.dims:  # an empty index may have any rank
+        return full_like(index, 0, self.dtype)
+    places = at_least_1d(index)
+    taken = op.GatherElements(at_least_1d(self), places, axis=axis_of(self, dim)).shaped_like(places)
+    return taken if index.rank else reshape(taken, [])
+
+
+@lowers(aten.take, complex=PARTWISE)
+def take(self: Value, index: Value) -> Value:
+    return take_slices(flatten(self), 0, index)

@@ -1,0 +1,42 @@
+"""What all reductions share: which axes go, and how many elements meet."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnx_ops.core import Size, Tensor, Value, axis_of, permute, reshape, unsqueeze
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def axes_of(tensor: Tensor, dim: Dims) -> list[int]:
+    """The axes to reduce, in order. No dim at all stands for every axis; a 0-d tensor has none."""
+    dims = [dim] if isinstance(dim, int) else dim or range(tensor.rank)
+    return sorted(axis_of(tensor, axis) for axis in dims) if tensor.rank else []
+
+
+def reduce(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bool = False) -> Value:
+    """Apply one of ONNX's Reduce ops. A 0-d tensor is returned as it is."""
+    axes = axes_of(value, dim)
+    if not axes:
+        return value
+    dims = [1 if axis in axes else size for axis, size in enumerate(value.dims) if keepdim or axis not in axes]
+    return operation(value, axes, keepdims=int(keepdim)).shaped(dims)
+
+
+def count_of(tensor: Tensor, dim: Dims) -> Size:
+    """How many elements go into each result."""
+    return math.prod(tensor.size(axis) for axis in axes_of(tensor, dim))  # type: ignore[type-var, return-value]
+
+
+def as_rows(value: Value, dim: Dims) -> Value:
+    """The tensor with the axes to reduce merged into one, at the end."""
+    axes = axes_of(value, dim)
+    kept = [axis for axis in range(value.rank) if axis not in axes]
+    rows = permute(value, kept + axes)
+    return rows if len(axes) == 1 else reshape(rows, [*map(value.size, kept), count_of(value, dim)])
+
+
+def restore_axes(result: Value, source: Tensor, dim: Dims, keepdim: bool) -> Value:
+    """Honour `keepdim` for a result that lacks the reduced axes."""
+    return unsqueeze(result, axes_of(source, dim)) if keepdim else result

@@ -1,0 +1,81 @@
+"""Sums, means, products and counts."""
+
+from collections.abc import Callable
+
+from onnx_ops.core import (
+    AS_WELL,
+    BOOL,
+    INT32,
+    INT64,
+    UINT8,
+    Complex,
+    DType,
+    Tensor,
+    Value,
+    aten,
+    cast,
+    lowers,
+    op,
+    prims,
+)
+from onnx_ops.core.dtypes import is_inexact, widened
+from onnx_ops.ops.reductions.axes import Dims, axes_of, count_of, reduce
+
+
+def accumulator(tensor: Tensor, dtype: DType | None) -> DType:
+    """The dtype of a sum or a product: integers and booleans grow to int64 unless told otherwise."""
+    return dtype or (tensor.dtype if is_inexact(tensor.dtype) else INT64)
+
+
+@lowers(aten.sum, complex=AS_WELL)
+def sum_(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    terms = cast(self, accumulator(self, dtype))
+    if isinstance(terms, Complex):
+        return terms.map(lambda part: reduce(op.ReduceSum, part, dim, keepdim))
+    if terms.dtype.is_floating_point():
+        return reduce(op.ReduceSum, terms, dim, keepdim)
+    if min(self.dtype.bitwidth, terms.dtype.bitwidth) < 64:
+        return reduce(op.ReduceSum, terms.to(INT64), dim, keepdim).to(terms.dtype)
+    # ONNX Runtime adds integers as doubles, which hold only 53 bits: the halves are added apart.
+    high = op.Div(terms, 2**32).shaped_like(terms)
+    low = (terms - high * 2**32).shaped_like(terms)
+    return reduce(op.ReduceSum, high, dim, keepdim) * 2**32 + reduce(op.ReduceSum, low, dim, keepdim)
+
+
+@lowers(prims.sum, complex=AS_WELL)
+def prims_sum(inp: Tensor, dims: Dims, *, output_dtype: DType | None = None) -> Tensor:
+    return sum_(inp, dims, dtype=output_dtype or inp.dtype)
+
+
+@lowers(aten.mean, complex=AS_WELL)
+def mean(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    terms = cast(self, dtype or self.dtype)
+    if isinstance(terms, Complex):
+        return terms.map(lambda part: mean(part, dim, keepdim))
+    if all(isinstance(terms.dims[axis], int) and terms.dims[axis] for axis in axes_of(terms, dim)):
+        return reduce(op.ReduceMean, terms, dim, keepdim)
+    # ReduceMean gives 0 for no elements, where eager gives NaN.
+    total = reduce(op.ReduceSum, terms.to(widened(terms.dtype)), dim, keepdim)
+    return (total / count_of(terms, dim)).to(terms.dtype)
+
+
+@lowers(aten.count_nonzero, complex=AS_WELL)
+def count_nonzero(self: Tensor, dim: Dims = None) -> Tensor:
+    return sum_(cast(self, BOOL), dim)
+
+
+@lowers(aten.any, complex=AS_WELL)
+def any_(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Value:
+    return _truth(op.ReduceMax, self, dim, keepdim)
+
+
+@lowers(aten.all, complex=AS_WELL)
+def all_(self: Tensor, dim: Dims = None, keepdim: bool = False) -> Value:
+    return _truth(op.ReduceMin, self, dim, keepdim)
+
+
+def _truth(operation: Callable[..., Value], tensor: Tensor, dim: Dims, keepdim: bool) -> Value:
+    flags = cast(tensor, BOOL)
+    if tensor.rank and dim not in ([], ()):  # here an empty list of dims reduces nothing
+        flags = reduce(operation, flags.to(INT32), dim, keepdim) > 0  # the kernels for bool refuse empty axes
+    return flags.to(UINT8 if tensor.dtype == UINT8 else BOOL)
