@@ -1,0 +1,1 @@
+"""Real models, and the benchmarks on them. Not part of the wheel."""
