@@ -1,0 +1,203 @@
+"""Making every node loadable on the target's providers, by casting around the dtypes that have no kernel."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from exporter.errors import InvalidInputError, Problem, UnsupportedError
+from exporter.origin import Origin
+from exporter.targets.editing import Builder, Editor, attribute, constant_of, is_read
+from exporter.targets.kernels import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
+from exporter.targets.rewrites import REWRITES
+from exporter.targets.widening import SELECTING, Form
+
+DEFAULT_OPSET = 21  # the last in which both providers have every kernel that they have in 18
+
+# For each target, the providers that a node should run on: the best case first. CUDA falls back to the CPU.
+_PROVIDERS: dict[str, Sequence[Sequence[Provider]]] = {
+    "portable": [("cpu", "cuda"), ("cpu",)],
+    "cpu": [("cpu",)],
+    "cuda": [("cuda",), ("cpu",)],
+}
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_DTYPE_FROM_ATTRIBUTE = {
+    **dict.fromkeys(["Bernoulli", "EyeLike", "Multinomial"], "dtype"),
+    **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], "dtype"),
+    **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"], "output_datatype"),
+}
+
+DTypes = tuple[ir.DataType | None, ...]
+Casts = collections.ChainMap[tuple[ir.Value, ir.DataType], ir.Value]  # a value in another dtype, where in scope
+
+
+def default_opset(target: str) -> int:
+    _check(target)
+    return DEFAULT_OPSET
+
+
+def fit_to_target(model: ir.Model, target: str) -> list[str]:
+    """Change a model in place so that it loads on the target. Returns a note for each loss of precision.
+
+    Every value keeps its name and dtype, though another `ir.Value` may now bear them.
+    """
+    _check(target)
+    fitter = _Fitter(model, target)
+    fitter.fit_graph(model.graph, collections.ChainMap())
+    if fitter.problems:
+        raise UnsupportedError(fitter.problems)
+    fitter.editor.remove_unused()
+    return list(dict.fromkeys(fitter.notes))
+
+
+def _check(target: str) -> None:
+    if not isinstance(target, str) or target not in _PROVIDERS:
+        raise InvalidInputError(f"target must be 'portable', 'cpu' or 'cuda', not {target!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    operator: Operator
+    given: Binding
+    chosen: Binding | None  # None if nothing runs
+    exact: bool = True
+
+    @functools.cached_property
+    def changes(self) -> Mapping[str, ir.DataType]:
+        return {variable: dtype for variable, dtype in (self.chosen or {}).items() if dtype != self.given[variable]}
+
+
+@functools.cache
+def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DTypes, outs: DTypes) -> _Plan | None:
+    """How to run a node, or None if it is best as it is. Ops that ONNX Runtime does not know are the user's own."""
+    operator = find_operator(domain, op, opset)
+    if operator is None or op == "Constant" or "Sequence" in op.removeprefix("ReverseSequence"):
+        return None
+    form, given, tiers = Form(operator, reduction), operator.bind(ins, outs), _PROVIDERS[target]
+    if op == "Cast":
+        return None if form.runs_on(["cpu"], given) else _Plan(operator, given, None)
+    if form.runs_on(tiers[0], given) and None not in outs:
+        return None
+    for exact in (True, False):
+        for providers in tiers:
+            if (chosen := form.choose(given, providers, exact=exact)) is not None:
+                return _Plan(operator, given, chosen, exact)
+    return _Plan(operator, given, None)
+
+
+class _Fitter:
+    def __init__(self, model: ir.Model, target: str) -> None:
+        self.target = target
+        self.opsets = model.opset_imports
+        self.editor = Editor(model, "fit")
+        self.notes: list[str] = []
+        self.problems: list[Problem] = []
+
+    def fit_graph(self, graph: ir.Graph, casts: Casts) -> None:
+        for node in list(graph):
+            self._fit(node, casts)
+
+    def _fit(self, node: ir.Node, casts: Casts) -> None:
+        op = node.op_type
+        if op in _CONTROL_FLOW:
+            for body in node.attributes.values():
+                if body.type == ir.AttributeType.GRAPH:
+                    self.fit_graph(body.value, casts.new_child())
+            return
+        reduction = attribute(node, "reduction", "") if op.startswith("Scatter") else ""
+        dtypes = tensor_dtypes(node.inputs), tensor_dtypes(node.outputs)
+        plan = _plan(self.target, self.opsets.get(node.domain, 1), node.domain, op, reduction, *dtypes)
+        if plan is None:
+            return
+        for index, value in enumerate(node.outputs):
+            if value.type is None and (dtype := plan.given.get(plan.operator.output_variable(index))) is not None:
+                value.dtype = dtype
+        if plan.chosen == plan.given or self._rewrite(node, casts):
+            return
+        if plan.chosen is None:
+            self.problems.append(_problem(node, _why_no_kernel(plan, self.opsets[node.domain])))
+            return
+        if not plan.exact:
+            self.notes.append(_precision_note(node, plan))
+        self._cast_inputs(node, plan, casts)
+        self._cast_outputs(node, plan, casts)
+
+    def _rewrite(self, node: ir.Node, casts: Casts) -> bool:
+        rewrite = None if node.domain else REWRITES.get(node.op_type)
+        build = Builder(self.editor, node)
+        result = None if rewrite is None else rewrite(build, node, *node.inputs)
+        if result is None:
+            return False
+        self.editor.take_over(node.outputs[0], result)
+        for added in build.nodes:
+            self._fit(added, casts)
+        return True
+
+    def _cast_inputs(self, node: ir.Node, plan: _Plan, casts: Casts) -> None:
+        for index, value in enumerate(node.inputs):
+            dtype = plan.changes.get(plan.operator.input_variable(index))
+            if value is None or dtype is None:
+                continue
+            if (value, dtype) not in casts:
+                # Weights stay narrow in the file; ONNX Runtime folds their casts when it loads them.
+                if value.const_value is not None and value.const_value.size == 1 and not value.is_graph_input():
+                    casts[value, dtype] = self.editor.constant(constant_of(value), dtype)
+                else:
+                    casts[value, dtype] = self.editor.value(dtype, value.shape)
+                    node.prepend(self.editor.node(node, "Cast", [value], [casts[value, dtype]], to=dtype))
+            node.replace_input_with(index, casts[value, dtype])
+            self.editor.may_be_unused(value)
+
+    def _cast_outputs(self, node: ir.Node, plan: _Plan, casts: Casts) -> None:
+        for index, wide in enumerate(node.outputs):
+            dtype, narrow = plan.changes.get(plan.operator.output_variable(index)), wide.dtype
+            if dtype is None or narrow is None:
+                continue
+            if is_read(wide):
+                result = self.editor.value(narrow)
+                self.editor.take_over(wide, result)
+                node.append(self._casts_back(node, wide, dtype, result))
+                if plan.exact and node.op_type in SELECTING:
+                    casts[result, dtype] = wide
+            wide.type = ir.TensorType(dtype)
+            if name := _DTYPE_FROM_ATTRIBUTE.get(node.op_type):
+                node.attributes.add(ir.AttrInt64(name, dtype))
+            elif node.op_type == "ConstantOfShape":
+                fill = attribute(node, "value").numpy().astype(dtype.numpy())
+                node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill)))
+
+    def _casts_back(self, node: ir.Node, wide: ir.Value, dtype: ir.DataType, result: ir.Value) -> list[ir.Node]:
+        narrow, nodes = result.dtype, []
+        assert narrow is not None
+        if dtype.is_floating_point() and narrow.is_integer() and narrow.bitwidth < 64 and node.op_type not in SELECTING:
+            whole = self.editor.value(ir.DataType.INT64, wide.shape)  # only a cast between integers wraps
+            nodes.append(self.editor.node(node, "Cast", [wide], [whole], to=ir.DataType.INT64))
+            wide = whole
+        saturate = 0 if narrow.is_floating_point() and narrow.bitwidth == 8 else None  # keeps infinities
+        return [*nodes, self.editor.node(node, "Cast", [wide], [result], to=narrow, saturate=saturate)]
+
+
+def _problem(node: ir.Node, cause: str) -> Problem:
+    origin = Origin.of(node)
+    return Problem(origin.op or node.op_type, cause, origin.source)
+
+
+def _why_no_kernel(plan: _Plan, opset: int) -> str:
+    operator = plan.operator
+    dtypes = " and ".join(map(dtype_name, dict.fromkeys(plan.given.values())))
+    cause = f"ONNX Runtime has no kernel for {operator.name} on {dtypes} in opset {opset}"
+    usual = find_operator("", operator.name, DEFAULT_OPSET)
+    if usual is not None and Form(usual).choose(plan.given, ["cpu"], exact=True) and opset != DEFAULT_OPSET:
+        return f"{cause}; export with opset_version={DEFAULT_OPSET}"
+    return cause
+
+
+def _precision_note(node: ir.Node, plan: _Plan) -> str:
+    variable, used = next(iter(plan.changes.items()))
+    had = dtype_name(plan.given[variable])
+    cause = f"ONNX Runtime has no {had} {node.op_type}, so it runs in {dtype_name(used)} and may lose precision"
+    return str(_problem(node, cause))
