@@ -13,6 +13,8 @@ from typing import IO
 
 from exporter.errors import ModelFileError
 
+_DESCRIPTORS = "/proc/self/fd"
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
@@ -25,13 +27,32 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             return
         draft = path.with_name(f".{secrets.token_hex(8)}.onnx-ops.tmp")
         try:
-            with draft.open("xb") as file:
+            with creating(draft) as file:
                 yield file
             if path.exists():
                 shutil.copymode(path, draft)
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[IO[bytes]]:
+    """A new file. Where the system allows, it gets its name only when complete, so that a kill leaves no litter."""
+    nameless = _open_nameless(path.parent)
+    with nameless or path.open("xb") as file:
+        try:
+            yield file
+            file.flush()
+        except BaseException:
+            if not nameless:
+                with contextlib.suppress(OSError):  # closing flushes, and fails again on a full disk
+                    file.close()
+                path.unlink()
+            raise
+        if nameless:
+            # Only with a descriptor does Python call linkat, which follows the link; an absolute path ignores it.
+            os.link(f"{_DESCRIPTORS}/{file.fileno()}", path, src_dir_fd=file.fileno())
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -65,3 +86,10 @@ def writing_errors(destination: object) -> Iterator[None]:
     except OSError as error:
         cause = "the disk is full" if error.errno == errno.ENOSPC else error.strerror or str(error)
         raise ModelFileError(f"cannot write {destination}: {cause}") from error
+
+
+def _open_nameless(folder: Path) -> IO[bytes] | None:
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError):  # not every file system has it
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None

@@ -43,22 +43,20 @@ class Encoding:
             initializers += _field(wire.INITIALIZER, [head, tensor])
         return self._model(initializers)
 
-    def as_two_files(self, data_name: str) -> tuple[list[Piece], list[Piece]]:
-        """The model file, and the data file that it calls `data_name`."""
+    def as_data_file(self) -> list[Piece]:
+        return [piece for tensor in self._weights.values() for piece in (tensor, _padding(tensor))]
+
+    def beside_data_file(self, data_name: str) -> list[Piece]:
         initializers: list[Piece] = []
-        data: list[Piece] = []
         offset = 0
         for name, tensor in self._weights.items():
-            padding = bytes(-offset % _ALIGNMENT)
-            offset += len(padding)
             proto = _description(name, tensor)
             proto.data_location = onnx.TensorProto.EXTERNAL
             for key, value in {"location": data_name, "offset": offset, "length": tensor.nbytes}.items():
                 proto.external_data.add(key=key, value=str(value))
             initializers += _field(wire.INITIALIZER, [proto.SerializeToString()])
-            data += [padding, tensor]
-            offset += tensor.nbytes
-        return self._model(initializers), data
+            offset += size_of([tensor, _padding(tensor)])
+        return self._model(initializers)
 
     @property
     def has_weights(self) -> bool:
@@ -104,6 +102,10 @@ def _without_initializers(model: ir.Model, names: Iterable[str]) -> ir.Model:
 
 def _description(name: str, tensor: ir.TensorProtocol) -> onnx.TensorProto:
     return onnx.TensorProto(name=name, data_type=tensor.dtype.value, dims=tensor.shape.numpy())
+
+
+def _padding(tensor: ir.TensorProtocol) -> bytes:
+    return bytes(-tensor.nbytes % _ALIGNMENT)
 
 
 def _field(number: int, content: list[Piece]) -> list[Piece]:

@@ -61,7 +61,9 @@ def _declared_shapes(body: protos.Body) -> Iterator[tuple[str, Sequence[int]]]:
         yield from ((tensor.values.name, tensor.dims) for tensor in body.sparse_initializer)
     for node in body.node:
         if node.op_type == "Constant" and node.output and node.attribute:
-            constants[node.output[0]] = node.attribute[0].t
+            ints = node.attribute[0].ints
+            listed = onnx.TensorProto(data_type=onnx.TensorProto.INT64, dims=[len(ints)], int64_data=ints)
+            constants[node.output[0]] = listed if ints else node.attribute[0].t
         elif len(node.input) > _SHAPE_OPERAND.get(node.op_type, len(node.input)) and node.output:
             shape = constants.get(node.input[_SHAPE_OPERAND[node.op_type]])
             if shape is not None and shape.data_type == shape.INT64 and (shape.raw_data or shape.int64_data):

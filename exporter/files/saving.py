@@ -66,28 +66,31 @@ def _allows_data_file(f: Destination) -> bool:
 
 def _save_with_data_file(encoding: Encoding, path: Path) -> int:
     """The data goes under a name that no model uses yet, so that renaming the model switches both at once."""
+    data_path = path.with_name(f"{_data_stem(path)}.{secrets.token_hex(4)}.data")
     with atomic.writing_errors(path):
-        data_path, data_file = _create_data_file(path)
+        with atomic.creating(data_path) as file:
+            write(data_pieces := encoding.as_data_file(), file)
         try:
-            with data_file:
-                model_pieces, data_pieces = encoding.as_two_files(data_path.name)
-                write(data_pieces, data_file)
-            _replace_model(path, model_pieces)
+            data_path = _take_usual_name(data_path, path)
+            _replace_model(path, model_pieces := encoding.beside_data_file(data_path.name))
         except BaseException:
             if data_path.name not in data_files_of(path):  # an interrupt can come after the switch
-                data_path.unlink()
+                data_path.unlink(missing_ok=True)
             raise
     return size_of(model_pieces) + size_of(data_pieces)
 
 
-def _create_data_file(path: Path) -> tuple[Path, IO[bytes]]:
-    stem = re.sub(r"\.{2,}", ".", path.name)  # ONNX refuses a location with ".." anywhere in it
-    if not path.exists():
+def _take_usual_name(data_path: Path, path: Path) -> Path:
+    usual = path.with_name(f"{_data_stem(path)}.data")
+    if usual.name not in data_files_of(path):
         with contextlib.suppress(FileExistsError):
-            usual = path.with_name(f"{stem}.data")
-            return usual, usual.open("xb")
-    fresh = path.with_name(f"{stem}.{secrets.token_hex(4)}.data")
-    return fresh, fresh.open("xb")
+            usual.touch(exist_ok=False)  # claims the name against another export
+            return data_path.replace(usual)
+    return data_path
+
+
+def _data_stem(path: Path) -> str:
+    return re.sub(r"\.{2,}", ".", path.name).rstrip(".")  # ONNX refuses a location with ".." anywhere in it
 
 
 def _replace_model(path: Path, pieces: list[Piece]) -> None:
@@ -101,14 +104,10 @@ def _replace_model(path: Path, pieces: list[Piece]) -> None:
 
 def _own_data_files(path: Path) -> set[str]:
     """The data files that are named after this model, and that no other model in its folder uses."""
-    pattern = re.escape(path.name) + r"(\.[0-9a-f]{8})?\.data"
+    pattern = re.escape(_data_stem(path)) + r"(\.[0-9a-f]{8})?\.data"
     names = {name for name in data_files_of(path) if re.fullmatch(pattern, name)}
     if names:
         for other in path.parent.glob("*.onnx*"):
-            if (
-                other != path
-                and other.suffix != ".data"
-                and not (other.is_symlink() and other.resolve() == path.resolve())
-            ):
+            if other.suffix != ".data" and other.resolve() != path.resolve():
                 names -= data_files_of(other)
     return names

@@ -15,7 +15,7 @@ from exporter.interface import UPDATED, Interface, Port
 from exporter.runtime.providers import choose_provider
 from exporter.runtime.session import Session, Source
 from exporter.runtime.signature import Signature
-from exporter.runtime.trees import bind_arguments, build_results
+from exporter.runtime.trees import bind_arguments, build_results, check_trees
 
 
 def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
@@ -39,6 +39,7 @@ class Runner:
         model = source if isinstance(source, ir.Model) else read_model(source)
         self.provider = choose_provider(provider)
         self.interface = Interface.of(model)
+        check_trees(self.interface)
         self.signature = Signature(model, self.interface)
         self._session = Session(source, self.provider, exact=exact, graph_optimizations=graph_optimizations)
         self._initial_state = {port.name: self._default_of(model, port.name) for port in self.interface.state}

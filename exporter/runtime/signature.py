@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
 
-from exporter.errors import InvalidInputError, ProviderError
-from exporter.interface import Axis, Interface
+from exporter.errors import InvalidInputError, ModelFileError, ProviderError
+from exporter.interface import METADATA_KEY, UPDATED, Axis, Interface
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Slot:
 
 class Signature:
     def __init__(self, model: ir.Model, interface: Interface) -> None:
+        _check_ports(model, interface)
         complex_names = {port.name for port in (*interface.inputs, *interface.state) if port.kind == "complex"}
         slots = [_slot(value, value.name in complex_names) for value in model.graph.inputs]
         self.slots = {slot.name: slot for slot in slots}
@@ -73,6 +74,21 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + rest or "none"
+
+
+def _check_ports(model: ir.Model, interface: Interface) -> None:
+    """A tool that edits a graph keeps its metadata, which may then name what is no longer there."""
+    graph, state = model.graph, [port.name for port in interface.state]
+    inputs = {*(port.name for port in interface.inputs), *interface.mutated_inputs, *state}
+    outputs = {port.name for port in interface.outputs} | {
+        name + UPDATED for name in (*interface.mutated_inputs, *state)
+    }
+    absent = inputs - {value.name for value in graph.inputs} | outputs - {value.name for value in graph.outputs}
+    if absent := absent | (set(state) - set(graph.initializers)):
+        raise ModelFileError(
+            f"the model's metadata {METADATA_KEY!r} names {listed(sorted(absent))}, which its graph lacks; "
+            "if the graph was edited, remove that entry"
+        )
 
 
 def _slot(value: ir.Value, is_complex: bool) -> Slot:

@@ -9,14 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from exporter.errors import InvalidInputError
-from exporter.interface import Interface, Tree
+from exporter.errors import InvalidInputError, ModelFileError
+from exporter.interface import METADATA_KEY, Interface, Tree
 from exporter.runtime.signature import listed
 from exporter.torch_internals import pytree
 
 
 class _OtherStructure(InvalidInputError):
     """The call is not nested like the example. It may still be a flat one."""
+
+
+def check_trees(interface: Interface) -> None:
+    try:
+        if interface.arguments is not None:
+            _positional, _keywords = _children(interface.arguments)
+        for tree, ports in ((interface.arguments, interface.inputs), (interface.results, interface.outputs)):
+            if tree is not None and (unknown := set(_ports(tree)) - {port.name for port in ports}):
+                raise ValueError(f"there is no port {listed(unknown)}")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ModelFileError(f"the model's metadata {METADATA_KEY!r} is damaged: {error!r}") from error
 
 
 def bind_arguments(interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +77,7 @@ def _match(tree: Tree, value: Any, where: str) -> Iterator[tuple[str, Any]]:
         for key, child in wanted.items():
             if key in given:
                 yield from _match(child, given[key], f"{where}[{key!r}]")
-            elif _has_port(child):
+            elif _ports(child):
                 raise _OtherStructure(f"{where}[{key!r}] is missing")
 
 
@@ -107,5 +118,7 @@ def _parts(value: Any, tree: Tree, where: str) -> Mapping[Any, Any]:
     return dict(zip(keys, members, strict=True))
 
 
-def _has_port(tree: Tree) -> bool:
-    return "port" in tree or ("constant" not in tree and any(map(_has_port, _children(tree).values())))
+def _ports(tree: Tree) -> list[str]:
+    if "port" in tree:
+        return [tree["port"]]
+    return [] if "constant" in tree else [name for child in _children(tree).values() for name in _ports(child)]

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import exporter
+from exporter import cli
+
+
+def test_help_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "exporter", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(exporter.__file__).parents[1])
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "onnx", "onnxruntime", "transformers"}
+    assert "run an ONNX file" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [(KeyboardInterrupt(), 130, "interrupted"), (KeyError("x"), 1, "KeyError: 'x'\n`onnx-ops --traceback")],
+)
+def test_no_traceback_unless_asked_for(monkeypatch, capsys, error, status, message):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr("exporter.cli.run.run", fail)
+    assert cli.main(["run", "m.onnx"]) == status
+    assert message in capsys.readouterr().err
+
+
+def test_traceback_option():
+    with pytest.raises(exporter.ModelFileError):
+        cli.main(["--traceback", "run", "absent.onnx"])
