@@ -78,6 +78,8 @@ def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DT
     if operator is None or op == "Constant" or "Sequence" in op.removeprefix("ReverseSequence"):
         return None
     form, given, tiers = Form(operator, reduction), operator.bind(ins, outs), _PROVIDERS[target]
+    if op == "CastLike":
+        return _Plan(operator, given, given if None in ins else None)  # becomes a Cast
     if op == "Cast":
         return None if form.runs_on(["cpu"], given) else _Plan(operator, given, None)
     if form.runs_on(tiers[0], given) and None not in outs:
@@ -197,7 +199,7 @@ def _why_no_kernel(plan: _Plan, opset: int) -> str:
 
 
 def _precision_note(node: ir.Node, plan: _Plan) -> str:
-    variable, used = next(iter(plan.changes.items()))
+    variable, used = max(plan.changes.items(), key=lambda change: plan.given[change[0]].bitwidth)
     had = dtype_name(plan.given[variable])
     cause = f"ONNX Runtime has no {had} {node.op_type}, so it runs in {dtype_name(used)} and may lose precision"
     return str(_problem(node, cause))

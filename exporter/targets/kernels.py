@@ -94,7 +94,8 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
             [parameter.type_str for parameter in inputs],
             [parameter.type_str for parameter in outputs],
             {p.type_str: _dtypes(kind[len("tensor(") : -1] for kind in p.types) for p in (*inputs, *outputs)},
-            schema.has_function or schema.has_context_dependent_function,
+            schema.since_version
+            in (*schema.function_opset_versions, *schema.context_dependent_function_opset_versions),
         )
     if name in _tables()["signatures"] and (domain or not onnx.defs.has(op_type)):
         inputs, outputs = _tables()["signatures"][name]

@@ -33,7 +33,7 @@ def _logical(op: str) -> Rewrite:
 
 
 def _relu(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
-    return None if _is_float(x) else build("Max", x, 0)
+    return None if _is_float(x) else build("Where", build("Less", x, 0), 0, x)  # the CPU's int64 Max errs from 2**31
 
 
 def _non_zero(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
@@ -73,19 +73,17 @@ def _bit_shift(build: Builder, node: ir.Node, x: ir.Value, count: ir.Value) -> i
     return build("BitwiseXor", shift(build("BitwiseXor", x, sign)), sign)
 
 
-def _ordered_as_signed(build: Builder, node: ir.Node, x: ir.Value, *rest: ir.Value | None) -> ir.Value | None:
+def _ordered_as_signed(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     """Flipping the top bit maps uint64 onto int64 in order."""
     if x.dtype != T.UINT64:
         return None
-    signed = build.cast(build("BitwiseXor", x, 2**63), T.INT64)
-    result = build(node.op_type, signed, *rest, **node.attributes)
-    return result if node.op_type.startswith("Arg") else build("BitwiseXor", build.cast(result, T.UINT64), 2**63)
+    return build(node.op_type, build.cast(build("BitwiseXor", x, 2**63), T.INT64), **node.attributes)
 
 
 REWRITES: dict[str, Rewrite] = {
     **dict.fromkeys(["Ceil", "Floor", "Round"], _whole_already),
     **dict.fromkeys(["IsInf", "IsNaN"], _never_for_integers),
-    **dict.fromkeys(["ArgMax", "ArgMin", "ReduceMax", "ReduceMin"], _ordered_as_signed),
+    **dict.fromkeys(["ArgMax", "ArgMin"], _ordered_as_signed),
     **{f"Bitwise{op}": _logical(op) for op in ("And", "Not", "Or", "Xor")},
     "Add": _logical("Or"),
     "Mul": _logical("And"),

@@ -42,7 +42,9 @@ SELECTING = MOVING | _ops(
     "MaxPool MaxUnpool Min NonZero OneHot ReduceMax ReduceMin Relu Shape Size TopK Unique"
 )
 # These give the same bits in uint64 and in int64.
-_SIGNLESS = MOVING | _ops("CumSum Einsum Equal Neg NonZero ReduceProd ReduceSum")
+_SIGNLESS = MOVING | _ops("CumSum Einsum Equal Neg NonZero")
+# The CPU kernels of these compare the low halves of int64 as signed, which misorders values from 2**31.
+_MISORDERING = _ops("Clip Max Min ReduceMax ReduceMin Sign")
 # The integer types of these decide where they saturate.
 _QUANTIZED = _ops(
     "ConvInteger DequantizeLinear DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul QuantizeLinear"
@@ -52,6 +54,7 @@ _QUANTIZED = _ops(
 _HALVES = frozenset({T.FLOAT16, T.BFLOAT16})
 _FAILING: dict[tuple[Provider, str, str], frozenset[T]] = {
     **{("cpu", op, ""): frozenset({T.DOUBLE}) for op in ("GRU", "LSTM")},
+    **{("cpu", op, ""): frozenset({T.BOOL}) for op in ("ReduceMax", "ReduceMin")},  # on an empty axis
     **{
         (provider, op, reduction): failing
         for op in ("ScatterElements", "ScatterND")
@@ -77,10 +80,17 @@ class Form:
         operator = self.operator
         if binding.get("T") in _FAILING.get((provider, operator.name, self.reduction), ()):
             return False
-        if operator.is_function and not operator.kernels(provider) and not operator.kernels("cpu"):
-            floats = {T.FLOAT, T.DOUBLE} if operator.name in _EXPAND_IN_DOUBLE else {T.FLOAT}
-            return all(dtype in floats or not dtype.is_floating_point() for dtype in binding.values())
+        if not operator.kernels(provider) and not operator.kernels("cpu"):
+            return self.expands_on(provider, binding)
         return operator.runs_on(provider, binding)
+
+    def expands_on(self, provider: Provider, binding: Binding) -> bool:
+        """Whether ONNX Runtime can run the op as the function that defines it."""
+        floats = {T.FLOAT, T.FLOAT16} if provider == "cuda" else {T.FLOAT}
+        if provider == "cuda" or self.operator.name in _EXPAND_IN_DOUBLE:
+            floats.add(T.DOUBLE)
+        usable = all(dtype in floats or not dtype.is_floating_point() for dtype in binding.values())
+        return self.operator.is_function and usable
 
     def choose(self, binding: Binding, providers: Sequence[Provider], *, exact: bool) -> Binding | None:
         """The cheapest dtypes that run on all of these providers."""
@@ -96,8 +106,9 @@ class Form:
         yield dtype
         if name in _QUANTIZED and not dtype.is_floating_point():
             return
-        # Sums of booleans would wrap at 256.
-        yield from (wider for wider in _WIDER.get(dtype, ()) if wider != T.UINT8 or name in SELECTING)
+        if dtype != T.UINT32 or name not in _MISORDERING:
+            # Sums of booleans would wrap at 256.
+            yield from (wider for wider in _WIDER.get(dtype, ()) if wider != T.UINT8 or name in SELECTING)
         if dtype == T.UINT64 and name in _SIGNLESS:
             yield T.INT64
         if dtype.is_integer() and name in SELECTING and dtype.bitwidth <= 32:

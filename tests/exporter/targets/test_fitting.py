@@ -88,9 +88,19 @@ def test_signed_shifts_keep_the_sign(dtype):
 
 def test_uint64_is_ordered_as_unsigned():
     x = torch.tensor([[3, 2**63 + 1, 2**63 - 1]], dtype=torch.uint64)
-    model = one_node("ReduceMax", [x], torch.uint64)
+    model = one_node("ArgMax", [x], torch.int64, axis=1)
     assert fit_to_target(model, "portable") == []
-    assert run(model, x).item() == 2**63 + 1
+    assert run(model, x).item() == 1
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "expected"), [("Relu", torch.int64, [2**31, 7] * 4), ("ReduceMax", torch.uint32, [2**31])]
+)
+def test_casts_and_rewrites_avoid_the_kernels_that_misorder_int64(op, dtype, expected):
+    x = torch.tensor([2**31, 7] * 4, dtype=dtype)
+    model = one_node(op, [x], dtype)
+    assert fit_to_target(model, "portable") == []
+    assert run(model, x).tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -1,0 +1,28 @@
+"""`onnx-ops placement`: which nodes CUDA would leave on the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from exporter.cli import Commands
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "placement",
+        help="predict which nodes CUDA would leave on the CPU; needs no GPU",
+        description="Predict which nodes of any ONNX file ONNX Runtime's CUDA provider would leave on the CPU, why, "
+        "and how many host-device copies that costs. The status is 1 if the model would need a copy or would not load.",
+    )
+    parser.add_argument("model", help="the ONNX file")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from exporter.targets.cuda_placement import placement
+
+    result = placement(options.model)
+    print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+    return int(result.copies > 0 or not result.loads)
