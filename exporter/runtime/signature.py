@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,12 @@ import torch
 from onnx_ir import tensor_adapters
 
 from exporter.errors import InvalidInputError, ModelFileError, ProviderError
-from exporter.interface import METADATA_KEY, UPDATED, Axis, Interface
+from exporter.interface import METADATA_KEY, UPDATED, Assumption, Axis, Interface
+from exporter.runtime import conditions
+
+
+class AssumptionWarning(UserWarning):
+    """Not an error, since most of what a capture assumes only steers PyTorch's choice among equal results."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Signature:
         slots = [_slot(value, value.name in complex_names) for value in model.graph.inputs]
         self.slots = {slot.name: slot for slot in slots}
         self._axes = {axis.name: axis for axis in interface.axes}
+        self._assumptions = interface.assumptions
         for value in model.graph.outputs:
             if value.type is not None:
                 _torch_dtype(value)
@@ -52,6 +59,10 @@ class Signature:
         sizes: dict[str, tuple[int, str]] = {}
         for name, tensor in tensors.items():
             self._check_axes(self.slots[name], tensor, sizes)
+        if sizes:
+            self._check_derived_axes(tensors, known := {label: size for label, (size, _) in sizes.items()})
+            for assumption in conditions.broken(self._assumptions, known):
+                warnings.warn(_unsound(assumption), AssumptionWarning, stacklevel=4)
         return tensors
 
     def _check_axes(self, slot: Slot, tensor: torch.Tensor, sizes: dict[str, tuple[int, str]]) -> None:
@@ -64,6 +75,12 @@ class Signature:
                     raise InvalidInputError(
                         f"axis {label!r} has size {first_size} in input {first_input!r} but {size} in {slot.name!r}"
                     )
+
+    def _check_derived_axes(self, tensors: Mapping[str, torch.Tensor], sizes: Mapping[str, int]) -> None:
+        for name, tensor in tensors.items():
+            for label, size in zip(self.slots[name].shape or (), tensor.shape, strict=False):
+                if isinstance(label, str) and (due := conditions.evaluate(label, sizes)) not in (None, size):
+                    raise InvalidInputError(f"axis {label!r} of input {name!r} has size {size}, but must have {due}")
 
 
 def describe(dtype: torch.dtype, shape: Iterable[int | str] | None) -> str:
@@ -145,3 +162,8 @@ def _check_range(axis: Axis, size: int, input_name: str) -> None:
         raise InvalidInputError(
             f"axis {axis.name!r} of input {input_name!r} has size {size}; the model was exported for sizes {allowed}"
         )
+
+
+def _unsound(assumption: Assumption) -> str:
+    where = f" (at {assumption.source})" if assumption.source else ""
+    return f"the export assumed {assumption.condition}{where}; at these sizes the result may differ from PyTorch's"

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import exporter
 from exporter.files.saving import save_model
-from exporter.interface import METADATA_KEY, Axis, Interface, Port
+from exporter.interface import METADATA_KEY, Assumption, Axis, Interface, Port
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.runner import Runner
 from tests.onnx_files import adder, model_from
@@ -186,6 +186,21 @@ def test_bad_inputs(args, kwargs, message):
     run = Runner(difference(Interface(ports("a", "b"), ports("y"), axes=(Axis("n", 1, 8),))), "cpu")
     with pytest.raises(exporter.InvalidInputError, match=message):
         run(*args, **kwargs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_sizes_that_break_a_relation_or_an_assumption():
+    text = 'g (float[n] a, float["2*n"] b) => (float[] y) { y = Concat<axis = 0>(a, b) }'
+    even = Assumption("n % 2 == 0", "model.py:3")
+    run = Runner(
+        model_from(text, Interface(ports("a", "b"), ports("y"), axes=(Axis("n"),), assumptions=(even,))), "cpu"
+    )
+    assert len(run(torch.ones(2), torch.ones(4))) == 6
+    with pytest.raises(exporter.InvalidInputError, match="has size 5, but must have 4"):
+        run(torch.ones(2), torch.ones(5))
+    with pytest.warns(UserWarning, match=r"assumed n % 2 == 0 \(at model.py:3\)") as caught:
+        run(torch.ones(3), torch.ones(6))
+    assert caught[0].filename == __file__
 
 
 def test_failures_inside_onnx_runtime_are_short_and_typed(capfd):

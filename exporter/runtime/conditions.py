@@ -1,0 +1,70 @@
+"""The expressions over axis names that a file stores. They are interpreted, since a file must never run code."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from exporter.interface import Assumption
+
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,  # in floats, so that a tower of powers overflows at once
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (abs, float, int, max, min, math.ceil, math.floor, math.trunc)},
+    "sym_float": float, "sym_max": max, "sym_min": min,
+}
+
+
+def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
+    """The value at these sizes, or None if the expression needs an axis or a function that is not known."""
+    try:
+        return _value(_parse(expression), sizes)
+    except (SyntaxError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError, MemoryError):
+        return None
+
+
+def broken(assumptions: Iterable[Assumption], sizes: Mapping[str, int]) -> list[Assumption]:
+    return [assumption for assumption in assumptions if evaluate(assumption.condition, sizes) is False]
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(expression: str) -> ast.expr:
+    return ast.parse(expression, mode="eval").body
+
+
+def _value(node: ast.expr, sizes: Mapping[str, int]) -> Any:
+    match node:
+        case ast.Constant(value=int() | float() as number):
+            return number
+        case ast.Name(id=name):
+            return sizes[name]
+        case ast.UnaryOp(op=op, operand=operand):
+            return _OPERATORS[type(op)](_value(operand, sizes))
+        case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):
+            return _OPERATORS[type(op)](_value(left, sizes), _value(right, sizes))
+        case ast.BoolOp(op=op, values=values):
+            return (all if isinstance(op, ast.And) else any)(_value(value, sizes) for value in values)
+        case ast.IfExp(test=test, body=body, orelse=orelse):
+            return _value(body if _value(test, sizes) else orelse, sizes)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
+            return _FUNCTIONS[name](*(_value(argument, sizes) for argument in args))
+    raise LookupError(node)
