@@ -1,0 +1,140 @@
+"""Other ways to do a model's arithmetic. How far they move its results is how far rounding can.
+
+Operands are converted one op at a time, so the model is never copied.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from exporter.validation.watching import name_of, tensors_in, written_by
+
+_WIDE = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_BITS = {
+    torch.float16: torch.int16,
+    torch.bfloat16: torch.int16,
+    torch.float32: torch.int32,
+    torch.float64: torch.int64,
+}
+_DROPPED_BITS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 20}
+_BITS_BEYOND_FLOAT32 = 29
+
+# Runtimes approximate these to an absolute error, which near a zero of the function is a large relative one.
+_APPROXIMATED = frozenset(
+    ["acos", "acosh", "asin", "asinh", "atanh", "celu", "cos", "digamma", "elu", "erf", "erfc", "erfinv", "expm1", "gelu", "glu", "lgamma", "log1p", "log_sigmoid_forward", "logit", "mish", "sigmoid", "silu", "sin", "sinc", "sinh", "softplus", "tan", "tanh", "mkldnn_rnn_layer", "_log_softmax"]
+)
+# Factorisations that hold whatever sign a column of one result has, and with it the row of another.
+_UP_TO_SIGN = {"_linalg_svd": (0, 2), "linalg_qr": (0, 1), "_linalg_eigh": (1, None), "linalg_eig": (1, None)}
+
+
+def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an op in float64, whatever precision its operands have or it asks for."""
+    if _looks_at_memory(op):
+        return op(*args, **kwargs)
+    written = list(written_by(op, args, kwargs))
+    narrow = next((tensor.dtype for tensor in written if tensor.dtype in _WIDE), None)
+
+    def convert(operand: Any) -> Any:
+        if isinstance(operand, torch.dtype):
+            return operand if narrow else _WIDE.get(operand, operand)
+        if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
+            return operand
+        if narrow:  # a write into a buffer or an input, which keeps its dtype
+            return operand.to(narrow) if operand.dtype == _WIDE[narrow] else operand
+        return operand.to(_WIDE.get(operand.dtype, operand.dtype))
+
+    return _call_with(convert, op, args, kwargs)
+
+
+class Disturbed:
+    """Runs ops as another correct implementation might: the rounding of last bits, ties and signs chosen at random.
+
+    The rounding depends on the value alone and spares short numbers, so equal values stay equal and 2.5 stays 2.5.
+    """
+
+    def __init__(self, seed: int, float64_is_narrowed: bool = False) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self._multiplier = random.Random(seed).getrandbits(63) | 1
+        self._dropped = dict(_DROPPED_BITS)
+        if float64_is_narrowed:
+            self._dropped[torch.float64] = _BITS_BEYOND_FLOAT32 + _DROPPED_BITS[torch.float32]
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _looks_at_memory(op):
+            return op(*args, **kwargs)
+        written = list(written_by(op, args, kwargs))
+
+        def convert(operand: Any) -> Any:
+            if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
+                return operand
+            return self._rounded(operand)
+
+        result = _call_with(convert, self._shuffled_topk if op is torch.ops.aten.topk.default else op, args, kwargs)
+        if name_of(op).removesuffix("_") in _APPROXIMATED:
+            self._nudge(next(tensors_in(result)))
+        elif name_of(op) in _UP_TO_SIGN:
+            self._flip_signs(*(None if place is None else result[place] for place in _UP_TO_SIGN[name_of(op)]))
+        return result
+
+    def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided:
+            return tensor
+        if tensor.is_complex():
+            parts = self._rounded(torch.view_as_real(tensor.resolve_conj()))
+            return torch.empty_like(tensor).copy_(torch.complex(parts[..., 0], parts[..., 1]))
+        if tensor.dtype not in _BITS:
+            return tensor
+        bits, dropped = tensor.resolve_neg().view(_BITS[tensor.dtype]), self._dropped[tensor.dtype]
+        width = torch.iinfo(bits.dtype).bits
+        mask = (1 << dropped) - 1
+        threshold = ((bits >> dropped) * (self._multiplier >> (64 - width) | 1) >> (width - dropped)) & mask
+        rounded = ((bits + threshold) & ~mask).view(tensor.dtype)
+        return torch.where(rounded.isfinite() & tensor.isfinite(), rounded, tensor)
+
+    def _nudge(self, result: torch.Tensor) -> None:
+        if result.dtype not in _BITS:
+            return
+        as_float32 = result.dtype != torch.float64 or self._dropped[torch.float64] > _BITS_BEYOND_FLOAT32
+        step = torch.finfo(torch.float32 if as_float32 else torch.float64).eps
+        signs = torch.randint(2, result.shape, generator=self._generator, device="cpu") * 2 - 1
+        result.add_(signs.to(result), alpha=2 * step)
+
+    def _flip_signs(self, columns: torch.Tensor, rows: torch.Tensor | None) -> None:
+        if columns.dim() < 2:  # not asked for
+            return
+        count = max(columns.shape[-1], 0 if rows is None else rows.shape[-2])
+        signs = (torch.randint(2, (count,), generator=self._generator, device="cpu") * 2 - 1).to(columns)
+        signs = signs * 1j if columns.is_complex() else signs
+        columns.mul_(signs[: columns.shape[-1]])
+        if rows is not None:
+            rows.mul_(signs[: rows.shape[-2], None].conj())
+
+    def _shuffled_topk(self, tensor: torch.Tensor, k: int, dim: int = -1, *options: bool) -> Any:
+        if tensor.dim() == 0:
+            return torch.topk(tensor, k, dim, *options)
+        order = torch.randperm(tensor.shape[dim], generator=self._generator, device="cpu").to(tensor.device)
+        values, indices = torch.topk(tensor.index_select(dim, order), k, dim, *options)
+        return values, order[indices]
+
+
+def _looks_at_memory(op: Any) -> bool:
+    """Whether a converted copy of an operand would change the op's meaning."""
+    name = name_of(op)
+    hidden_view = name.startswith(("as_strided", "unsafe_", "_unsafe_view", "view_copy", "set_"))
+    return op.is_view or hidden_view or torch.Tag.inplace_view in op.tags
+
+
+def _call_with(convert: Callable[[Any], Any], op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def converted(operand: Any) -> Any:
+        return [convert(item) for item in operand] if isinstance(operand, list | tuple) else convert(operand)
+
+    return op(*map(converted, args), **{name: converted(operand) for name, operand in kwargs.items()})

@@ -1,0 +1,85 @@
+"""Run the user's model in eager PyTorch, and name its results as the file does."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from exporter.interface import UPDATED, Interface
+from exporter.torch_internals import pytree
+from exporter.validation.comparison import identical
+from exporter.validation.inputs import Inputs, plain
+from exporter.validation.isolation import Snapshot, plain_eager, private_randomness
+from exporter.validation.watching import Arithmetic, Watcher, as_written
+
+Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
+
+
+@dataclasses.dataclass
+class Outcome:
+    """The results of one call, or of two in a row if the first changed the model."""
+
+    values: dict[Key, torch.Tensor] = dataclasses.field(default_factory=dict)
+    random: set[Key] = dataclasses.field(default_factory=set)
+    numbers: set[Key] = dataclasses.field(default_factory=set)  # Python numbers, which have no width of their own
+    calls: int = 0
+    saw_uninitialised: bool = False
+    largest_result: int = 1
+
+    def add(self, name: str, value: Any, is_random: bool) -> None:
+        key = (self.calls, name)
+        if is_random:
+            self.random.add(key)
+        if not isinstance(value, torch.Tensor):
+            self.numbers.add(key)
+            value = torch.tensor(value, dtype=_NUMBERS.get(type(value)), device="cpu")
+        self.values[key] = plain(value)
+
+
+_NUMBERS = {float: torch.float64, complex: torch.complex128}
+
+
+class Eager:
+    def __init__(self, model: Callable[..., Any], interface: Interface) -> None:
+        self.model, self.interface = model, interface
+
+    def run(self, inputs: Inputs, arithmetic: Arithmetic = as_written, *, seed: int = 0, filler: int = 0) -> Outcome:
+        """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
+        outcome, watcher, snapshot = Outcome(), Watcher(arithmetic, filler), Snapshot(self.model, inputs.leaves)
+        with plain_eager(), private_randomness(seed), warnings.catch_warnings(action="ignore"):
+            try:
+                self._call(inputs, watcher, outcome)
+                if self.interface.state or watcher.wrote_state or snapshot.changed():
+                    self._call(inputs, watcher, outcome)
+            finally:
+                watcher.undo()
+                snapshot.restore()
+        outcome.saw_uninitialised, outcome.largest_result = watcher.saw_uninitialised, watcher.largest_result
+        return outcome
+
+    def _call(self, inputs: Inputs, watcher: Watcher, outcome: Outcome) -> None:
+        outcome.calls += 1
+        own = inputs.copy()
+        args, kwargs = own.arguments()
+        watcher.adopt([*own.leaves, *pytree.tree_leaves((args, kwargs))])
+        with watcher:
+            returned = self.model(*args, **kwargs)
+        leaves = [
+            leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor | int | float | complex)
+        ]
+        names = [port.name for port in self.interface.outputs]
+        results = {names[place] if place < len(names) else f"result {place}": leaf for place, leaf in enumerate(leaves)}
+        for (name, before), after in zip(inputs.tensors.items(), own.tensors.values(), strict=True):
+            if name in self.interface.mutated_inputs or not identical(plain(before), plain(after)):
+                results[name + UPDATED] = after
+        for port in self.interface.state:
+            buffer = functools.reduce(lambda owner, part: getattr(owner, part, None), port.name.split("."), self.model)
+            if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
+                results[port.name + UPDATED] = buffer
+        for name, value in results.items():
+            outcome.add(name, value, watcher.is_random(value))

@@ -1,0 +1,95 @@
+"""The arguments of one call, and which input of the file each of them feeds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter.errors import InvalidInputError
+from exporter.interface import Interface
+from exporter.runtime.signature import listed
+from exporter.runtime.trees import bind_arguments
+from exporter.torch_internals import pytree
+from exporter.validation.resizing import resized
+from exporter.validation.sizes import Shapes
+
+_SPARE_BYTES = 1 << 24  # of an input's storage outside the input, beyond which a copy leaves them out
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    leaves: Sequence[Any]
+    tree: Any  # of the pair (args, kwargs)
+    places: Mapping[str, int]  # the leaf that feeds each input of the file
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], interface: Interface) -> Inputs:
+        leaves, tree = pytree.tree_flatten((tuple(args), dict(kwargs)))
+        bound = kwargs if interface.arguments is None else bind_arguments(interface, args, kwargs)
+        places: dict[str, int] = {}
+        for port in interface.inputs:
+            free = (place for place in range(len(leaves)) if place not in places.values())
+            if port.name in bound and (found := [place for place in free if leaves[place] is bound[port.name]]):
+                places[port.name] = found[0]
+        places |= _rest_in_order(interface, leaves, places)
+        return cls([leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], tree, places)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: self.leaves[at] for name, at in self.places.items() if isinstance(self.leaves[at], torch.Tensor)}
+
+    def feeds(self) -> dict[str, Any]:
+        given = {name: self.leaves[place] for name, place in self.places.items()}
+        return given | {name: plain(tensor) for name, tensor in self.tensors.items()}
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """(args, kwargs) in new containers, which a model is free to change."""
+        return pytree.tree_unflatten(self.leaves, self.tree)
+
+    def copy(self) -> Inputs:
+        """The same tensors in other memory, with their strides, offsets and overlaps."""
+        storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        return dataclasses.replace(self, leaves=[_copied(leaf, storages) for leaf in self.leaves])
+
+    def resized(self, shapes: Shapes, cautious: bool) -> Inputs:
+        tensors, leaves = self.tensors, list(self.leaves)
+        pairs = {pair for name, shape in shapes.items() for pair in zip(tensors[name].shape, shape, strict=True)}
+        shrunk = sorted((old, new) for old, new in pairs if new < old)
+        for name, shape in shapes.items():
+            leaves[self.places[name]] = resized(name, tensors[name], shape, shrunk, cautious)
+        return dataclasses.replace(self, leaves=leaves)
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy on the CPU, as a file has it: a complex tensor gets a last axis of 2."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor.to_dense()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _rest_in_order(interface: Interface, leaves: Sequence[Any], places: Mapping[str, int]) -> dict[str, int]:
+    """The places of the inputs that were not matched by name, as in a file of another exporter."""
+    names = [port.name for port in interface.inputs]
+    unnamed = [name for name in names if name not in places]
+    for kinds in (torch.Tensor, torch.Tensor | int | float):
+        rest = [place for place, leaf in enumerate(leaves) if isinstance(leaf, kinds) and place not in places.values()]
+        if len(rest) == len(unnamed) or not unnamed:
+            return dict(zip(unnamed, rest, strict=False))
+    count = sum(isinstance(leaf, torch.Tensor) for leaf in leaves)
+    raise InvalidInputError(f"the arguments hold {count} tensors, but the file takes {len(names)}: {listed(names)}")
+
+
+def _copied(leaf: Any, storages: dict[torch.UntypedStorage, torch.UntypedStorage]) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or leaf.is_conj() or leaf.is_neg():
+        return leaf.clone()
+    storage = leaf.untyped_storage()
+    if storage.nbytes() > leaf.nbytes + _SPARE_BYTES:
+        return leaf.clone()
+    if storage not in storages:
+        storages[storage] = storage.clone()
+    return leaf.new_empty(0).set_(storages[storage], leaf.storage_offset(), leaf.shape, leaf.stride())

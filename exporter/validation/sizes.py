@@ -1,0 +1,128 @@
+"""Which other sizes of the dynamic axes are worth a trial, and the input shapes that they stand for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from exporter.interface import Assumption, Axis, Interface
+from exporter.runtime.signature import Signature
+from exporter.validation.formulas import evaluate, names_in, numbers_in
+
+Sizes = dict[str, int]
+Shapes = Mapping[str, Sequence[int]]
+
+_CHEAP = 1 << 22  # elements in the largest result of a run that is worth an extra trial
+_AFFORDABLE = 1 << 26  # the same, for a trial that breaks an assumption
+_MOST_AXES_ALONE = 6
+_MOST_BROKEN_ASSUMPTIONS = 8
+_NEIGHBOURS = 32
+
+
+class DynamicAxes:
+    """The independent axes of a file's inputs. An input's dimension is a number or a formula over them."""
+
+    def __init__(self, interface: Interface, signature: Signature, shapes: Shapes) -> None:
+        self.example: Sizes = {}
+        self._declared = {axis.name: axis for axis in interface.axes}
+        self._assumptions = interface.assumptions
+        self._dims: dict[str, list[int | str]] = {name: list(shape) for name, shape in shapes.items()}
+        labelled = [
+            (label, name, index)
+            for name, shape in shapes.items()
+            for index, label in enumerate((signature.slots[name].shape or ())[: len(shape)])
+            if isinstance(label, str)
+        ]
+        for label, name, index in sorted(labelled, key=lambda dim: (len(names_in(dim[0])), not dim[0].isidentifier())):
+            self._dims[name][index] = self._bind(label, shapes[name][index], f"{name}[{index}]")
+
+    def shapes_at(self, sizes: Sizes) -> Shapes | None:
+        """The shape of each input, or None if these sizes are outside what was declared."""
+        shapes: dict[str, list[int]] = {name: [] for name in self._dims}
+        for name, dims in self._dims.items():
+            for dim in dims:
+                size = dim if isinstance(dim, int) else evaluate(dim, sizes)
+                if size is None or size != int(size) or not self._allows(str(dim), size):
+                    return None
+                shapes[name].append(int(size))
+        return shapes if all(self._allows(name, size) for name, size in sizes.items()) else None
+
+    def broken_at(self, sizes: Sizes) -> list[Assumption]:
+        return [assumption for assumption in self._assumptions if evaluate(assumption.condition, sizes) in (False,)]
+
+    def goals(self, largest_result: int) -> list[list[Sizes]]:
+        """One trial is wanted from each list: its first sizes that eager accepts. Cheap trials come first."""
+        names = list(self.example)
+        goals = [self._smallest(names), self._larger(names)]
+        if 1 < len(names) <= _MOST_AXES_ALONE:
+            goals += [self._smallest([name]) for name in names]
+        doubled = self._moved(names, lambda size, place: 2 * size + 2 * place + 2)
+        if largest_result * self._growth(doubled) <= _CHEAP:
+            goals.append([doubled])
+        breaking = filter(None, (self._breaking(assumption, largest_result) for assumption in self._assumptions))
+        return goals + list({str(goal): goal for goal in breaking}.values())[:_MOST_BROKEN_ASSUMPTIONS]
+
+    def alone(self, name: str) -> list[Sizes]:
+        """Other sizes of one axis, and then of all that equal it: a file need not say that they belong together."""
+        equal = [other for other, size in self.example.items() if size == self.example[name]]
+        return self._larger([name]) + self._larger(equal) + self._smallest([name])
+
+    def _bind(self, label: str, size: int, place: str) -> str:
+        """The formula for a dimension of the example, after learning the size of an axis from it if need be."""
+        unknown = [name for name in names_in(label) if name not in self.example]
+        if len(unknown) == 1 and unknown != [label] and (unknown[0] in self._declared or not self._declared):
+            tries = (self.example | {unknown[0]: root} for root in range(2 * size + _NEIGHBOURS))
+            self.example = next((sizes for sizes in tries if evaluate(label, sizes) == size), self.example)
+        if evaluate(label, self.example) == size:
+            return label
+        name = place if label == "?" or label in self.example else label  # other exporters reuse names
+        self.example[name] = size
+        return name
+
+    def _larger(self, names: list[str]) -> list[Sizes]:
+        """Odd steps that differ by axis, and failing that, steps that keep equal axes equal and multiples multiples."""
+        steps: list[Callable[[int, int], int]] = [
+            lambda size, place: size + 1 + 2 * (place % 4),
+            lambda size, _: size + 1,
+            lambda size, _: 2 * size,
+            lambda size, _: size - 1,
+        ]
+        return [self._moved(names, step) for step in steps]
+
+    def _smallest(self, names: list[str]) -> list[Sizes]:
+        steps: list[Callable[[int, int], int]] = [lambda *_: 1, lambda size, _: min(size, 2), lambda size, _: size // 2]
+        return [self._moved(names, step) for step in steps]
+
+    def _moved(self, names: list[str], step: Callable[[int, int], int]) -> Sizes:
+        sizes = dict(self.example)
+        for place, name in enumerate(names):
+            axis, size = self._declared.get(name, Axis(name)), max(step(sizes[name], place), 1)
+            sizes[name] = max(axis.min, size if axis.max is None else min(size, axis.max))
+        return sizes
+
+    def _breaking(self, assumption: Assumption, largest_result: int) -> list[Sizes]:
+        """The nearest sizes at which an assumption is false."""
+        condition = assumption.condition
+        found = [
+            self.example | {name: size}
+            for name in names_in(condition)
+            if name in self.example
+            for size in _around([self.example[name], 1, *map(abs, numbers_in(condition))])
+            if evaluate(condition, self.example | {name: size}) in (False,)
+        ]
+        affordable = (sizes for sizes in found if largest_result * self._growth(sizes) ** 2 <= _AFFORDABLE)
+        return sorted(filter(self.shapes_at, affordable), key=self._distance)[:3]
+
+    def _allows(self, name: str, size: int) -> bool:
+        axis = self._declared.get(name, Axis(name))
+        return axis.min <= size and (axis.max is None or size <= axis.max)
+
+    def _growth(self, sizes: Sizes) -> float:
+        return math.prod(size / max(self.example[name], 1) for name, size in sizes.items())
+
+    def _distance(self, sizes: Sizes) -> int:
+        return sum(abs(size - self.example[name]) for name, size in sizes.items())
+
+
+def _around(centres: Iterable[int]) -> list[int]:
+    return sorted({size for centre in centres for size in range(max(centre - _NEIGHBOURS, 1), centre + _NEIGHBOURS)})
