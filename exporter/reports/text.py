@@ -11,8 +11,8 @@ from rich.text import Text
 
 # Control characters steer a terminal, and the direction marks reorder what follows them.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
-_PIPED_WIDTH = 1000
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@]|:(?=\S)|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
+PIPED_WIDTH = 1000
 
 
 def printable(text: str) -> str:
@@ -27,23 +27,22 @@ def plain_console() -> Console:
     """A console that takes strings literally, and folds no line that goes to a file or a pipe."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = _PIPED_WIDTH
+        console.width = PIPED_WIDTH
     return console
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    plain_console().print(plain_table(header, rows))
+
+
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for title in header:
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
-    plain_console().print(table)
+    return table
 
 
 def markdown_text(text: str) -> str:
     return "<br>".join(_MARKDOWN.sub(r"\\\g<0>", line) for line in printable(text).split("\n"))
-
-
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(markdown_text, line)) + " |" for line in lines)

@@ -30,7 +30,9 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (abs, float, int, max, min, math.ceil, math.floor, math.trunc)},
-    "sym_float": float, "sym_max": max, "sym_min": min,
+    "sym_float": float,
+    "sym_max": max,
+    "sym_min": min,
 }
 
 
