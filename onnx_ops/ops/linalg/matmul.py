@@ -2,31 +2,14 @@
 
 from typing import Any
 
-from onnx_ops.core import (
-    AS_WELL,
-    Complex,
-    DType,
-    Scalar,
-    Size,
-    Tensor,
-    Value,
-    aten,
-    cast,
-    full,
-    lowers,
-    op,
-    permute,
-)
+from onnx_ops.core import AS_WELL, DOUBLE, Complex, DType, Scalar, Tensor, aten, cast, lowers, op, permute
 from onnx_ops.core.complex import partwise
-from onnx_ops.core.dtypes import DOUBLE
 
 
-@lowers(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.linalg_matmul, complex=AS_WELL)
+@lowers(aten.matmul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.linalg_matmul, complex=AS_WELL)
 def matmul(self: Tensor, other: Tensor, out_dtype: DType | None = None) -> Any:
     if out_dtype is not None:
         self, other = cast(self, out_dtype), cast(other, out_dtype)
-    if 0 in self.dims or 0 in other.dims:  # ONNX Runtime broadcasts an empty batch wrongly
-        return cast(full(_product_sizes(self, other), 0, _real_part(self).dtype), self.dtype)
     return self @ other  # type: ignore[operator]
 
 
@@ -61,7 +44,7 @@ def scaled_sum(addend: Any, product: Any, beta: Scalar, alpha: Scalar) -> Any:
 
 
 def _fits_gemm(left: Tensor, right: Tensor, addend: Tensor | None) -> bool:
-    if not left.dtype.is_floating_point() or left.rank != 2 or right.rank != 2 or 0 in (*left.dims, *right.dims):
+    if not left.dtype.is_floating_point() or left.rank != 2 or right.rank != 2:
         return False
     return addend is None or (addend.rank <= 2 and addend.dtype == left.dtype)
 
@@ -69,14 +52,3 @@ def _fits_gemm(left: Tensor, right: Tensor, addend: Tensor | None) -> bool:
 def _fits_attribute(factor: Scalar, dtype: DType) -> bool:
     """Gemm's factors are float32 attributes."""
     return isinstance(factor, (int, float)) and (dtype != DOUBLE or factor in (0, 1))
-
-
-def _real_part(tensor: Tensor) -> Value:
-    return tensor.real if isinstance(tensor, Complex) else tensor
-
-
-def _product_sizes(left: Tensor, right: Tensor) -> list[Size]:
-    rank = max(left.rank, right.rank)
-    one, other = ([1] * (rank - tensor.rank) + tensor.sizes() for tensor in (left, right))
-    batch = [b if a == 1 or (isinstance(a, Value) and b != 1) else a for a, b in zip(one, other, strict=True)][:-2]
-    return batch + left.sizes()[-2:-1] + (right.sizes()[-1:] if right.rank > 1 else [])

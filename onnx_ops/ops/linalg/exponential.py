@@ -1,0 +1,25 @@
+"""The matrix exponential."""
+
+import math
+
+from onnx_ops.core import DOUBLE, INT64, Size, aten, constant, op
+from onnx_ops.ops.linalg.matrices import Matrix, greatest, identity, iterate, lowers_in_float64, taxicab, total, where
+
+_TAYLOR_TERMS = 18  # 1 / 19! is below float64's rounding
+
+
+@lowers_in_float64(aten.linalg_matrix_exp)
+def matrix_exp(matrix: Matrix) -> Matrix:
+    """Halve the matrix until its norm is 1 at most, sum the series, and square the result as often."""
+    norm = greatest(total(taxicab(matrix), -2), -1)
+    halvings = op.Ceil(op.Log(where((norm > 1) & (norm < math.inf), norm, 1)) / math.log(2))
+    small, one = matrix * op.Pow(constant(0.5, DOUBLE), halvings), identity(matrix)
+
+    def add_term(k: Size, series: Matrix) -> list[Matrix]:
+        return [one + (small @ series) / constant(_TAYLOR_TERMS - k, DOUBLE)]
+
+    def square(k: Size, power: Matrix) -> list[Matrix]:
+        return [where(halvings > k, power @ power, power)]
+
+    most = op.Max(op.ReduceMax(halvings, keepdims=0), 0).to(INT64)
+    return iterate(most, iterate(_TAYLOR_TERMS, [one], add_term), square)[0]

@@ -1,0 +1,157 @@
+"""Discrete Fourier transforms."""
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ops.core import (
+    AS_WELL,
+    DOUBLE,
+    INT_TO_FLOAT,
+    Complex,
+    DType,
+    Size,
+    Tensor,
+    Value,
+    arange,
+    aten,
+    constant,
+    emit,
+    largest,
+    lowers,
+    narrow,
+    op,
+    opset_version,
+    positions,
+    prims,
+    same_size,
+)
+from onnx_ops.core.complex import partwise
+from onnx_ops.core.dtypes import default_float
+
+
+class Form(enum.Enum):
+    """What the last transformed axis holds."""
+
+    WHOLE = enum.auto()
+    TO_HALF = enum.auto()  # a real signal, of whose spectrum half is kept
+    FROM_HALF = enum.auto()  # half of a spectrum, whose signal is real
+
+
+def transform(
+    signal: Any, dims: Sequence[int], sizes: Sequence[Size], form: Form, *, inverse: bool, power: float
+) -> Any:
+    """Transform along `dims`, cut or padded to `sizes`, and divide by the number of points to this power."""
+    axes, dtype = [dim % signal.rank for dim in dims], _parts_of(signal).dtype
+    # For other lengths than powers of two, ONNX Runtime's float32 DFT loses digits: 1% at 16,000 points.
+    if not all(isinstance(size, int) and size.bit_count() == 1 for size in sizes):
+        signal = partwise(Value.to, signal, DOUBLE)
+    steps = list(zip(axes, sizes, strict=True))
+    for axis, size in steps if form is Form.FROM_HALF else reversed(steps):
+        if axis == axes[-1] and form is Form.FROM_HALF:
+            signal = _dft(_mirrored(signal, axis, size), axis, inverse).real
+        else:
+            halve = axis == axes[-1] and form is Form.TO_HALF
+            signal = _dft(partwise(resized, signal, axis, size), axis, inverse, halve)
+    if power != inverse:  # the inverse DFT has divided already
+        points, exponent = math.prod(sizes), inverse - power  # type: ignore[type-var]
+        signal = signal * (points**exponent if isinstance(points, int) else op.Pow(points.to(DOUBLE), exponent))
+    return partwise(Value.to, signal, dtype)
+
+
+def _parts_of(signal: Tensor) -> Value:
+    return signal.real if isinstance(signal, Complex) else signal
+
+
+def _dft(signal: Tensor, axis: int, inverse: bool, halve: bool = False) -> Complex:
+    pairs = signal.to_pairs() if isinstance(signal, Complex) else op.Unsqueeze(signal, [-1])
+    sizes: list[Any] = list(signal.dims)
+    options = {"inverse": 1} if inverse else {"onesided": 1} if halve else {}
+    if signal.rank == 1:  # DFT wants a batch
+        return _dft(partwise(op.Unsqueeze, signal, [0]), 1, inverse, halve).map(lambda part: op.Squeeze(part, [0]))
+    (spectrum,) = emit("DFT", pairs, None, axis, **options) if opset_version() >= 20 else emit("DFT", pairs, axis=axis, **options)
+    if halve:
+        sizes[axis] = signal.size(axis) // 2 + 1
+        spectrum = op.Slice(spectrum, [0], [sizes[axis]], [axis]) if inverse else spectrum
+    return Complex.from_pairs(spectrum.shaped([*sizes, 2]))
+
+
+def resized(value: Value, axis: int, size: Size) -> Value:
+    """An axis cut to a size, or padded to it with zeros."""
+    if same_size(value, axis, size) or value.size(axis) is size:
+        return value
+    sizes: list[Any] = list(value.dims)
+    sizes[axis], missing = size, largest(size - value.size(axis), 0)
+    padded = value if missing == 0 else op.Pad(value, [0, missing], None, [axis])
+    return narrow(padded, axis, 0, size).shaped(sizes)
+
+
+def _mirrored(half: Tensor, axis: int, size: Size) -> Tensor:
+    """A spectrum of this size, from its first half."""
+    bins = arange(size)
+    sources = op.Min(bins, size - bins)
+    whole = partwise(lambda part: op.Gather(resized(part, axis, size // 2 + 1), sources, axis=axis), half)
+    if not isinstance(whole, Complex):
+        return whole
+    return Complex(whole.real, op.Where(positions(whole, axis) > size // 2, -whole.imag, whole.imag))
+
+
+def fft(self: Tensor, size: Any, dim: Any, norm: str | None, *, form: Form, inverse: bool) -> Tensor:
+    """Any function of `torch.fft`. Those for one axis give `size` and `dim` as numbers, not lists."""
+    if isinstance(dim, int):
+        size, dim = None if size is None else [size], [dim]
+    dims = range(-(self.rank if size is None else len(size)), 0) if dim is None else dim
+    sizes = [self.size(axis) if n == -1 else n for axis, n in zip(dims, size or [-1] * len(dims), strict=True)]
+    if not dims:
+        return self if isinstance(self, Complex) else Complex(self, op.Expand(constant(0, self.dtype), op.Shape(self)))
+    if form is Form.FROM_HALF and (size is None or size[-1] == -1):
+        sizes[-1] = (sizes[-1] - 1) * 2
+    power = 0.5 if norm == "ortho" else inverse != (norm == "forward")
+    return transform(self, dims, sizes, form, inverse=inverse, power=power)
+
+
+for _name, (_form, _inverse) in {
+    "fft": (Form.WHOLE, False),
+    "ifft": (Form.WHOLE, True),
+    "rfft": (Form.TO_HALF, False),
+    "ihfft": (Form.TO_HALF, True),
+    "hfft": (Form.FROM_HALF, False),
+    "irfft": (Form.FROM_HALF, True),
+}.items():
+    lowers(*(f"aten.fft_{_name}{axes}" for axes in ("", "2", "n")), promote=INT_TO_FLOAT, widen=True, complex=AS_WELL)(
+        functools.partial(fft, form=_form, inverse=_inverse)
+    )
+
+
+# These three take `normalization` as twice the power of the number of points.
+@lowers(aten._fft_c2c, prims.fft_c2c, complex=AS_WELL)
+def fft_c2c(self: Tensor, dim: Sequence[int], normalization: int = 0, forward: bool = True) -> Tensor:
+    return transform(self, dim, [self.size(d) for d in dim], Form.WHOLE, inverse=not forward, power=normalization / 2)
+
+
+@lowers(aten._fft_r2c, prims.fft_r2c)
+def fft_r2c(self: Value, dim: Sequence[int], normalization: int = 0, onesided: bool = True) -> Tensor:
+    form = Form.TO_HALF if onesided else Form.WHOLE
+    return transform(self, dim, [self.size(d) for d in dim], form, inverse=False, power=normalization / 2)
+
+
+@lowers(aten._fft_c2r, prims.fft_c2r, complex=AS_WELL)
+def fft_c2r(self: Tensor, dim: Sequence[int], normalization: int = 0, last_dim_size: Size = 0) -> Tensor:
+    sizes = [*(self.size(d) for d in dim[:-1]), last_dim_size]
+    return transform(self, dim, sizes, Form.FROM_HALF, inverse=True, power=normalization / 2)
+
+
+@lowers(aten.fft_fftfreq)
+def fftfreq(n: Size, d: float, *, dtype: DType | None, **placement: Any) -> Value:
+    return _frequencies((arange(n) + n // 2) % n - n // 2, n * d, dtype)
+
+
+@lowers(aten.fft_rfftfreq)
+def rfftfreq(n: Size, d: float, *, dtype: DType | None, **placement: Any) -> Value:
+    return _frequencies(arange(n // 2 + 1), n * d, dtype)
+
+
+def _frequencies(bins: Value, duration: Any, dtype: DType | None) -> Value:
+    return (bins.to(DOUBLE) / duration).to(dtype or default_float())

@@ -1,0 +1,84 @@
+"""PyTorch's own operator samples (OpInfo), as modules and their inputs."""
+
+import functools
+import random
+import re
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tests.conformance.torch_internals import operator_database
+
+# These have no single right answer (random, uninitialized, or unique only up to sign or order), or are not dense.
+NOT_COMPARABLE = re.compile(
+    r"rand|empty|resize|dropout|rrelu|bernoulli|multinomial|^normal|uniform|cauchy|^exponential|geometric|log_normal"
+    r"|fractional_max|svd|eig|qr|pca|sparse|jiterator|multi_head_attention_forward|broadcast_shapes"
+)
+
+
+@functools.cache
+def operators():
+    return {info.full_name: info for info in operator_database() if not NOT_COMPARABLE.search(info.full_name)}
+
+
+class Call(torch.nn.Module):
+    """One sample. Its tensors are the module's inputs, and its other arguments are fixed."""
+
+    def __init__(self, function, sample):
+        super().__init__()
+        leaves, tree = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+
+        def call(tensors):
+            rest = iter(tensors)
+            args, kwargs = pytree.tree_unflatten([next(rest) if torch.is_tensor(x) else x for x in leaves], tree)
+            return function(*args, **kwargs)
+
+        self.call = call
+        self.eval()
+
+    def forward(self, *tensors):
+        return self.call(tensors)
+
+
+def draw(name, dtype, count, seed):
+    """Up to `count` samples of an operator, each as its number, its module and its inputs."""
+    info = operators()[name]
+    if not info.supports_dtype(dtype, "cpu"):
+        return
+    torch.manual_seed(seed)
+    samples = list(enumerate(info.sample_inputs("cpu", dtype)))
+    for number, sample in random.Random(seed).sample(samples, min(count, len(samples))):
+        tensors = [x for x in pytree.tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(x)]
+        if all(tensor.layout == torch.strided for tensor in tensors) and not sample.kwargs.get("dropout_p"):
+            yield number, Call(info.op, sample), copies(tensors)
+
+
+def copies(tensors):
+    return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+
+
+def with_other_sizes(program, module, inputs):
+    """Inputs that the captured program and eager both take, with every dynamic axis shorter; or None.
+
+    They are corners of the given ones, so that sorted inputs stay sorted and positive definite ones stay so.
+    """
+    captured = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    for cut in (1, 2):
+        corners = [
+            tensor[tuple(slice(_shorter(size, dim, cut)) for size, dim in zip(tensor.shape, fake.shape, strict=True))]
+            for tensor, fake in zip(inputs, captured, strict=True)
+        ]
+        if all(corner.shape == tensor.shape for corner, tensor in zip(corners, inputs, strict=True)):
+            return None
+        try:
+            program.module()(*copies(corners))
+            module(*copies(corners))
+        except Exception:
+            continue
+        return copies(corners)
+    return None
+
+
+def _shorter(size, dim, cut):
+    is_dynamic = isinstance(dim, torch.SymInt) and not str(dim).isdigit()
+    return size - cut if is_dynamic and size - cut >= 2 else size
