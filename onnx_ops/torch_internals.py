@@ -1,10 +1,32 @@
 """The op library's only door to PyTorch's private names."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-__all__ = ["OpOverload", "OpOverloadPacket", "schema_of"]
+__all__ = ["OpOverload", "OpOverloadPacket", "is_decomposable", "schema_of", "torchlib_functions"]
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:
     return target._schema
+
+
+def is_decomposable(target: OpOverload) -> bool:
+    """Whether PyTorch can rewrite an op in terms of others."""
+    from torch._decomp import decomposition_table
+
+    return target in decomposition_table or target._can_decompose()
+
+
+@functools.cache
+def torchlib_functions(opset: int) -> dict[str, Callable[..., Any] | None]:
+    """What `torch.onnx.export` itself uses for each op, by qualified name; None if it takes only complex tensors."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return {
+        str(name): next((entry.onnx_function for entry in entries if not entry.is_complex), None)
+        for name, entries in ONNXRegistry.from_torchlib(opset).functions.items()
+    }
