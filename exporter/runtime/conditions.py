@@ -6,6 +6,7 @@ import ast
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -39,9 +40,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
     """The value at these sizes, or None if the expression needs an axis or a function that is not known."""
     try:
-        return _value(_parse(expression), sizes)
+        return sizes[expression] if expression in sizes else _value(_parse(expression), sizes)
     except (SyntaxError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError, MemoryError):
         return None
+
+
+def names_in(expression: str) -> list[str]:
+    """The axis names that an expression uses, in order."""
+    return list(dict.fromkeys(re.findall(r"\b[^\W\d]\w*\b(?![.(])(?<!\band)(?<!\bor)(?<!\bnot)", expression)))
 
 
 def broken(assumptions: Iterable[Assumption], sizes: Mapping[str, int]) -> list[Assumption]:

@@ -6,6 +6,7 @@ Operands are converted one op at a time, so the model is never copied.
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,9 @@ _DROPPED_BITS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.fl
 _BITS_BEYOND_FLOAT32 = 29
 
 # Runtimes approximate these to an absolute error, which near a zero of the function is a large relative one.
-_APPROXIMATED = frozenset(
-    ["acos", "acosh", "asin", "asinh", "atanh", "celu", "cos", "digamma", "elu", "erf", "erfc", "erfinv", "expm1", "gelu", "glu", "lgamma", "log1p", "log_sigmoid_forward", "logit", "mish", "sigmoid", "silu", "sin", "sinc", "sinh", "softplus", "tan", "tanh", "mkldnn_rnn_layer", "_log_softmax"]
+_APPROXIMATED = re.compile(
+    r"(a?(sin|cos|tan)h?|elu|celu|gelu|glu|silu|erfc?|erfinv|expm1|log1p|logit|(di|l)gamma|mish|sigmoid|sinc|softplus"
+    r"|log_sigmoid_forward|mkldnn_rnn_layer|_log_softmax)_?"
 )
 # Factorisations that hold whatever sign a column of one result has, and with it the row of another.
 _UP_TO_SIGN = {"_linalg_svd": (0, 2), "linalg_qr": (0, 1), "_linalg_eigh": (1, None), "linalg_eig": (1, None)}
@@ -79,7 +81,7 @@ class Disturbed:
             return self._rounded(operand)
 
         result = _call_with(convert, self._shuffled_topk if op is torch.ops.aten.topk.default else op, args, kwargs)
-        if name_of(op).removesuffix("_") in _APPROXIMATED:
+        if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
         elif name_of(op) in _UP_TO_SIGN:
             self._flip_signs(*(None if place is None else result[place] for place in _UP_TO_SIGN[name_of(op)]))

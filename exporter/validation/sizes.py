@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from exporter.interface import Assumption, Axis, Interface
+from exporter.runtime.conditions import evaluate, names_in
 from exporter.runtime.signature import Signature
-from exporter.validation.formulas import evaluate, names_in, numbers_in
 
 Sizes = dict[str, int]
 Shapes = Mapping[str, Sequence[int]]
@@ -46,9 +47,6 @@ class DynamicAxes:
                     return None
                 shapes[name].append(int(size))
         return shapes if all(self._allows(name, size) for name, size in sizes.items()) else None
-
-    def broken_at(self, sizes: Sizes) -> list[Assumption]:
-        return [assumption for assumption in self._assumptions if evaluate(assumption.condition, sizes) in (False,)]
 
     def goals(self, largest_result: int) -> list[list[Sizes]]:
         """One trial is wanted from each list: its first sizes that eager accepts. Cheap trials come first."""
@@ -98,6 +96,10 @@ class DynamicAxes:
         for place, name in enumerate(names):
             axis, size = self._declared.get(name, Axis(name)), max(step(sizes[name], place), 1)
             sizes[name] = max(axis.min, size if axis.max is None else min(size, axis.max))
+        for assumption in self._assumptions:  # relations that the capture found, such as "total == past + length"
+            name, _, formula = assumption.condition.partition(" == ")
+            if name in sizes and isinstance(size := evaluate(formula, sizes), int):
+                sizes[name] = size
         return sizes
 
     def _breaking(self, assumption: Assumption, largest_result: int) -> list[Sizes]:
@@ -107,11 +109,12 @@ class DynamicAxes:
             self.example | {name: size}
             for name in names_in(condition)
             if name in self.example
-            for size in _around([self.example[name], 1, *map(abs, numbers_in(condition))])
-            if evaluate(condition, self.example | {name: size}) in (False,)
+            for size in _around([self.example[name], 1, *map(int, re.findall(r"\b\d{1,9}\b", condition))])
+            if evaluate(condition, self.example | {name: size}) is False
         ]
         affordable = (sizes for sizes in found if largest_result * self._growth(sizes) ** 2 <= _AFFORDABLE)
-        return sorted(filter(self.shapes_at, affordable), key=self._distance)[:3]
+        nearest = sorted(filter(self.shapes_at, affordable), key=self._distance)
+        return nearest[:3] + [sizes for sizes in nearest[3:] if 1 in sizes.values()][:2]  # a size of 1 may broadcast
 
     def _allows(self, name: str, size: int) -> bool:
         axis = self._declared.get(name, Axis(name))

@@ -12,6 +12,7 @@ import torch
 
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model
+from exporter.runtime.conditions import broken
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.runner import Runner
@@ -82,9 +83,11 @@ class Trials:
         self._refused: list[Sizes] = []
 
     def run(self) -> ValidationReport:
-        for sizes, self.latest, expected in self._cases():
-            checks = run_trial(self.eager, self.runner, self.latest, expected, self.tolerance)
-            breaks = tuple(" at ".join(filter(None, vars(broken).values())) for broken in self._axes.broken_at(sizes))
+        for sizes, inputs, expected in self._cases():
+            self.latest = inputs
+            checks = run_trial(self.eager, self.runner, inputs, expected, self.tolerance)
+            unmet = broken(self.runner.interface.assumptions, sizes)
+            breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
             self._done.append(Trial(sizes, tuple(checks), not self._done, breaks))
             if self._done[-1].failures:
                 return ValidationReport("failed", self.runner.provider, tuple(self._done), len(self._refused))
