@@ -1,8 +1,10 @@
-"""Sums, products and quotients."""
+"""Sums, products, quotients and signs."""
 
 from typing import Any
 
-from onnx_ops.core import AS_WELL, BOOL, COMMON, INT_TO_FLOAT, Scalar, Value, aten, lowers, op, prims
+from onnx_ops.core import AS_WELL, BOOL, COMMON, INT_TO_FLOAT, Complex, Scalar, Value, aten, lowers, op, prims
+from onnx_ops.ops.elementwise.blocks import is_unsigned, known_number
+from onnx_ops.ops.elementwise.selection import select
 
 
 def scaled(tensor: Any, factor: Scalar | complex) -> Any:
@@ -12,11 +14,11 @@ def scaled(tensor: Any, factor: Scalar | complex) -> Any:
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add, promote=COMMON, complex=AS_WELL)
 def add(self: Value, other: Value, alpha: Scalar = 1) -> Value:
     if self.dtype == BOOL:
-        return self | other if alpha else self | (other & False)
+        return self | (other if alpha else other & False)
     return self + scaled(other, alpha)
 
 
-@lowers(aten.sub.Tensor, aten.sub.Scalar, aten.subtract, prims.sub, promote=COMMON, complex=AS_WELL)
+@lowers(aten.sub.Tensor, aten.sub.Scalar, prims.sub, promote=COMMON, complex=AS_WELL)
 def sub(self: Value, other: Value, alpha: Scalar = 1) -> Value:
     return self - scaled(other, alpha)
 
@@ -26,7 +28,7 @@ def rsub(self: Value, other: Value, alpha: Scalar = 1) -> Value:
     return sub(other, self, alpha)
 
 
-@lowers(aten.mul.Tensor, aten.mul.Scalar, aten.multiply, prims.mul, promote=COMMON, complex=AS_WELL)
+@lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, promote=COMMON, complex=AS_WELL)
 def mul(self: Value, other: Value) -> Value:
     return self & other if self.dtype == BOOL else self * other
 
@@ -36,16 +38,48 @@ def div(self: Value, other: Value) -> Value:
     return self / other
 
 
-@lowers(aten.reciprocal, prims.reciprocal, promote=INT_TO_FLOAT)
+@lowers(aten.reciprocal, prims.reciprocal, promote=INT_TO_FLOAT, complex=AS_WELL)
 def reciprocal(self: Value) -> Value:
-    return op.Reciprocal(self)
+    return 1 / self if isinstance(self, Complex) else op.Reciprocal(self)
 
 
-@lowers(aten.neg.default, aten.negative, prims.neg, complex=AS_WELL)
+@lowers(aten.addcmul, promote=COMMON, widen=True, complex=AS_WELL)
+def addcmul(self: Value, tensor1: Value, tensor2: Value, *, value: Scalar) -> Value:
+    return self + scaled(tensor1, value) * tensor2
+
+
+@lowers(aten.addcdiv, promote=COMMON, widen=True, complex=AS_WELL)
+def addcdiv(self: Value, tensor1: Value, tensor2: Value, *, value: Scalar) -> Value:
+    return self + scaled(tensor1, value) / tensor2
+
+
+@lowers("prims.fma", promote=COMMON, widen=True)
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return a * b + c
+
+
+@lowers(aten.lerp, promote=COMMON, widen=True)
+def lerp(self: Value, end: Value, weight: Value) -> Value:
+    """Measured from the nearer end, so that both ends are exact."""
+    if (known := known_number(weight)) is not None:
+        return self + (end - self) * weight if abs(known) < 0.5 else end + (end - self) * (known - 1)
+    near = abs(weight) < 0.5
+    return select(near, self, end) + (end - self) * select(near, weight, weight - 1)
+
+
+@lowers(aten.neg.default, prims.neg, complex=AS_WELL)
 def neg(self: Value) -> Value:
-    return 0 - self if self.dtype.name.startswith("UINT") else -self
+    return 0 - self if isinstance(self, Value) and is_unsigned(self.dtype) else -self
 
 
-@lowers(aten.abs, aten.absolute, prims.abs)
-def abs_(self: Value) -> Value:
+@lowers(aten.abs, prims.abs)
+def absolute(self: Value) -> Value:
     return abs(self)
+
+
+@lowers(aten.sign, aten.sgn, prims.sign)
+def sign(self: Value) -> Value:
+    """ONNX Runtime's Sign keeps NaN, where eager gives 0, and is wrong for an int64 with bit 31 set."""
+    if is_unsigned(self.dtype):
+        return self.to(BOOL).to(self.dtype)
+    return (self > 0).to(self.dtype) - (self < 0).to(self.dtype)

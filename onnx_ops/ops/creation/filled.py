@@ -1,12 +1,10 @@
-"""Tensors made from numbers: filled ones, ranges and index patterns."""
+"""Tensors that hold one number throughout."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from onnx_ops.core import (
     AS_WELL,
-    DOUBLE,
-    INT64,
     Complex,
     DType,
     Scalar,
@@ -27,6 +25,8 @@ from onnx_ops.core.promotion import common_dtype
 @lowers(aten.full, prims.full, complex=AS_WELL)
 def full(size: Sequence[Size], fill: Scalar, *, dtype: DType | None = None, **placement: Any) -> Tensor:
     filler = cast(fill, dtype or common_dtype([fill]))
+    if isinstance(filler, Value) and not size:
+        return op.Identity(filler)  # a dynamic size must become a tensor, which promotes differently
     return filler.map(lambda part: expand(part, size)) if isinstance(filler, Complex) else expand(filler, size)
 
 
@@ -75,25 +75,3 @@ def ones_like(self: Tensor, **options: Any) -> Tensor:
 @lowers(aten.new_ones, complex=AS_WELL)
 def new_ones(self: Tensor, size: Sequence[Size], **options: Any) -> Tensor:
     return new_full(self, size, 1, **options)
-
-
-@lowers(aten.arange.start, aten.arange.start_step)
-def arange(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None, **placement: Any) -> Value:
-    natural = common_dtype([start, end, step, 0])
-    dtype = dtype or natural
-    if natural == INT64 or dtype == INT64:
-        return op.Range(*(cast(bound, INT64) for bound in (start, end, step))).to(dtype)
-    # Range adds the step up, which drifts; eager multiplies, in float64.
-    first, last, stride = (cast(bound, DOUBLE) for bound in (start, end, step))
-    count = op.Ceil((last - first) / stride).to(INT64)
-    return (op.Range(0, count, 1).to(DOUBLE) * stride + first).to(dtype)
-
-
-@lowers(aten.arange.default)
-def arange_from_zero(end: Scalar, **options: Any) -> Value:
-    return arange(0, end, **options)
-
-
-@lowers(prims.iota)
-def iota(length: Size, *, start: Size, step: Size, **options: Any) -> Value:
-    return arange(start, start + length * step, step, **options)

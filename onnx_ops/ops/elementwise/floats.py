@@ -1,0 +1,44 @@
+"""Ops on the sign, mantissa and exponent of floats, by exact arithmetic: ONNX cannot read their bits."""
+
+import math
+
+import torch
+
+from onnx_ops.core import COMMON, DOUBLE, INT32, INT_TO_FLOAT, Value, aten, constant, lowers, op, prims
+from onnx_ops.core.dtypes import to_torch
+from onnx_ops.ops.elementwise.blocks import in_float64, piecewise, signbit, with_sign_of
+
+lowers(aten.signbit, prims.signbit)(signbit)
+
+
+@lowers(aten.copysign, promote=INT_TO_FLOAT)
+def copysign(self: Value, other: Value) -> Value:
+    return with_sign_of(other, abs(self))
+
+
+def _two_to(exponent: Value) -> Value:
+    return op.Pow(constant(2, DOUBLE), exponent.to(DOUBLE))
+
+
+@lowers(aten.frexp.Tensor, prims.frexp)
+@in_float64
+def frexp(self: Value) -> tuple[Value, Value]:
+    ordinary = (abs(self) > 0) & (abs(self) < math.inf)
+    nearest = op.Where(ordinary, op.Min(op.Round(op.Log(abs(self)) / math.log(2)), 1023), 0)
+    scaled = self / _two_to(nearest)
+    too_large = ordinary & (abs(scaled) >= 1)
+    return op.Where(too_large, scaled / 2, scaled), nearest.to(INT32) + too_large.to(INT32)
+
+
+@lowers(aten.nextafter, prims.nextafter, promote=COMMON)
+def nextafter(self: Value, other: Value) -> Value:
+    limits = torch.finfo(to_torch(self.dtype))
+    least = limits.smallest_normal * limits.eps
+    start, goal = self.to(DOUBLE), other.to(DOUBLE)
+    mantissa, exponent = frexp(start)
+    direction = op.Sign(goal - start)
+    # Just below a power of two, floats lie twice as close.
+    closer = op.Equal(mantissa * direction, -0.5).to(INT32)
+    gap = op.Where(op.Equal(start, 0), least, op.Max(_two_to(exponent - closer - 1) * limits.eps, least))
+    moved = op.Where(op.IsInf(start), direction * -limits.max, start + direction * gap)
+    return piecewise((op.Equal(start, goal), goal), otherwise=moved).to(self.dtype)

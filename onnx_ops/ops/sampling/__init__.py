@@ -1,0 +1,1 @@
+"""Random ops. They draw anew on each run, from the runtime's generator: the same distribution, other numbers."""
