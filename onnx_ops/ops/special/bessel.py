@@ -40,8 +40,9 @@ def _wave(order: float, x: Value, phase: float) -> Value:
 
 def _series(order: int, x: Value, sign: int, terms: int = 13, weight: Callable[[int], float] = lambda k: 1) -> Value:
     """The power series of I for a sign of 1, and of J for -1."""
-    coefficients = [weight(k) * sign**k / (math.factorial(k) * math.factorial(k + order)) for k in range(terms)]
-    total = polynomial(x * x / 4, coefficients)
+    # Scaled up, as ONNX Runtime drops the addition of a constant that is too small for float32.
+    coefficients = [weight(k) * (16 * sign) ** k / math.factorial(k) / math.factorial(k + order) for k in range(terms)]
+    total = polynomial(x * x / 64, coefficients)
     return total * x / 2 if order else total
 
 

@@ -71,6 +71,7 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
 @lowers(aten.special_zeta, prims.zeta, promote=INT_TO_FLOAT)
 @in_float64
 def zeta(s: Value, q: Value) -> Value:
+    s = op.Min(s, 1e300)  # the same result, without 0 * inf
     # The terms below zero are, but for their sign, the start of another such sum.
     first = op.Where(q < 0, q - op.Floor(q), q)
     mirrored = _zeta_of_positive(s, -q - op.Floor(-q)) - _zeta_of_positive(s, 1 - q)
@@ -107,7 +108,7 @@ def _tail_by_iteration(a: Value, x: Value, lower: Value) -> Value:
         return [1 + series * x / (a + k), gap + (2 * k - 1) - k * (k - a) / fraction]
 
     series, fraction = loop(count.to(INT64), [gap * 0, gap + (2 * count + 1)], step)
-    return op.Exp(a * op.Log(x) - x - lgamma(a)) * op.Where(lower, series / a, op.Reciprocal(fraction))
+    return op.Exp(a * op.Log(x) - x - lgamma(a + 1)) * op.Where(lower, series, a / fraction)
 
 
 def _tail_by_asymptotics(a: Value, x: Value, lower: Value) -> Value:
