@@ -1,0 +1,1 @@
+"""From a model and its example inputs to a graph of ATen calls."""

@@ -1,0 +1,106 @@
+"""Which axes the user wants dynamic, read from `dynamic_shapes` or `dynamic_axes`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter.capture.nesting import Nest, Path
+from exporter.errors import InvalidInputError
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicAxis:
+    name: str | None = None
+    min: int = 0
+    max: int | None = None
+    may_be_fixed: bool = False  # Dim.AUTO
+    root: DynamicAxis | None = None  # for a size such as `2 * root + 1`
+    from_root: Callable[[Any], Any] | None = None
+
+
+AxesOf = dict[int, DynamicAxis]  # an int argument counts as having the one axis 0
+
+
+def from_dynamic_shapes(spec: Any, nest: Nest, path: Path, where: str) -> Iterator[tuple[Path, AxesOf]]:
+    """The dynamic axes of each leaf of one argument."""
+    if spec is None:
+        return
+    if isinstance(nest.value, torch.Tensor):
+        yield path, _axes_of_tensor(spec, nest.value, where)
+    elif nest.members is None:
+        if type(nest.value) is not int:
+            raise InvalidInputError(f"{where} must be None, as that argument is a {type(nest.value).__name__}")
+        if axis := _axis(spec, nest.value, where):
+            yield path, {0: axis}
+    else:
+        for key, member_spec in specs_by_key(spec, list(nest.members), where).items():
+            yield from from_dynamic_shapes(member_spec, nest.members[key], (*path, key), f"{where}[{key!r}]")
+
+
+def specs_by_key(spec: Any, keys: Sequence[Any], where: str) -> Mapping[Any, Any]:
+    """The entries of a spec that is given by key or by position."""
+    if dataclasses.is_dataclass(spec) and all(hasattr(spec, str(key)) for key in keys):
+        return {key: getattr(spec, key) for key in keys}
+    if isinstance(spec, Mapping):
+        if unknown := [key for key in spec if key not in keys]:
+            raise InvalidInputError(f"{where} has an entry for {unknown[0]!r}, which is not among {list(keys)}")
+        return spec
+    if not isinstance(spec, (list, tuple)) or len(spec) != len(keys):
+        given = f"{len(spec)}" if isinstance(spec, (list, tuple)) else repr(spec)
+        raise InvalidInputError(f"{where} needs one entry for each of {list(keys)}, but has {given}")
+    return dict(zip(keys, spec, strict=True))
+
+
+def from_dynamic_axes(name: str, spec: Any, rank: int) -> dict[int, str]:
+    """The names that one entry of `dynamic_axes` gives to axes."""
+    where = f"dynamic_axes[{name!r}]"
+    if not isinstance(spec, (Mapping, list, tuple)):
+        raise InvalidInputError(f"{where} must be a list of axes or a dict from axis to name, not {spec!r}")
+    labels = spec if isinstance(spec, Mapping) else dict.fromkeys(spec)
+    axes = {_index(axis, rank, where): label for axis, label in labels.items()}
+    return {axis: str(label or f"{name}_dim{axis}") for axis, label in axes.items()}
+
+
+def _axes_of_tensor(spec: Any, tensor: torch.Tensor, where: str) -> AxesOf:
+    if isinstance(spec, (list, tuple)):
+        spec = specs_by_key(spec, range(tensor.ndim), where)
+    if not isinstance(spec, Mapping):
+        raise InvalidInputError(f"{where} must be a dict from axis to Dim, a list of Dims or None, not {spec!r}")
+    dims = {_index(index, tensor.ndim, where): dim for index, dim in spec.items()}
+    axes = {index: _axis(dim, tensor.shape[index], f"{where}[{index}]") for index, dim in dims.items()}
+    return {index: axis for index, axis in axes.items() if axis}
+
+
+def _index(axis: Any, rank: int, where: str) -> int:
+    if type(axis) is not int or not -rank <= axis < rank:
+        raise InvalidInputError(f"{where} names the axis {axis!r}, but the tensor has {rank} axes")
+    return axis % rank
+
+
+def _axis(dim: Any, size: int, where: str) -> DynamicAxis | None:
+    if isinstance(dim, int) and dim != size:
+        raise InvalidInputError(f"{where} is {dim}, but the example has size {size} there")
+    if dim is None or isinstance(dim, int):
+        return None
+    if isinstance(dim, str) and dim:
+        return DynamicAxis(dim)
+    if isinstance(dim, torch.export.Dim):
+        axis = _named(dim)
+    elif isinstance(dim, type(torch.export.Dim.AUTO)):
+        if dim.type.name == "STATIC":
+            return None
+        axis = DynamicAxis(None, dim.min or 0, dim.max, may_be_fixed=dim.type.name == "AUTO")
+    else:
+        raise InvalidInputError(f"{where} must be a Dim, a name or None, not {dim!r}")
+    if size < axis.min or (axis.max is not None and size > axis.max):
+        raise InvalidInputError(f"{where} allows sizes from {axis.min} to {axis.max}, but the example has {size}")
+    return axis
+
+
+def _named(dim: Any) -> DynamicAxis:
+    axis = DynamicAxis(dim.__name__, int(dim.min), dim.max if isinstance(dim.max, int) else None)
+    return dataclasses.replace(axis, root=_named(dim.root), from_root=dim.fn) if hasattr(dim, "root") else axis

@@ -1,0 +1,61 @@
+"""An `ExportedProgram` as a model. It is traced again, as a saved one has lost which tensors share memory."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+
+from exporter.capture.axes import DynamicAxis
+from exporter.capture.examples import ExampleCall, sizes_of
+from exporter.capture.symbols import expression_of
+from exporter.errors import InvalidInputError
+
+
+class Replay:
+    """Runs a program node by node, so that the new trace keeps its source lines and module paths."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        self.__self__ = program.module()
+        self.__signature__ = inspect.signature(self.__self__.forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.fx.traceback.preserve_node_meta():
+            interpreter = torch.fx.Interpreter(self.__self__)
+            interpreter.extra_traceback = False
+            return interpreter.run(*self.__signature__.bind(*args, **kwargs).args)
+
+
+def example_inputs(
+    program: torch.export.ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if args or kwargs:
+        return args, kwargs
+    if program.example_inputs is None:
+        raise InvalidInputError("this ExportedProgram holds no example inputs; pass them as args")
+    return program.example_inputs
+
+
+def inherit_dynamic_axes(program: torch.export.ExportedProgram, call: ExampleCall) -> None:
+    """Make dynamic what is dynamic in the program, keeping any name that the user gave."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = program.graph_signature.input_specs
+    fakes = [
+        node.meta["val"] for node, spec in zip(placeholders, specs, strict=True) if spec.kind == InputKind.USER_INPUT
+    ]
+    tensors = [one for one in call.inputs if isinstance(one.example, torch.Tensor)]
+    names: dict[Any, str] = {}
+    for one, fake in zip(tensors, (fake for fake in fakes if isinstance(fake, torch.Tensor)), strict=False):
+        for index, size in enumerate(map(expression_of, sizes_of(fake))):
+            if size.is_Symbol and index < len(sizes_of(one.example)):
+                given = one.axes.get(index, DynamicAxis()).name
+                bounds = program.range_constraints[size]
+                low, high = int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
+                name = given or names.get(size) or f"{one.name}_dim{index}"
+                one.axes[index] = DynamicAxis(name, low if low > 2 else 0, high)
+                names.setdefault(size, name)
+            elif not size.is_number:
+                one.axes.setdefault(index, DynamicAxis())

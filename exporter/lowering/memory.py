@@ -1,0 +1,124 @@
+"""Storage and aliases. A storage has one current ONNX value; an alias is a recipe for reading a part of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from exporter.lowering import geometry
+from onnx_ops.core import Complex, Tensor, Unsupported, Value
+from onnx_ops.ops.view_scatter import element_numbers, put_elements
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """How an alias follows from its parent."""
+
+    get: Callable[[Any], Any]
+    put: Callable[[Any, Any], Any] | None = None  # (the parent's old value, the alias's new one) to the parent's new
+    reinterprets: bool = False  # it changes the numbers, not just their places
+
+
+SAME = View(lambda whole: whole, lambda _, part: part)
+
+
+@dataclasses.dataclass(eq=False)
+class Storage:
+    value: Tensor  # the contents, in the shape of the root alias
+    version: int = 0
+    is_addressed: bool = False  # read by position in memory, as `as_strided` does
+    # Storages that eager makes one with this at some dynamic sizes, each with a test that gives the reason if so.
+    possible_twins: list[tuple[Storage, Callable[[], str | None]]] = dataclasses.field(default_factory=list)
+    doubts: list[Callable[[], str | None]] = dataclasses.field(default_factory=list)
+
+
+class Alias:
+    """One tensor of the program. `fake` has its dtype, sizes, strides and offset."""
+
+    __slots__ = ("_value", "_version", "fake", "parent", "storage", "view")
+
+    def __init__(self, fake: torch.Tensor, storage: Storage, value: Tensor, parent: Alias | None, view: View) -> None:
+        self.fake, self.storage, self.parent, self.view = fake, storage, parent, view
+        self._value, self._version = value, storage.version
+
+    @classmethod
+    def fresh(cls, value: Tensor, fake: torch.Tensor) -> Alias:
+        return cls(fake, Storage(value), value, None, SAME)
+
+    def viewed(self, fake: torch.Tensor, view: View = SAME, value: Tensor | None = None) -> Alias:
+        return Alias(fake, self.storage, view.get(self.read()) if value is None else value, self, view)
+
+    @property
+    def root(self) -> Alias:
+        return self._lineage()[0]
+
+    def read(self) -> Tensor:
+        storage = self.storage
+        while storage.doubts:
+            if reason := storage.doubts.pop()():
+                raise Unsupported(reason)
+        if self._version != storage.version:
+            for alias in self._lineage():
+                if alias._version != storage.version:
+                    alias._value = storage.value if alias.parent is None else alias.view.get(alias.parent._value)
+                    alias._version = storage.version
+        return self._value
+
+    def write(self, value: Tensor, *, is_uniform: bool = False) -> None:
+        """Give every element a new value. `is_uniform` says that elements in one place get the same one."""
+        for alias in (lineage := self._lineage()):
+            alias.read()
+        chain = [alias for alias in lineage if alias.parent is None or alias.view is not SAME]
+        if not is_uniform and any(alias.view.put is None for alias in chain) and geometry.overlaps_itself(self.fake):
+            raise Unsupported(
+                "it writes to a view whose elements share memory, so eager's result depends on their order"
+            )
+        written = value
+        while len(chain) > 1:
+            start = _start_of_last_stretch(chain)
+            whole, stretch = chain[start - 1]._value, chain[start:]
+            put = stretch[0].view.put
+            if put is None and written is not value and geometry.overlaps_itself(stretch[-1].fake):
+                raise Unsupported("it writes through a change of dtype to a view whose elements share memory")
+            written = put(whole, written) if put else _put_by_number(whole, stretch, written)
+            del chain[start:]
+        self.storage.value = written
+        self.storage.version += 1
+        self._value, self._version = value, self.storage.version
+        for twin, doubt in self.storage.possible_twins:
+            twin.doubts.append(doubt)
+
+    def _lineage(self) -> list[Alias]:
+        lineage = [self]
+        while (parent := lineage[-1].parent) is not None:
+            lineage.append(parent)
+        return lineage[::-1]
+
+
+def _start_of_last_stretch(chain: list[Alias]) -> int:
+    """Where the views start that must be undone together: all from the first that has no inverse of its own."""
+    start = len(chain) - 1
+    for index in range(start, 0, -1):
+        if chain[index].view.reinterprets:
+            break
+        if chain[index].view.put is None:
+            start = index
+    return start
+
+
+def _put_by_number(whole: Tensor, stretch: list[Alias], part: Any) -> Tensor:
+    """Number the elements, take the same views of the numbers, and scatter to those."""
+    numbers: Value = element_numbers(whole.real if isinstance(whole, Complex) else whole)
+    for alias in stretch:
+        numbers = alias.view.get(numbers)
+    return on_parts(lambda old, new: put_elements(old, numbers, new), whole, part)
+
+
+def on_parts(function: Callable[..., Value], *tensors: Any) -> Tensor:
+    """Apply a function of real tensors to the real and the imaginary parts in turn."""
+    if isinstance(tensors[0], Complex):
+        return Complex(function(*(tensor.real for tensor in tensors)), function(*(tensor.imag for tensor in tensors)))
+    return function(*tensors)

@@ -1,0 +1,1 @@
+"""The clean-up of a lowered graph. Each pass takes time linear in the graph, and changes no result."""

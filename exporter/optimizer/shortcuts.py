@@ -1,0 +1,98 @@
+"""Nodes that do nothing, or that undo or repeat the node before them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from exporter.optimizer.constants import elements, new_constant
+
+_KEEP_ORDER = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+
+
+def shorten(node: ir.Node) -> ir.Value | None:
+    """A value that the node's output always equals. The node may instead be rewired to skip its predecessor."""
+    rule = None if node.domain else _RULES.get(node.op_type)
+    source = node.inputs[0] if rule and node.inputs else None
+    return None if rule is None or source is None else rule(node, source)
+
+
+def _producer(value: ir.Value, *op_types: str) -> ir.Node | None:
+    node = value.producer()
+    return node if node is not None and not node.domain and node.op_type in op_types else None
+
+
+def _same_shape(first: ir.Value, second: ir.Value) -> bool:
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return False
+    return not first.shape.has_unknown_dim() and first.shape == second.shape
+
+
+def _cast(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    target = node.attributes.get_int("to")
+    if source.dtype == target:
+        return source
+    earlier = _producer(source, "Cast")
+    original = None if earlier is None else earlier.inputs[0]
+    if original is not None and original.dtype == target and _holds(source.dtype, original.dtype):
+        return original
+    return None
+
+
+def _holds(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
+    if wide is None or narrow is None:
+        return False
+    if wide.is_floating_point() and narrow.is_floating_point():
+        return wide.bitwidth > narrow.bitwidth >= 16
+    return narrow == ir.DataType.BOOL or (
+        wide.is_integer() and narrow.is_integer() and wide.bitwidth >= narrow.bitwidth
+    )
+
+
+def _transpose(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    order, earlier = node.attributes.get_ints("perm"), _producer(source, "Transpose")
+    first = None if earlier is None else earlier.attributes.get_ints("perm")
+    if order is not None and earlier is not None and first is not None:
+        order = [first[axis] for axis in order]
+        node.attributes["perm"] = ir.AttrInt64s("perm", order)
+        node.replace_input_with(0, earlier.inputs[0])
+    return node.inputs[0] if order is not None and list(order) == sorted(order) else None
+
+
+def _reshape(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    """Also for Squeeze and Unsqueeze: a run of these that ends in the shape it began with does nothing."""
+    sizes = elements(node.inputs[1]) if node.op_type == "Reshape" else None
+    stands_alone = node.attributes.get_int("allowzero") or (sizes is not None and 0 not in sizes)
+    origin: ir.Value | None = source
+    for _ in range(3):
+        if origin is None or _same_shape(origin, node.outputs[0]):
+            return origin
+        earlier = _producer(origin, *_KEEP_ORDER)
+        origin = None if earlier is None else earlier.inputs[0]
+        if origin is not None and stands_alone:
+            node.replace_input_with(0, origin)
+    return None
+
+
+def _shape(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    if source.shape is None:
+        return None
+    sizes = source.shape.dims[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    return new_constant(np.array(sizes, np.int64)) if all(isinstance(size, int) for size in sizes) else None
+
+
+def _concat(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    return source if len(node.inputs) == 1 else None
+
+
+_RULES: dict[str, Callable[[ir.Node, ir.Value], ir.Value | None]] = {
+    "Identity": lambda _, source: source,
+    "Cast": _cast,
+    "Concat": _concat,
+    "Expand": lambda node, source: source if _same_shape(source, node.outputs[0]) else None,
+    "Shape": _shape,
+    "Transpose": _transpose,
+    **dict.fromkeys(_KEEP_ORDER, _reshape),
+}

@@ -1,0 +1,109 @@
+"""An export from end to end: capture, lower, optimize, fit to the target, save, validate, report."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter import peer_arguments
+from exporter.capture.capturing import ONE_AT_A_TIME, capture, example_arguments
+from exporter.errors import InvalidInputError
+from exporter.exported import ExportedModel
+from exporter.files.saving import Destination, check_destination, save_model
+from exporter.lowering.model import lower
+from exporter.optimizer import passes
+from exporter.reports.export_report import ExportReport
+from exporter.targets.fitting import default_opset, fit_to_target
+from exporter.validation.verdict import validate
+from onnx_ops.core.recorder import OPSETS
+
+
+def export(
+    model: Callable[..., Any] | torch.export.ExportedProgram,
+    args: Any = (),
+    f: Destination | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    custom_translation_table: Mapping[Any, Any] | None = None,
+    external_data: bool | None = None,
+    optimize: bool = True,
+    verify: bool = True,
+    target: str = "portable",
+    **others: Any,
+) -> ExportedModel:
+    """Export a module, a function or an ExportedProgram to ONNX. Arguments mean what they do in `torch.onnx.export`.
+
+    Args:
+        model: It is left as it was: its mode, its buffers, the inputs and the random state too.
+        args: The example inputs. Tensors in them become the graph's inputs; all else is fixed.
+        f: A path or a binary file to save to.
+        kwargs: Example inputs by keyword.
+        dynamic_shapes: For each argument, its dynamic axes as `{axis: Dim}` or `{axis: "name"}`.
+        dynamic_axes: The same by input and output name.
+        input_names: Names for the first inputs; by default, those of the parameters.
+        output_names: Names for the first outputs; by default, the keys of a dict that the model returns.
+        opset_version: From 18 to 24; by default 21.
+        custom_translation_table: An onnxscript function for each op that should be lowered your way.
+        external_data: Whether the weights go to a data file; by default only if one file cannot hold them.
+        optimize: Whether to clean up the graph.
+        verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
+        target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
+        **others: The other arguments of `torch.onnx.export`; each is accepted or refused by name.
+
+    Raises:
+        InvalidInputError, ModelFileError: An argument or the destination is not usable.
+        CaptureError: PyTorch cannot trace the model with these dynamic axes.
+        UnsupportedError: Some ops cannot be exported exactly; it lists them all.
+        ValidationError: The result departs from eager. The file is left for inspection.
+    """
+    started = time.perf_counter()
+    peer_arguments.check(others)
+    opset = _opset(opset_version, target)
+    if f is not None:
+        check_destination(f, external_data)
+    args, kwargs = example_arguments(model, args, kwargs)
+    _warn_if_training(model)
+    with ONE_AT_A_TIME:
+        captured = capture(
+            model,
+            args,
+            kwargs,
+            dynamic_shapes=dynamic_shapes,
+            dynamic_axes=dynamic_axes,
+            input_names=input_names,
+            output_names=output_names,
+        )
+        lowered = lower(captured, opset, custom_translation_table)
+        lowered.check()
+        onnx_model = lowered.model
+        if optimize:
+            passes.optimize(onnx_model)
+        notes = [*captured.notes, *fit_to_target(onnx_model, target)]
+        size = None if f is None else save_model(onnx_model, f, external_data)
+        seconds = time.perf_counter() - started
+        validation = validate(model, onnx_model, args, kwargs=kwargs) if verify else None
+    return ExportedModel(
+        onnx_model, ExportReport(onnx_model, target, size, seconds, lowered.dropped, notes, validation)
+    )
+
+
+def _opset(requested: int | None, target: str) -> int:
+    default = default_opset(target)
+    if requested is not None and (type(requested) is not int or requested not in OPSETS):
+        raise InvalidInputError(f"opset {requested!r} is not supported; choose from {OPSETS[0]} to {OPSETS[-1]}")
+    return requested or default
+
+
+def _warn_if_training(model: Any) -> None:
+    if isinstance(model, torch.nn.Module) and model.training and not isinstance(model, torch.fx.GraphModule):
+        message = "the model is in training mode, and is exported as it is; call model.eval() first for inference"
+        warnings.warn(message, stacklevel=3)
