@@ -1,0 +1,36 @@
+"""The filters that images are interpolated with."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from onnx_ops.core import Value, constant, op, unsqueeze
+
+
+class Filter(NamedTuple):
+    radius: int
+    weight: Callable[[Value], Value]  # of a sample at a distance within the radius
+
+    def taps(self, places: Value) -> tuple[Value, Value]:
+        """The whole places around each fractional one, along a new last axis, and their weights."""
+        places = unsqueeze(places, [-1])
+        nearby = op.Floor(places) + constant(list(range(1 - self.radius, self.radius + 1)), places.dtype)
+        return nearby, self.weight(abs(nearby - places))
+
+
+def _keys_cubic(a: float) -> Filter:
+    def weight(x: Value) -> Value:
+        return op.Where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, ((a * x - 5 * a) * x + 8 * a) * x - 4 * a)
+
+    return Filter(2, weight)
+
+
+def _lanczos(x: Value) -> Value:
+    angle = x * math.pi
+    return op.Where(x > 0, op.Sin(angle) * op.Sin(angle / 3) * 3 / (angle * angle), 1)
+
+
+LINEAR = Filter(1, lambda x: 1 - x)
+CUBIC = _keys_cubic(-0.75)
+SMOOTH_CUBIC = _keys_cubic(-0.5)  # what antialiasing uses, after Pillow
+LANCZOS = Filter(3, _lanczos)

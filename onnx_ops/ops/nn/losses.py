@@ -1,0 +1,139 @@
+"""The classification losses. The others are short formulas, which PyTorch's decompositions give."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ops.core import (
+    INT64,
+    Size,
+    Value,
+    arange,
+    aten,
+    constant,
+    flatten,
+    loop,
+    lowers,
+    narrow,
+    op,
+    reshape,
+    squeeze,
+    unsqueeze,
+)
+from onnx_ops.core.promotion import common_dtype
+from onnx_ops.ops.nn.padding import pad_last
+from onnx_ops.ops.nn.softmax import log_softmax
+from onnx_ops.ops.nn.windows import along
+from onnx_ops.ops.reductions.axes import reduce
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _reduced(losses: Value, reduction: int, count: Size) -> Value:
+    total = losses if reduction == _NONE else reduce(op.ReduceSum, losses, None)
+    return total / count if reduction == _MEAN else total
+
+
+def _class_axis(scores: Value) -> int:
+    return min(scores.rank - 1, 1)
+
+
+def _picked(
+    log_probs: Value, target: Value, weight: Value | None, ignore_index: Size, smoothing: float = 0.0
+) -> tuple[Value, Value]:
+    """The loss of each target, and the sum of their weights."""
+    axis, target = _class_axis(log_probs), (target if log_probs.rank > 1 else reshape(target, [])).to(INT64)
+    ignored = op.Equal(target, ignore_index)
+    classes = op.Where(ignored, 0, target)
+    weights = constant(1, log_probs.dtype) if weight is None else op.Gather(weight, classes)
+    gains = squeeze(op.GatherElements(log_probs, unsqueeze(classes, [axis]), axis=axis), [axis])
+    gains = gains if weight is None else gains * weights
+    if smoothing:
+        gains = gains * (1 - smoothing) + _over_classes(log_probs, weight) * (smoothing / log_probs.size(axis))
+    return op.Where(ignored, 0, -gains), reduce(op.ReduceSum, op.Where(ignored, 0, weights), None)
+
+
+def _over_classes(terms: Value, weight: Value | None) -> Value:
+    axis = _class_axis(terms)
+    return reduce(op.ReduceSum, terms if weight is None else terms * along(weight, axis, terms), axis)
+
+
+@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward, widen=True)
+def nll_loss_forward(
+    self: Value, target: Value, weight: Value | None, reduction: int, ignore_index: Size
+) -> tuple[Value, Value]:
+    losses, total_weight = _picked(self, target, weight, ignore_index)
+    unreduced = reduction == _NONE and self.rank > 1
+    return _reduced(losses, reduction, total_weight), constant(0, self.dtype) if unreduced else total_weight
+
+
+@lowers(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd, widen=True)
+def nll_loss(*arguments: Any) -> Value:
+    return nll_loss_forward(*arguments)[0]
+
+
+@lowers(aten.cross_entropy_loss, widen=True)
+def cross_entropy(
+    self: Value, target: Value, weight: Value | None, reduction: int, ignore_index: Size, label_smoothing: float
+) -> Value:
+    log_probs = log_softmax(self, _class_axis(self))
+    if not target.dtype.is_floating_point():
+        losses, total_weight = _picked(log_probs, target, weight, ignore_index, label_smoothing)
+        return _reduced(losses, reduction, total_weight)
+    if label_smoothing:
+        target = target * (1 - label_smoothing) + label_smoothing / self.size(_class_axis(self))
+    dtype = common_dtype([operand for operand in (self, target, weight) if operand is not None])
+    losses = -_over_classes(log_probs.to(dtype) * target.to(dtype), weight and weight.to(dtype))
+    return _reduced(losses, reduction, losses.numel())
+
+
+@lowers(aten.ctc_loss, widen=True)
+def ctc_loss(
+    log_probs: Value,
+    targets: Value,
+    input_lengths: Value | Sequence[Size],
+    target_lengths: Value | Sequence[Size],
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Value:
+    """The forward algorithm, over each target with a blank before, between and after its labels."""
+    frames = log_probs if log_probs.rank == 3 else unsqueeze(log_probs, [1])
+    durations, lengths = (reshape(constant(given, INT64), [-1, 1]) for given in (input_lengths, target_lengths))
+    labels = _with_blanks(targets.to(INT64), lengths, blank)
+    never, states = constant(-math.inf, frames.dtype), arange(labels.size(1))
+    may_skip = ~op.Equal(labels, _shifted(labels, 2, constant(blank, INT64)))
+
+    def advance(now: Value, paths: Value) -> list[Value]:
+        arriving = _log_sum(paths, _shifted(paths, 1, never), op.Where(may_skip, _shifted(paths, 2, never), never))
+        emitted = op.GatherElements(op.Gather(frames, now, axis=0), labels, axis=1)
+        return [op.Where(durations > now, arriving + emitted, paths)]
+
+    start = op.Expand(op.Where(states > 0, never, 0), op.Shape(labels)).shaped_like(labels)
+    (paths,) = loop(frames.size(0), [start], advance)
+    losses = -op.GatherElements(_log_sum(paths, _shifted(paths, 1, never)), lengths * 2, axis=1)
+    losses = op.Where(op.Equal(losses, math.inf), 0, losses) if zero_infinity else losses
+    losses = losses / op.Max(lengths, 1).to(losses.dtype) if reduction == _MEAN else losses
+    return _reduced(reshape(losses, log_probs.sizes()[1:-1]), reduction, frames.size(1))
+
+
+def _with_blanks(targets: Value, lengths: Value, blank: int) -> Value:
+    """The targets are either the rows of a matrix, or one after the other."""
+    if targets.rank == 2:
+        offsets = unsqueeze(arange(targets.size(0)) * targets.size(1), [1])
+    else:
+        offsets = op.CumSum(lengths, constant(0, INT64), exclusive=1)
+    states = arange(op.ReduceMax(lengths, keepdims=0).as_number() * 2 + 1)
+    is_label = op.Equal(states % 2, 1) & (states < lengths * 2)
+    blank_first = pad_last(flatten(targets), [1], [0], fill=constant(blank, INT64))
+    return op.Gather(blank_first, op.Where(is_label, offsets + states // 2 + 1, 0))
+
+
+def _shifted(rows: Value, by: int, fill: Value) -> Value:
+    return narrow(pad_last(rows, [by], [0], fill=fill), 1, 0, -by).shaped_like(rows)
+
+
+def _log_sum(*logs: Value) -> Value:
+    peak = op.Max(*logs)
+    peak = op.Where(peak > -math.inf, peak, 0)
+    return op.Log(op.Sum(*(op.Exp(term - peak) for term in logs))) + peak

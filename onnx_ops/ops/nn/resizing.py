@@ -1,0 +1,182 @@
+"""`interpolate`: ONNX's Resize where it reads the same pixels as eager, else gathers along one axis at a time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_ops.core import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    UINT8,
+    DType,
+    Size,
+    Value,
+    arange,
+    constant,
+    largest,
+    lowers,
+    op,
+    same_size,
+    smallest,
+    squeeze,
+    static,
+    unsqueeze,
+)
+from onnx_ops.core.dtypes import widened
+from onnx_ops.ops.nn.filters import CUBIC, LANCZOS, LINEAR, SMOOTH_CUBIC, Filter
+from onnx_ops.ops.nn.windows import along, are_static
+
+
+class Axis(NamedTuple):
+    """An axis that goes from `length` to `size`. A factor, if given, places the samples, not the ratio of the two."""
+
+    length: Size
+    size: Size
+    factor: float | None
+
+    @property
+    def is_proportional(self) -> bool:
+        if self.factor is None or float(self.factor).is_integer():
+            return True
+        return are_static(self[:2]) and self.length * self.factor == self.size
+
+    def step(self, dtype: DType, align_corners: bool = False) -> Value:
+        """The distance between two samples, rounded as in eager."""
+        if align_corners:
+            span = (self.length - 1) * smallest(self.size - 1, 1)
+            return constant(span, dtype) / constant(largest(self.size - 1, 1), dtype)
+        if self.factor is None:
+            return constant(self.length, dtype) / constant(self.size, dtype)
+        return constant(1 / self.factor, dtype)
+
+    def unless_kept(self, resampled: Value) -> Value:
+        """Places along the axis; but where its size stays, eager ignores the factor."""
+        kept = op.Equal(constant(self.length, INT64), self.size)
+        return resampled if self.is_proportional else op.Where(kept, arange(self.size).to(resampled.dtype), resampled)
+
+
+def _axes(image: Value, sizes: Sequence[Size] | None, factors: Sequence[Any] | None) -> list[Axis]:
+    lengths = image.sizes()[2:]
+    factors = [factor and static(factor, "a scale factor") for factor in factors or [None] * len(lengths)]
+    sizes = sizes or list(map(_scaled, lengths, factors))
+    return list(map(Axis, lengths, sizes, factors))
+
+
+def _scaled(length: Size, factor: float) -> Size:
+    if isinstance(length, int):
+        return int(length * factor)
+    return length * int(factor) if float(factor).is_integer() else (length * factor).to(INT64).as_number()
+
+
+def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
+    factors = [_whole_factor(axis) for axis in axes]
+    if all(factors) and image.dtype != DOUBLE:
+        placing = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return op.Resize(image, None, constant([1, 1, *factors], FLOAT), mode="nearest", **placing)
+    for index, axis in enumerate(axes, start=2):
+        if axis.is_proportional and same_size(image, index, axis.size):
+            continue
+        places = ((arange(axis.size).to(FLOAT) + (0.5 if exact else 0.0)) * axis.step(FLOAT)).to(INT64)
+        image = op.Gather(image, op.Min(places, axis.length - 1), axis=index)
+    return image
+
+
+def _whole_factor(axis: Axis) -> int | None:
+    """How many times each pixel is repeated, if all are alike. They are not if 1 / factor rounds down in float32."""
+    factor = axis.factor or (axis.size / axis.length if are_static(axis[:2]) else 0.5)
+    return int(factor) if float(factor).is_integer() and float(np.float32(1 / factor)) >= 1 / factor else None
+
+
+def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter: Filter, antialias: bool) -> Value:
+    if not antialias and widened(image.dtype) == FLOAT and (target := _native_target(image, axes, align_corners)):
+        placing = "align_corners" if align_corners else "half_pixel"
+        mode = "linear" if filter is LINEAR else "cubic"
+        return op.Resize(image, None, *target, mode=mode, coordinate_transformation_mode=placing)
+    dtype = DOUBLE if image.dtype == UINT8 else widened(image.dtype)
+    result = image.to(dtype)
+    for index, axis in reversed(list(enumerate(axes, start=2))):
+        if same_size(image, index, axis.size) and (axis.is_proportional or antialias or image.dtype == UINT8):
+            continue
+        places, weights = (_smoothing_taps if antialias else _taps)(axis, align_corners, filter, dtype)
+        taken = op.Gather(result, places.to(INT64), axis=index)
+        weights = _in_fixed_point(places, weights) if image.dtype == UINT8 else weights
+        result = op.ReduceSum(taken * along(weights, index, taken), [index + 1], keepdims=0)
+        result = op.Clip(op.Floor(result + 0.5), 0, 255) if image.dtype == UINT8 else result
+    return result.to(image.dtype)
+
+
+def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool) -> list[Any] | None:
+    """Resize's `scales` and `sizes`, if with them it places the samples as eager does."""
+    factors = [axis.factor for axis in axes]
+    # Under other factors a length could round differently in float32, or stay as it is, which eager treats apart.
+    exact = all(factor and (factor * 16) % 1 == 0 and not 1 < factor < 1.5 for factor in factors)
+    if exact and not align_corners:
+        return [constant([1, 1, *factors], FLOAT)]
+    if align_corners or all(axis.is_proportional for axis in axes):
+        return [None, [image.size(0), image.size(1), *(axis.size for axis in axes)]]
+    return None
+
+
+def _taps(axis: Axis, align_corners: bool, filter: Filter, dtype: DType) -> tuple[Value, Value]:
+    counting, step = arange(axis.size).to(dtype), axis.step(dtype, align_corners)
+    centres = counting * step if align_corners else (counting + 0.5) * step - 0.5
+    places, weights = filter.taps(axis.unless_kept(centres) if filter is LINEAR else centres)
+    return op.Clip(places, 0, axis.length - 1), weights
+
+
+def _smoothing_taps(axis: Axis, align_corners: bool, filter: Filter, dtype: DType) -> tuple[Value, Value]:
+    """When shrinking, the filter widens to cover every pixel."""
+    step = axis.step(dtype, align_corners)
+    widening = op.Max(step, 1)
+    reach, centres = widening * filter.radius, unsqueeze((arange(axis.size).to(dtype) + 0.5) * step, [1])
+    first, stop = op.Max(op.Floor(centres - reach + 0.5), 0), op.Min(op.Floor(centres + reach + 0.5), axis.length)
+    places = first + arange(op.Ceil(reach).to(INT64).as_number() * 2 + 1).to(dtype)
+    distances = abs((places - centres + 0.5) / widening)
+    weights = op.Where((places < stop) & (distances < filter.radius), filter.weight(distances), 0)
+    return op.Min(places, stop - 1), weights / op.ReduceSum(weights, [1])
+
+
+def _in_fixed_point(places: Value, weights: Value) -> Value:
+    """For uint8, eager merges the weights of each pixel, and keeps as many of their bits as fit in an int16."""
+    same = op.Equal(unsqueeze(places, [2]), unsqueeze(places, [1])).to(DOUBLE)
+    merged = squeeze(same @ unsqueeze(weights, [2]), [2])
+    powers = constant(2.0 ** np.arange(23), DOUBLE)
+    unit = op.ReduceMax(op.Where(op.ReduceMax(merged) * powers + 0.5 < 2**15, powers, 1))
+    rounded = op.Sign(merged) * op.Floor(abs(merged) * unit + 0.5) / unit
+    return op.Where(op.Equal(op.ArgMax(same, axis=2, keepdims=0), arange(places.size(1))), rounded, 0)
+
+
+def _register_nearest(name: str, exact: bool) -> None:
+    @lowers(f"aten.{name}.vec")
+    def by_sizes_or_factors(input: Value, output_size: Sequence[Size] | None, scale_factors: Any) -> Value:
+        return _nearest(input, _axes(input, output_size, scale_factors), exact)
+
+    @lowers(f"aten.{name}")
+    def by_sizes(self: Value, output_size: Sequence[Size], *scales: float | None) -> Value:
+        return by_sizes_or_factors(self, output_size, scales)
+
+
+def _register_filtered(name: str, filter: Filter) -> None:
+    @lowers(f"aten.{name}.vec")
+    def by_sizes_or_factors(input: Value, output_size: Any, align_corners: bool, scale_factors: Any) -> Value:
+        axes = _axes(input, output_size, scale_factors)
+        if len(axes) > 1:
+            return _interpolate(input, axes, align_corners, filter, antialias=name.endswith("_aa"))
+        # Resize would take three axes for a volume, and let NaN spread between channels.
+        return squeeze(_interpolate(unsqueeze(input, [2]), [Axis(1, 1, 1.0), *axes], align_corners, filter, False), [2])
+
+    @lowers(f"aten.{name}")
+    def by_sizes(self: Value, output_size: Sequence[Size], align_corners: bool, *scales: float | None) -> Value:
+        return by_sizes_or_factors(self, output_size, align_corners, scales)
+
+
+for _rank in (1, 2, 3):
+    _register_nearest(f"upsample_nearest{_rank}d", exact=False)
+    _register_nearest(f"_upsample_nearest_exact{_rank}d", exact=True)
+for _name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "_upsample_bilinear2d_aa"):
+    _register_filtered(_name, LINEAR)
+_register_filtered("upsample_bicubic2d", CUBIC)
+_register_filtered("_upsample_bicubic2d_aa", SMOOTH_CUBIC)
+_register_filtered("_upsample_lanczos2d_aa", LANCZOS)
