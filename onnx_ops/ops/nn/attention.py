@@ -97,7 +97,7 @@ def _bias(query: Value, key: Value, mask: Value | None, causal: bool, dtype: DTy
 def _scores(query: Value, key: Value, bias: Value | None, scale: float | Value | None, grouped: bool) -> Value:
     if scale is None:
         width = largest(query.size(-1), 1)
-        scale = width**-0.5 if isinstance(width, int) else 1 / op.Sqrt(width.to(query.dtype))
+        scale = width**-0.5 if isinstance(width, int) else op.Reciprocal(op.Sqrt(width.to(query.dtype)))
     scores = _product(query if scale == 1 else query * scale, move_axis(key, -1, -2), grouped)
     return scores if bias is None else scores + bias
 

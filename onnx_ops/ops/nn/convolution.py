@@ -82,12 +82,12 @@ def convolution_backward(
     image, features = (grad_output, input) if transposed else (input, grad_output)
     lengths, steps = image.sizes()[2:], features.sizes()[2:]
     slack = [length - reach for length, reach in zip(lengths, _reaches(windows, steps), strict=True)]
-    windows_over_image = [w._replace(after=w.after - spare) for w, spare in zip(windows, slack, strict=True)]
+    exact = [window._replace(after=window.after - spare) for window, spare in zip(windows, slack, strict=True)]
+    patches = _in_groups(take_patches(image, exact), groups)
     if transposed:
-        for_input = _forward(pad_last(image, [0] * len(slack), [-n for n in slack]), weight, None, windows, groups)
+        for_input = reshape(_filter_patches(patches, weight, groups), input.sizes())
     else:
         for_input = _transposed(features, weight, None, windows, groups, slack)
-    patches = _in_groups(take_patches(image, windows_over_image), groups)
     for_weight = partwise(reshape, sum_(_in_groups(features, groups) @ move_axis(patches, -1, -2), 0), weight.sizes())
     for_bias = sum_(grad_output, [0, *range(2, grad_output.rank)])
     return [found if wanted else None for found, wanted in zip((for_input, for_weight, for_bias), output_mask, strict=True)]
@@ -125,11 +125,14 @@ def _forward(input: Value, weight: Value, bias: Value | None, windows: Sequence[
         if not are_static(before, after):
             input, windows = pad_last(input, before, after), _unpadded(windows)
         return _native(op.Conv, [input, weight, bias], windows, groups)
-    filters, *footprint = weight.sizes()
     steps = [window.steps(input.size(axis)) for axis, window in enumerate(windows, start=2)]
-    matrices = reshape(weight, [groups, filters // groups, volume(footprint)])
-    product = matmul(matrices, _in_groups(take_patches(input, windows), groups))
-    return _add_bias(reshape(product, [input.size(0), filters, *steps]), bias)
+    product = _filter_patches(_in_groups(take_patches(input, windows), groups), weight, groups)
+    return _add_bias(reshape(product, [input.size(0), weight.size(0), *steps]), bias)
+
+
+def _filter_patches(patches: Value, weight: Value, groups: Size) -> Value:
+    filters, *footprint = weight.sizes()
+    return matmul(reshape(weight, [groups, filters // groups, volume(footprint)]), patches)
 
 
 def _transposed(

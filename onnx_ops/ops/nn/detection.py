@@ -151,7 +151,12 @@ def ps_roi_pool(input: Value, rois: Value, spatial_scale: float, *bins: Size) ->
 def ps_roi_align(
     input: Value, rois: Value, spatial_scale: float, height: Size, width: Size, sampling_ratio: int
 ) -> list[Value]:
-    return _own_channels(roi_align(input, rois, spatial_scale, height, width, sampling_ratio, aligned=True))
+    pooled = roi_align(input, rois, spatial_scale, height, width, sampling_ratio, aligned=True)
+    if sampling_ratio <= 0:  # a region without area gets no samples, and here their mean is NaN
+        sides = (narrow(rois, 1, 3) - narrow(rois, 1, 1, 3)) * spatial_scale
+        samples = op.ReduceProd(op.Ceil(sides / constant([width, height], rois.dtype)), [1])
+        pooled = op.Where(unsqueeze(op.Equal(samples, 0), [2, 3]), np.nan, pooled).shaped_like(pooled)
+    return _own_channels(pooled)
 
 
 def _own_channels(pooled: Value) -> list[Value]:

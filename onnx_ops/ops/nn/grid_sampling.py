@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx_ops.core import (
     BOOL,
+    DOUBLE,
     INT64,
     Size,
     Value,
@@ -18,7 +19,6 @@ from onnx_ops.core import (
     op,
     opset_version,
     reshape,
-    smallest,
     unsqueeze,
 )
 from onnx_ops.ops.nn.filters import CUBIC, LINEAR
@@ -31,7 +31,8 @@ _PADDINGS = ("zeros", "border", "reflection")
 @lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback, widen=True)
 def grid_sample(input: Value, grid: Value, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Value:
     mode, padding = _MODES[interpolation_mode], _PADDINGS[padding_mode]
-    if input.rank == 5 and (opset_version() < 20 or mode == "cubic"):
+    # ONNX Runtime's kernel for float64 computes in float32.
+    if input.dtype == DOUBLE or (input.rank == 5 and (opset_version() < 20 or mode == "cubic")):
         return _gather_samples(input, grid, mode, padding, align_corners)
     if opset_version() < 20 and mode != "nearest":
         mode = f"bi{mode}"

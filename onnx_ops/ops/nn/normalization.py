@@ -35,7 +35,7 @@ def moments(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
 
 
 def inverse_deviation(variance: Value, eps: float) -> Value:
-    return 1 / op.Sqrt(variance + eps)
+    return op.Reciprocal(op.Sqrt(variance + eps))
 
 
 def scale_channels(value: Value, weight: Value | None, bias: Value | None) -> Value:

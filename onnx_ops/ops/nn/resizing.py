@@ -51,10 +51,12 @@ class Axis(NamedTuple):
             return constant(self.length, dtype) / constant(self.size, dtype)
         return constant(1 / self.factor, dtype)
 
-    def unless_kept(self, resampled: Value) -> Value:
-        """Places along the axis; but where its size stays, eager ignores the factor."""
-        kept = op.Equal(constant(self.length, INT64), self.size)
-        return resampled if self.is_proportional else op.Where(kept, arange(self.size).to(resampled.dtype), resampled)
+    def step_or_ratio(self, dtype: DType, align_corners: bool, multiples: Sequence[int], when: Any = True) -> Value:
+        """Some of eager's kernels ignore the factor where the size comes to one of these multiples of the length."""
+        step = self.step(dtype, align_corners)
+        for multiple in [] if align_corners or self.is_proportional else multiples:
+            step = op.Where(op.Equal(constant(self.length * multiple, INT64), self.size) & when, 1 / multiple, step)
+        return step
 
 
 def _axes(image: Value, sizes: Sequence[Size] | None, factors: Sequence[Any] | None) -> list[Axis]:
@@ -78,7 +80,10 @@ def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
     for index, axis in enumerate(axes, start=2):
         if axis.is_proportional and same_size(image, index, axis.size):
             continue
-        places = ((arange(axis.size).to(FLOAT) + (0.5 if exact else 0.0)) * axis.step(FLOAT)).to(INT64)
+        counting, step = arange(axis.size).to(FLOAT), axis.step(FLOAT)
+        if len(axes) == 2 and not exact:  # small images have a kernel of their own
+            step = axis.step_or_ratio(FLOAT, False, [1, 2], when=axes[0].size + axes[1].size <= 128)
+        places = ((counting + 0.5 if exact else counting) * step).to(INT64)
         image = op.Gather(image, op.Min(places, axis.length - 1), axis=index)
     return image
 
@@ -90,16 +95,20 @@ def _whole_factor(axis: Axis) -> int | None:
 
 
 def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter: Filter, antialias: bool) -> Value:
-    if not antialias and widened(image.dtype) == FLOAT and (target := _native_target(image, axes, align_corners)):
+    has_kernel = widened(image.dtype) == FLOAT and filter is not LANCZOS and not (antialias and align_corners)
+    if has_kernel and (target := _native_target(image, axes, align_corners, antialias)):
         placing = "align_corners" if align_corners else "half_pixel"
+        smoothing = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}
         mode = "linear" if filter is LINEAR else "cubic"
-        return op.Resize(image, None, *target, mode=mode, coordinate_transformation_mode=placing)
+        return op.Resize(image, None, *target, mode=mode, coordinate_transformation_mode=placing, **smoothing)
     dtype = DOUBLE if image.dtype == UINT8 else widened(image.dtype)
     result = image.to(dtype)
     for index, axis in reversed(list(enumerate(axes, start=2))):
-        if same_size(image, index, axis.size) and (axis.is_proportional or antialias or image.dtype == UINT8):
+        kept = [] if filter is CUBIC and image.dtype != UINT8 else [1]
+        if same_size(image, index, axis.size) and (kept or axis.is_proportional):
             continue
-        places, weights = (_smoothing_taps if antialias else _taps)(axis, align_corners, filter, dtype)
+        step = axis.step_or_ratio(dtype, align_corners, kept)
+        places, weights = _smoothing_taps(axis, step, filter) if antialias else _taps(axis, step, filter, align_corners)
         taken = op.Gather(result, places.to(INT64), axis=index)
         weights = _in_fixed_point(places, weights) if image.dtype == UINT8 else weights
         result = op.ReduceSum(taken * along(weights, index, taken), [index + 1], keepdims=0)
@@ -107,28 +116,27 @@ def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter
     return result.to(image.dtype)
 
 
-def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool) -> list[Any] | None:
+def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool, antialias: bool) -> list[Any] | None:
     """Resize's `scales` and `sizes`, if with them it places the samples as eager does."""
     factors = [axis.factor for axis in axes]
     # Under other factors a length could round differently in float32, or stay as it is, which eager treats apart.
     exact = all(factor and (factor * 16) % 1 == 0 and not 1 < factor < 1.5 for factor in factors)
-    if exact and not align_corners:
+    if exact and not align_corners and not antialias:
         return [constant([1, 1, *factors], FLOAT)]
     if align_corners or all(axis.is_proportional for axis in axes):
         return [None, [image.size(0), image.size(1), *(axis.size for axis in axes)]]
     return None
 
 
-def _taps(axis: Axis, align_corners: bool, filter: Filter, dtype: DType) -> tuple[Value, Value]:
-    counting, step = arange(axis.size).to(dtype), axis.step(dtype, align_corners)
-    centres = counting * step if align_corners else (counting + 0.5) * step - 0.5
-    places, weights = filter.taps(axis.unless_kept(centres) if filter is LINEAR else centres)
+def _taps(axis: Axis, step: Value, filter: Filter, align_corners: bool) -> tuple[Value, Value]:
+    counting = arange(axis.size).to(step.dtype)
+    places, weights = filter.taps(counting * step if align_corners else (counting + 0.5) * step - 0.5)
     return op.Clip(places, 0, axis.length - 1), weights
 
 
-def _smoothing_taps(axis: Axis, align_corners: bool, filter: Filter, dtype: DType) -> tuple[Value, Value]:
+def _smoothing_taps(axis: Axis, step: Value, filter: Filter) -> tuple[Value, Value]:
     """When shrinking, the filter widens to cover every pixel."""
-    step = axis.step(dtype, align_corners)
+    dtype = step.dtype
     widening = op.Max(step, 1)
     reach, centres = widening * filter.radius, unsqueeze((arange(axis.size).to(dtype) + 0.5) * step, [1])
     first, stop = op.Max(op.Floor(centres - reach + 0.5), 0), op.Min(op.Floor(centres + reach + 0.5), axis.length)
