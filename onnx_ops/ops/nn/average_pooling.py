@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import DOUBLE, Size, Value, aten, constant, lowers, op
+from onnx_ops.core import DOUBLE, Size, Value, constant, lowers, op
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.spans import Spans, areas, span_sums, spread_over_spans

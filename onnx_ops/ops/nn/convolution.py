@@ -16,7 +16,13 @@ Sizes = Sequence[Size]
 
 @lowers(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode, complex=AS_WELL)
 def conv(
-    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: Size
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: Size,
 ) -> Tensor:
     windows = windows_of(weight.sizes()[2:], stride, [0] if isinstance(padding, str) else padding, dilation)
     if padding == "same":
@@ -90,7 +96,9 @@ def convolution_backward(
         for_input = _transposed(features, weight, None, windows, groups, slack)
     for_weight = partwise(reshape, sum_(_in_groups(features, groups) @ move_axis(patches, -1, -2), 0), weight.sizes())
     for_bias = sum_(grad_output, [0, *range(2, grad_output.rank)])
-    return [found if wanted else None for found, wanted in zip((for_input, for_weight, for_bias), output_mask, strict=True)]
+    return [
+        found if wanted else None for found, wanted in zip((for_input, for_weight, for_bias), output_mask, strict=True)
+    ]
 
 
 def _apply(convolve: Callable[..., Value], input: Any, weight: Any, bias: Any) -> Tensor:

@@ -16,7 +16,6 @@ from onnx_ops.core import (
     arange,
     constant,
     expand,
-    flatten,
     loop,
     lowers,
     narrow,

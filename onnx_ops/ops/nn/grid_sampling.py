@@ -78,7 +78,9 @@ def affine_grid(theta: Value, size: Sequence[Size], align_corners: bool) -> Valu
     batch, _, *lengths = size
     columns = [full([*lengths, 1], 1, theta.dtype)]
     for axis, length in enumerate(lengths):
-        spread = (arange(length) * 2 - (length - 1)).to(theta.dtype) / (largest(length - 1, 1) if align_corners else length)
+        spread = (arange(length) * 2 - (length - 1)).to(theta.dtype) / (
+            largest(length - 1, 1) if align_corners else length
+        )
         columns.insert(0, expand(unsqueeze(spread, range(1, len(lengths) - axis + 1)), [*lengths, 1]))
     points = reshape(op.Concat(*columns, axis=-1), [volume(lengths), len(columns)])
     return reshape(points @ move_axis(theta, 1, 2), [batch, *lengths, len(lengths)])

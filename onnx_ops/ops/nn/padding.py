@@ -20,7 +20,9 @@ from onnx_ops.core import (
 from onnx_ops.core.complex import partwise
 
 
-def pad_last(value: Value, before: Sequence[Size], after: Sequence[Size], mode: str = "constant", fill: Value | None = None) -> Value:
+def pad_last(
+    value: Value, before: Sequence[Size], after: Sequence[Size], mode: str = "constant", fill: Value | None = None
+) -> Value:
     """Pad the last axes, which the amounts follow in order."""
     if all(amount == 0 for amount in (*before, *after)):
         return value
@@ -72,4 +74,6 @@ def circular_pad(self: Value, pad: Sequence[Size]) -> Value:
 def pad(self: Tensor, pad: Sequence[Size], mode: str, value: Scalar | None) -> Tensor:
     if mode == "constant":
         return constant_pad(self, pad, 0 if value is None else value)
-    return partwise({"reflect": reflection_pad, "replicate": replication_pad, "circular": circular_pad}[mode], self, pad)
+    return partwise(
+        {"reflect": reflection_pad, "replicate": replication_pad, "circular": circular_pad}[mode], self, pad
+    )

@@ -10,7 +10,6 @@ from onnx_ops.core import (
     INT64,
     Value,
     arange,
-    aten,
     constant,
     loop,
     lowers,

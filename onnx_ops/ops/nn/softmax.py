@@ -3,7 +3,22 @@
 import math
 from collections.abc import Callable
 
-from onnx_ops.core import AS_WELL, BOOL, DOUBLE, FLOAT, DType, Tensor, Value, aten, cast, constant, lowers, op, reshape, unsqueeze
+from onnx_ops.core import (
+    AS_WELL,
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    DType,
+    Tensor,
+    Value,
+    aten,
+    cast,
+    constant,
+    lowers,
+    op,
+    reshape,
+    unsqueeze,
+)
 from onnx_ops.ops.reductions.sums import any_
 
 

@@ -13,13 +13,11 @@ from onnx_ops.core import (
     Value,
     arange,
     constant,
-    expand,
     flatten,
     full,
     largest,
     op,
     reshape,
-    smallest,
     squeeze,
     unsqueeze,
 )

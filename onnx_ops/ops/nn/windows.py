@@ -43,7 +43,12 @@ def windows_of(
 
 
 def pool_windows(
-    input: Value, kernel: Sequence[Size], stride: Sequence[Size], padding: Sequence[Size], dilation: Sequence[Size], ceil_mode: bool
+    input: Value,
+    kernel: Sequence[Size],
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    ceil_mode: bool,
 ) -> list[Window]:
     """Ceil mode becomes more padding at the end, as ONNX's own has changed its meaning between opsets."""
     windows = windows_of(kernel, stride, padding, dilation)
