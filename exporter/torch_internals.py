@@ -16,11 +16,13 @@ from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
+from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload
 
 __all__ = [
@@ -112,3 +114,21 @@ def composite_kernel_replaced(target: OpOverload, kernel: Callable[..., Any]) ->
             yield
     finally:
         target._dispatch_cache.clear()
+
+
+def tracing_through_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Records the ops that a wrapper subclass runs on its inner tensors, in place of the op on the wrapper."""
+    record = ProxyTorchDispatchMode.__torch_dispatch__
+
+    def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        wrappers = [leaf for leaf in leaves([args, kwargs]) if is_traceable_wrapper_subclass(leaf)]
+        if not wrappers:
+            return record(mode, func, types, args, kwargs)
+        with mode:
+            if _has_kernel(func, _COMPOSITE):
+                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
+            kinds = tuple(dict.fromkeys(map(type, wrappers)))
+            results = (kind.__torch_dispatch__(func, kinds, args, kwargs or {}) for kind in kinds)
+            return next((result for result in results if result is not NotImplemented), NotImplemented)
+
+    return mock.patch.object(ProxyTorchDispatchMode, "__torch_dispatch__", dispatch)

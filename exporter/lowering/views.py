@@ -12,6 +12,7 @@ from exporter.lowering import geometry
 from exporter.lowering.memory import SAME, View, on_parts
 from onnx_ops.core import Complex, Tensor, Unsupported, Value, permute, reshape
 from onnx_ops.ops.bitcast import view_dtype
+from onnx_ops.ops.permuting import transpose
 from onnx_ops.ops.view_scatter import select_scatter, slice_scatter
 from onnx_ops.torch_internals import OpOverload
 
@@ -47,18 +48,18 @@ def view_of(
         return View(get, _REINTERPRETING.get(name, _cannot_put), reinterprets=True)
     if name in _MAY_RETURN_SELF or "dropout" in name or target is torch.ops.aten.view.dtype:
         return SAME
-    put = _put_for(name, operands, get)
+    put = _put_for(name, operands)
     return View(get, put and functools.partial(on_parts, put))
 
 
-def _put_for(name: str, operands: Mapping[str, Any], get: Callable[[Any], Any]) -> Callable[..., Value] | None:
+def _put_for(name: str, operands: Mapping[str, Any]) -> Callable[..., Value] | None:
     if name in _KEEP_ORDER:
         return lambda whole, part: reshape(part, whole.sizes())
     match name, list(operands.values())[1:]:
         case ("permute" | "transpose", [list(order)]):
             return lambda whole, part: permute(part, sorted(range(whole.rank), key=lambda at: order[at] % whole.rank))
-        case ("transpose" | "t", _):
-            return lambda _, part: get(part)
+        case ("transpose" | "t", pair):
+            return lambda _, part: transpose(part, *pair)
         case ("slice", bounds):
             return lambda whole, part: slice_scatter(whole, part, *bounds)
         case ("select", place):
