@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from exporter import peer_arguments
-from exporter.capture.capturing import ONE_AT_A_TIME, capture, example_arguments
+from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture, example_arguments
 from exporter.errors import InvalidInputError
 from exporter.exported import ExportedModel
 from exporter.files.saving import Destination, check_destination, save_model
@@ -18,7 +20,8 @@ from exporter.lowering.model import lower
 from exporter.optimizer import passes
 from exporter.reports.export_report import ExportReport
 from exporter.targets.fitting import default_opset, fit_to_target
-from exporter.validation.verdict import validate
+from exporter.validation import verdict
+from exporter.validation.blame.finding import Making
 from onnx_ops.core.recorder import OPSETS
 
 
@@ -90,10 +93,18 @@ def export(
         notes = [*captured.notes, *fit_to_target(onnx_model, target)]
         size = None if f is None else save_model(onnx_model, f, external_data)
         seconds = time.perf_counter() - started
-        validation = validate(model, onnx_model, args, kwargs=kwargs) if verify else None
+        making = Making(captured, target, lambda: _unoptimized(captured, opset, custom_translation_table, target))
+        saved = f if isinstance(f, str | os.PathLike) and os.path.isfile(f) else onnx_model
+        validation = verdict.verify(model, saved, args, kwargs, making=making) if verify else None
     return ExportedModel(
         onnx_model, ExportReport(onnx_model, target, size, seconds, lowered.dropped, notes, validation)
     )
+
+
+def _unoptimized(captured: Captured, opset: int, table: Mapping[Any, Any] | None, target: str) -> ir.Model:
+    model = lower(captured, opset, table).model
+    fit_to_target(model, target)
+    return model
 
 
 def _opset(requested: int | None, target: str) -> int:

@@ -65,7 +65,7 @@ class Walk:
         is_op = isinstance(target, OpOverload)
         if not is_op and not isinstance(target, HigherOrderOperator) and not _holds_tensor(expected):
             return expected  # Python arithmetic on sizes; it is computed where it is used
-        origin, recorder = _origin_of(node, outer), self.calls.recorder
+        origin, recorder = origin_of(node, outer), self.calls.recorder
         recorder.metadata, self.calls.source, self.calls.route = origin.as_metadata(), origin.source, "library"
         first_node = len(recorder.nodes)
         try:
@@ -108,7 +108,7 @@ def _holds_tensor(expected: Any) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in leaves(expected))
 
 
-def _origin_of(node: torch.fx.Node, outer: Origin | None) -> Origin:
+def origin_of(node: torch.fx.Node, outer: Origin | None) -> Origin:
     path = next((path for path, _ in reversed(node.meta.get("nn_module_stack", {}).values())), "")
     module = "" if path == ROOT else path.removeprefix(f"{ROOT}.")
     name = str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.target)

@@ -35,7 +35,9 @@ class Tolerance:
 class Comparison:
     """An ONNX result against eager's. Both are plain real tensors on the CPU."""
 
-    def __init__(self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, is_random: bool = False) -> None:
+    def __init__(
+        self, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, is_random: bool = False
+    ) -> None:
         self._actual, self._expected, self._tolerance = actual, expected, tolerance
         self._basis = "random" if is_random else "exact"
         self._sizes_vary = False

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from exporter.capture.capturing import ONE_AT_A_TIME
+from exporter.capture.flat_model import modules_of
+from exporter.capture.nesting import Nest
 from exporter.interface import UPDATED, Interface
-from exporter.torch_internals import pytree
 from exporter.validation.comparison import identical
 from exporter.validation.inputs import Inputs, plain
 from exporter.validation.isolation import Snapshot, plain_eager, private_randomness
@@ -47,11 +49,13 @@ _NUMBERS = {float: torch.float64, complex: torch.complex128}
 class Eager:
     def __init__(self, model: Callable[..., Any], interface: Interface) -> None:
         self.model, self.interface = model, interface
+        self._modules = modules_of(model)
 
     def run(self, inputs: Inputs, arithmetic: Arithmetic = as_written, *, seed: int = 0, filler: int = 0) -> Outcome:
         """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
-        outcome, watcher, snapshot = Outcome(), Watcher(arithmetic, filler), Snapshot(self.model, inputs.leaves)
-        with plain_eager(), private_randomness(seed), warnings.catch_warnings(action="ignore"):
+        outcome, watcher = Outcome(), Watcher(arithmetic, filler)
+        with ONE_AT_A_TIME, plain_eager(), private_randomness(seed), warnings.catch_warnings(action="ignore"):
+            snapshot = Snapshot(self._modules, self.model, *inputs.leaves.values())
             try:
                 self._call(inputs, watcher, outcome)
                 if self.interface.state or watcher.wrote_state or snapshot.changed():
@@ -66,11 +70,11 @@ class Eager:
         outcome.calls += 1
         own = inputs.copy()
         args, kwargs = own.arguments()
-        watcher.adopt([*own.leaves, *pytree.tree_leaves((args, kwargs))])
+        watcher.adopt([*own.leaves.values(), *(leaf for _, leaf in Nest.of((args, kwargs)).leaves())])
         with watcher:
             returned = self.model(*args, **kwargs)
         leaves = [
-            leaf for leaf in pytree.tree_leaves(returned) if isinstance(leaf, torch.Tensor | int | float | complex)
+            leaf for _, leaf in Nest.of(returned).leaves() if isinstance(leaf, torch.Tensor | int | float | complex)
         ]
         names = [port.name for port in self.interface.outputs]
         results = {names[place] if place < len(names) else f"result {place}": leaf for place, leaf in enumerate(leaves)}
@@ -78,7 +82,9 @@ class Eager:
             if name in self.interface.mutated_inputs or not identical(plain(before), plain(after)):
                 results[name + UPDATED] = after
         for port in self.interface.state:
-            buffer = functools.reduce(lambda owner, part: getattr(owner, part, None), port.name.split("."), self.model)
+            buffer = functools.reduce(
+                lambda owner, part: getattr(owner, part, None), port.name.split("."), self._modules
+            )
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
 from exporter.interface import Interface
 from exporter.runtime.signature import listed
 from exporter.runtime.trees import bind_arguments
-from exporter.torch_internals import pytree
 from exporter.validation.resizing import resized
 from exporter.validation.sizes import Shapes
 
@@ -21,21 +21,23 @@ _SPARE_BYTES = 1 << 24  # of an input's storage outside the input, beyond which 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    leaves: Sequence[Any]
-    tree: Any  # of the pair (args, kwargs)
-    places: Mapping[str, int]  # the leaf that feeds each input of the file
+    nest: Nest  # of the pair (args, kwargs)
+    leaves: Mapping[Path, Any]
+    places: Mapping[str, Path]  # the leaf that feeds each input of the file
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], interface: Interface) -> Inputs:
-        leaves, tree = pytree.tree_flatten((tuple(args), dict(kwargs)))
-        bound = kwargs if interface.arguments is None else bind_arguments(interface, args, kwargs)
-        places: dict[str, int] = {}
-        for port in interface.inputs:
-            free = (place for place in range(len(leaves)) if place not in places.values())
-            if port.name in bound and (found := [place for place in free if leaves[place] is bound[port.name]]):
-                places[port.name] = found[0]
+        nest = Nest.of((tuple(args), dict(kwargs)))
+        leaves = dict(nest.leaves())
+        named = kwargs if interface.arguments is None else bind_arguments(interface, args, kwargs)
+        places: dict[str, Path] = {}
+        for name in (port.name for port in interface.inputs if port.name in named):
+            free = (path for path, leaf in leaves.items() if leaf is named[name] and path not in places.values())
+            if (path := next(free, None)) is not None:
+                places[name] = path
         places |= _rest_in_order(interface, leaves, places)
-        return cls([leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], tree, places)
+        detached = {path: leaf.detach() for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+        return cls(nest, leaves | detached, places)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -47,15 +49,15 @@ class Inputs:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """(args, kwargs) in new containers, which a model is free to change."""
-        return pytree.tree_unflatten(self.leaves, self.tree)
+        return self.nest.filled(self.leaves)
 
     def copy(self) -> Inputs:
         """The same tensors in other memory, with their strides, offsets and overlaps."""
         storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        return dataclasses.replace(self, leaves=[_copied(leaf, storages) for leaf in self.leaves])
+        return dataclasses.replace(self, leaves={path: _copied(leaf, storages) for path, leaf in self.leaves.items()})
 
     def resized(self, shapes: Shapes, cautious: bool) -> Inputs:
-        tensors, leaves = self.tensors, list(self.leaves)
+        tensors, leaves = self.tensors, dict(self.leaves)
         pairs = {pair for name, shape in shapes.items() for pair in zip(tensors[name].shape, shape, strict=True)}
         shrunk = sorted((old, new) for old, new in pairs if new < old)
         for name, shape in shapes.items():
@@ -70,15 +72,15 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-def _rest_in_order(interface: Interface, leaves: Sequence[Any], places: Mapping[str, int]) -> dict[str, int]:
+def _rest_in_order(interface: Interface, leaves: Mapping[Path, Any], places: Mapping[str, Path]) -> dict[str, Path]:
     """The places of the inputs that were not matched by name, as in a file of another exporter."""
     names = [port.name for port in interface.inputs]
     unnamed = [name for name in names if name not in places]
     for kinds in (torch.Tensor, torch.Tensor | int | float):
-        rest = [place for place, leaf in enumerate(leaves) if isinstance(leaf, kinds) and place not in places.values()]
+        rest = [path for path, leaf in leaves.items() if isinstance(leaf, kinds) and path not in places.values()]
         if len(rest) == len(unnamed) or not unnamed:
             return dict(zip(unnamed, rest, strict=False))
-    count = sum(isinstance(leaf, torch.Tensor) for leaf in leaves)
+    count = sum(isinstance(leaf, torch.Tensor) for leaf in leaves.values())
     raise InvalidInputError(f"the arguments hold {count} tensors, but the file takes {len(names)}: {listed(names)}")
 
 

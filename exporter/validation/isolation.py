@@ -7,7 +7,7 @@ import functools
 import inspect
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,11 @@ class Snapshot:
     No tensor data is copied. `watching.Watcher` saves the data that a run is about to overwrite.
     """
 
-    def __init__(self, model: Callable[..., Any], arguments: Iterable[Any] = ()) -> None:
+    def __init__(self, *roots: Any) -> None:
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
-        self._visit(model if isinstance(model, torch.nn.Module) else _modules_used_by(model), _HELPER_DEPTH)
-        self._visit(tuple(arguments), _HELPER_DEPTH)
+        self._visit(roots, _HELPER_DEPTH)
 
     def changed(self) -> bool:
         return any(_differs(container, items) for container, items in self._containers)
@@ -52,6 +51,8 @@ class Snapshot:
                 self._tensors.append((item, item.detach(), item.grad if item.is_leaf else None))
         elif isinstance(item, torch.nn.Module):
             self._visit(vars(item), _HELPER_DEPTH)
+        elif isinstance(item, functools.partial):
+            self._visit((item.func, item.args, item.keywords), depth)
         elif isinstance(item, dict | list | set | tuple):
             items = _items_of(item)
             if not isinstance(item, tuple):
@@ -60,18 +61,6 @@ class Snapshot:
                 self._visit(child, depth)
         elif depth and hasattr(item, "__dict__") and not (inspect.ismodule(item) or inspect.isroutine(item)):
             self._visit(vars(item), depth - 1)
-
-
-def _modules_used_by(function: Any) -> list[Any]:
-    if isinstance(function, functools.partial):
-        return [*_modules_used_by(function.func), function.func, function.args, function.keywords]
-    if not inspect.isfunction(function):
-        return [getattr(function, "__self__", function)]
-    reachable = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # an empty cell
-            reachable.append(cell.cell_contents)
-    return [item for item in reachable if isinstance(item, torch.nn.Module)]
 
 
 def _items_of(container: Any) -> list[Any]:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 FORMAT_VERSION = 1
 
+Stage = Literal["capture", "lowering", "optimizer", "runtime optimizations", "file"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Check:
@@ -47,7 +49,7 @@ class Trial:
 class Blame:
     """The first op whose result departs from eager, and the stage that made it so."""
 
-    stage: Literal["lowering", "optimizer", "runtime optimizations", "file"]
+    stage: Stage
     op: str = ""
     module: str = ""
     source: str = ""
@@ -66,6 +68,7 @@ class Blame:
 
 
 _CULPRITS = {
+    "capture": "the capture, which follows the path that the example takes",
     "lowering": "the op's lowering",
     "optimizer": "the exporter's optimizer; optimize=False avoids it",
     "runtime optimizations": "ONNX Runtime's graph optimizations; the file is right with them turned off",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from exporter.errors import ProviderError
 from exporter.interface import UPDATED
 from exporter.runtime.runner import Runner
+from exporter.runtime.signature import AssumptionWarning
 from exporter.validation.arithmetic import Disturbed, in_float64
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Key, Outcome
@@ -37,7 +40,7 @@ def run_trial(eager: Eager, runner: Runner, inputs: Inputs, expected: Outcome, t
         for key, value in expected.values.items()
         if key in actual
     }
-    explain(comparisons, lambda *args, **kwargs: eager.run(inputs, *args, **kwargs), expected, tolerance)
+    explain(comparisons, functools.partial(eager.run, inputs), expected, tolerance)
     is_ours = runner.interface.results is not None
     return [
         comparisons[call, name].check(name, call) if (call, name) in comparisons else _absent(name, call, is_ours)
@@ -49,7 +52,8 @@ def run_file(runner: Runner, inputs: Inputs, calls: int) -> dict[Key, torch.Tens
     results: dict[Key, torch.Tensor] = {}
     feeds = inputs.feeds()
     for call in range(1, calls + 1):
-        outputs = runner.run(feeds)
+        with warnings.catch_warnings(action="ignore", category=AssumptionWarning):  # broken on purpose
+            outputs = runner.run(feeds)
         feeds |= {port.name: outputs[port.name + UPDATED] for port in runner.interface.state}
         results |= {(call, name): plain(tensor) for name, tensor in outputs.items()}
     return results
@@ -60,8 +64,8 @@ def explain(
 ) -> None:
     """Look for innocent causes of the differences, cheapest first, while some remain. A match costs no run."""
 
-    def unexplained() -> int:
-        return sum(comparison.wrong_elements for comparison in comparisons.values() if comparison.may_be_rounding)
+    def unexplained() -> tuple[Key, int] | None:
+        return next(((key, one.wrong_elements) for key, one in comparisons.items() if one.may_be_rounding), None)
 
     def admit(evidence: Callable[[Comparison, torch.Tensor], None], *args: Any, **kwargs: Any) -> None:
         values = {}
@@ -81,7 +85,7 @@ def explain(
         if not before or idle == patience:
             return
         admit(Comparison.admit_disturbed, Disturbed(seed, tolerance.float64_is_narrowed), seed=seed)
-        idle = 0 if unexplained() < before else idle + 1
+        idle = 0 if unexplained() != before else idle + 1
 
 
 def _like(number: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:

@@ -61,7 +61,7 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
         read = _storages_of((args, tuple(kwargs.values())))
         if isinstance(op, HigherOrderOperator):

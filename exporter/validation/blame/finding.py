@@ -1,0 +1,121 @@
+"""Decide which stage brought a mismatch in, and put together what the report says about it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import onnx_ir as ir
+import torch
+
+from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
+from exporter.errors import ProviderError
+from exporter.origin import Origin
+from exporter.runtime.runner import Runner
+from exporter.validation.blame.locating import Departure, Locator
+from exporter.validation.blame.probing import Probe
+from exporter.validation.blame.reproduction import write_reproduction
+from exporter.validation.blame.steps import Steps
+from exporter.validation.comparison import Comparison, Tolerance
+from exporter.validation.isolation import private_randomness
+from exporter.validation.report import Blame, Stage
+from exporter.validation.trial import run_trial
+from exporter.validation.trials import Trials
+
+
+@dataclasses.dataclass(frozen=True)
+class Making:
+    """What an export knows about its file, and a later validation does not."""
+
+    captured: Captured
+    target: str
+    unoptimized: Callable[[], ir.Model]
+
+
+def find_blame(trials: Trials, model: ir.Model, making: Making | None) -> Blame:
+    """For trials that have just failed. What cannot be found out is left out: the mismatch stands either way."""
+    stage: Stage = "file"
+    with contextlib.suppress(Exception), ONE_AT_A_TIME, private_randomness(0):
+        stage, model = _stage_of(trials, model, making)
+        return _located(trials, model, stage, making.captured if making else _captured_again(trials))
+    return Blame(stage)
+
+
+def _stage_of(trials: Trials, model: ir.Model, making: Making | None) -> tuple[Stage, ir.Model]:
+    """The first stage whose model is wrong, and that model."""
+    inputs, expected = trials.latest, trials.eager.run(trials.latest)
+
+    def is_right(model: ir.Model) -> bool:
+        runner = Runner(model, trials.runner.provider, exact=True, graph_optimizations=False)
+        return not any(check.problem for check in run_trial(trials.eager, runner, inputs, expected, trials.tolerance))
+
+    if is_right(model):
+        return "runtime optimizations", model
+    if making is None:
+        return "file", model
+    unoptimized = making.unoptimized()
+    return ("optimizer", model) if is_right(unoptimized) else ("lowering", unoptimized)
+
+
+def _captured_again(trials: Trials) -> Captured:
+    """With the dynamic axes of our own file, so that the steps get the names that its values have."""
+    interface, slots = trials.runner.interface, trials.runner.signature.slots
+    if interface.arguments is None:
+        return capture(trials.eager.model, *trials.latest.arguments())
+    names = [name for name in trials.example.places if name in trials.example.tensors]
+    axes = {name: {at: dim for at, dim in enumerate(slots[name].shape or ()) if isinstance(dim, str)} for name in names}
+    return capture(trials.eager.model, *trials.example.arguments(), input_names=names, dynamic_axes=axes)
+
+
+def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) -> Blame:
+    is_fusion = stage == "runtime optimizations"
+    probe = Probe(model, trials.runner.signature.checked(trials.latest.feeds()), trials.runner.provider, is_fusion)
+    locator = Locator(Steps(captured, trials.latest), probe, trials.tolerance)
+    departure = locator.first_fused_departure() if is_fusion else locator.first_departure()
+    if departure is None:
+        # The graph does what the captured program does, so it is the program that differs from the model.
+        is_capture = stage == "lowering" and trials.done[-1].breaks
+        blame = Blame("capture" if is_capture else stage)
+    else:
+        origin = departure.origin
+        blame = Blame(stage, origin.op, origin.module, origin.source, departure.problem)
+    with contextlib.suppress(Exception):
+        shown = departure if departure and departure.value else _at_an_output(trials)
+        return dataclasses.replace(blame, script=_reproduction(probe, shown, str(blame)))
+    return blame
+
+
+def _at_an_output(trials: Trials) -> Departure:
+    check = next(check for check in trials.done[-1].failures if check.call == 1)
+    return Departure(
+        Origin(), check.problem, check.name, trials.eager.run(trials.latest).values[1, check.name], check.tolerance
+    )
+
+
+def _reproduction(probe: Probe, departure: Departure, description: str) -> str:
+    """A script for the shortest stretch of the graph, ending at the departure, that still shows it."""
+    assert departure.expected is not None
+    earlier, dropped = list(departure.earlier.items()), 0
+    while earlier and not _shows(probe, departure, dict(earlier)):
+        dropped = 2 * dropped or 1
+        del earlier[-dropped:]
+    piece, feeds = probe.cut([departure.value], dict(earlier))
+    return write_reproduction(
+        piece,
+        feeds,
+        departure.expected,
+        allowed=departure.allowed,
+        description=description,
+        provider=probe.provider,
+        graph_optimizations=probe.graph_optimizations,
+    )
+
+
+def _shows(probe: Probe, departure: Departure, given: dict[str, torch.Tensor]) -> bool:
+    assert departure.expected is not None
+    try:
+        actual = probe.compute([departure.value], given)[departure.value].to(departure.expected.dtype)
+    except ProviderError:
+        return True
+    return Comparison(actual, departure.expected, Tolerance(atol=departure.allowed)).wrong_elements > 0

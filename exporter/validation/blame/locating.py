@@ -1,0 +1,96 @@
+"""Find the first step of a program whose value in an ONNX graph is not eager's."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+import torch
+
+from exporter.origin import Origin
+from exporter.validation.blame.matching import Haystack, first_lost
+from exporter.validation.blame.probing import Probe, tensor_names
+from exporter.validation.blame.steps import Steps
+from exporter.validation.comparison import Tolerance
+from exporter.validation.report import Check
+
+
+@dataclasses.dataclass(frozen=True)
+class Departure:
+    origin: Origin
+    problem: str
+    value: str = ""  # a value of the graph that shows it
+    expected: torch.Tensor | None = None
+    allowed: float = 0.0
+    earlier: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # right values, in order
+
+
+class Locator:
+    def __init__(self, steps: Steps, probe: Probe, tolerance: Tolerance) -> None:
+        self._steps, self._probe, self._tolerance = steps, probe, tolerance
+        values = ir.convenience.create_value_mapping(probe.model.graph, include_subgraphs=False)
+        named = {step: step for step in steps.nodes if step in values and self._is_result_of(step, values[step])}
+        outputs = dict(zip(steps.outputs, (str(value.name) for value in probe.model.graph.outputs), strict=False))
+        held = {step: value for step, value in outputs.items() if step in steps.nodes} | named
+        self._holders = {step: held[step] for step in steps.nodes if step in held}
+        self._outputs = [step for step in self._holders if self._holders[step] in outputs.values()]
+        self._is_ours = any(Origin.of(node).step for node in probe.model.graph)
+
+    def first_departure(self) -> Departure | None:
+        if not self._is_ours:
+            return self._by_value()
+        return self._among(list(self._holders)) or self._lost_write("output", list(self._holders.values()))
+
+    def first_fused_departure(self) -> Departure | None:
+        """Asking for a value keeps ONNX Runtime from fusing across it, so ask for as many as leave the fault in."""
+        if not self._is_ours:
+            return None
+        steps = list(self._holders)
+
+        def hiding(count: int) -> Departure | None:
+            return self._among([step for at, step in enumerate(steps) if at >= count or step in self._outputs])
+
+        return hiding(0) or hiding(bisect.bisect(range(len(steps)), False, key=lambda count: bool(hiding(count))))
+
+    def _among(self, steps: Sequence[str]) -> Departure | None:
+        computed, error = self._probe.compute_until_error([self._holders[step] for step in steps])
+        actual = {step: computed[self._holders[step]] for step in steps if self._holders[step] in computed}
+        check = self._steps.first_departure(actual, self._tolerance)
+        if check is None and error:
+            check = Check(steps[len(actual)], problem=error)
+        if check is None:
+            return None
+        step = check.name
+        earlier = {self._holders[one]: actual[one] for one in steps[: steps.index(step)]}
+        expected = self._steps.values([step])[step]
+        found = Departure(
+            self._steps.origin(step), check.problem, self._holders[step], expected, check.tolerance, earlier
+        )
+        write = self._lost_write(step, [found.value])
+        return dataclasses.replace(found, origin=write.origin, problem=write.problem) if write else found
+
+    def _lost_write(self, reader: str, targets: Sequence[str]) -> Departure | None:
+        """A write whose own result is right, but which a later step does not see through another view."""
+        if not (writes := self._steps.writes_read_by(reader)):
+            return None
+        piece, _ = self._probe.cut(targets, {})
+        computed, _ = self._probe.compute_until_error(tensor_names(piece.graph))
+        haystack = Haystack(computed.values())
+        for operand, expected in self._steps.values(writes).items():
+            if expected not in haystack:
+                return Departure(
+                    self._steps.origin(writes[operand]), "another view of the tensor does not see this write"
+                )
+        return None
+
+    def _by_value(self) -> Departure | None:
+        computed, _ = self._probe.compute_until_error(tensor_names(self._probe.model.graph))
+        haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
+        step = first_lost(self._steps.nodes, self._steps.values(self._steps.nodes), haystack)
+        return Departure(self._steps.origin(step), "its result is nowhere in the file's graph") if step else None
+
+    def _is_result_of(self, step: str, value: ir.Value) -> bool:
+        node, origin = value.producer(), self._steps.origin(step)
+        return node is not None and Origin.of(node).step.partition(".")[0] == origin.step

@@ -1,0 +1,89 @@
+"""The inputs that a file is tried on, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from exporter.errors import InvalidInputError
+from exporter.runtime.conditions import broken
+from exporter.runtime.runner import Runner
+from exporter.runtime.signature import listed
+from exporter.validation.comparison import Tolerance
+from exporter.validation.eager import Eager, Outcome
+from exporter.validation.inputs import Inputs
+from exporter.validation.report import Trial, ValidationReport
+from exporter.validation.sizes import DynamicAxes, Sizes
+from exporter.validation.trial import run_trial
+
+_CAVEATS = {
+    "random": "random, so checked for shape and dtype alone",
+    "uninitialised": "not checked where they hold uninitialised memory",
+    "unstable": "checked loosely, since rounding or a tie moves them far in eager PyTorch too",
+    "absent": "updated in place by the model, and not an output of the file",
+}
+
+
+class Trials:
+    """The example, then other sizes, up to the first mismatch."""
+
+    def __init__(self, eager: Eager, runner: Runner, example: Inputs, tolerance: Tolerance) -> None:
+        runner.signature.checked(example.feeds())
+        self.eager, self.runner, self.tolerance = eager, runner, tolerance
+        self.example = self.latest = example
+        shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
+        self._axes = DynamicAxes(runner.interface, runner.signature, shapes)
+        self.done: list[Trial] = []
+        self._refused: list[Sizes] = []
+
+    def run(self) -> ValidationReport:
+        for sizes, inputs, expected in self._cases():
+            self.latest = inputs
+            checks = run_trial(self.eager, self.runner, inputs, expected, self.tolerance)
+            unmet = broken(self.runner.interface.assumptions, sizes)
+            breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
+            self.done.append(Trial(sizes, tuple(checks), not self.done, breaks))
+            if self.done[-1].failures:
+                return ValidationReport("failed", self.runner.provider, tuple(self.done), len(self._refused))
+        return ValidationReport("passed", self.runner.provider, tuple(self.done), len(self._refused), self._notes())
+
+    def _cases(self) -> Iterator[tuple[Sizes, Inputs, Outcome]]:
+        try:
+            expected = self.eager.run(self.example)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise InvalidInputError(f"the model does not run on these arguments in eager PyTorch: {cause}") from error
+        yield self._axes.example, self.example, expected
+        for goal in self._axes.goals(expected.largest_result):
+            yield from self._first_accepted(goal)
+        for name in self._axes.example:
+            if name in self._unvaried():
+                yield from self._first_accepted(self._axes.alone(name))
+
+    def _first_accepted(self, candidates: Sequence[Sizes]) -> Iterator[tuple[Sizes, Inputs, Outcome]]:
+        for sizes in candidates:
+            shapes = self._axes.shapes_at(sizes)
+            if shapes is None or sizes == self._axes.example or sizes in self._refused:
+                continue
+            if any(trial.sizes == sizes for trial in self.done):
+                return
+            for cautious in (False, True):
+                inputs = self.example.resized(shapes, cautious)
+                try:
+                    expected = self.eager.run(inputs)
+                except Exception:  # whatever the model raises, these inputs are not valid for it
+                    continue
+                yield sizes, inputs, expected
+                return
+            self._refused.append(sizes)
+
+    def _unvaried(self) -> list[str]:
+        example = self._axes.example
+        return [name for name in example if all(trial.sizes[name] == example[name] for trial in self.done)]
+
+    def _notes(self) -> tuple[str, ...]:
+        checks = [check for trial in self.done for check in trial.checks]
+        names = {basis: dict.fromkeys(check.name for check in checks if check.basis == basis) for basis in _CAVEATS}
+        notes = [f"{listed(names[basis], 3)}: {caveat}" for basis, caveat in _CAVEATS.items() if names[basis]]
+        if unvaried := self._unvaried():
+            notes.append(f"found no other size of {listed(unvaried, 3)} that eager PyTorch accepts")
+        return tuple(notes)

@@ -1,0 +1,100 @@
+import contextlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import exporter
+from exporter.validation.isolation import full_float32
+from tests.onnx_files import model_from
+
+IDENTITY = "g (float[n, 3] x) => (float[n, 3] y) { y = Identity(x) }"
+
+
+class Restless(nn.Module):
+    """Changes everything that a forward pass can."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3)
+        self.register_buffer("swapped", torch.zeros(1))
+        self.history, self.calls = [], 0
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, x):
+        self.norm(x)
+        self.norm.weight.mul_(2)
+        self.norm.bias.data = self.norm.bias.data + 1
+        self.swapped = self.swapped + torch.rand(1) + random.random() + np.random.rand()
+        self.history.append(torch.rand(1, generator=self.generator))
+        self.calls += 1
+        self.made_up = True
+        self.norm.eval()
+        result = x.clone()
+        x.zero_()
+        return result
+
+
+@pytest.mark.parametrize("text", [IDENTITY, IDENTITY.replace("Identity", "Neg")], ids=["passing", "failing"])
+def test_nothing_of_the_users_changes(text):
+    model, x = Restless(), torch.randn(4, 3, requires_grad=True)
+
+    def everything():
+        tensors = [*model.state_dict().values(), x, torch.get_rng_state(), model.generator.get_state()]
+        python = model.calls, len(model.history), sorted(vars(model)), model.norm.training, x._version
+        return [tensor.tolist() for tensor in tensors], python, random.getstate(), np.random.get_state()[1:3][1]
+
+    before = everything()
+    with contextlib.nullcontext() if text == IDENTITY else pytest.raises(exporter.ValidationError):
+        exporter.validate(model, model_from(text), x)
+    assert everything() == before
+
+
+def test_the_weights_are_not_copied():
+    seen = set()
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            seen.add(self.weight.data_ptr())
+            return x.clone()
+
+    model = Model(3, 3)
+    exporter.validate(model, model_from(IDENTITY), torch.randn(2, 3))
+    assert seen == {model.weight.data_ptr()}
+
+
+def test_tf32_is_off_while_the_model_runs_and_back_afterwards():
+    seen = set()
+
+    def model(x):
+        seen.add((torch.get_float32_matmul_precision(), torch.backends.cudnn.conv.fp32_precision))
+        return x
+
+    convolutions = torch.backends.cudnn.conv.fp32_precision
+    torch.set_float32_matmul_precision("high")
+    try:
+        exporter.validate(model, model_from(IDENTITY), torch.randn(2, 3))
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {("highest", "ieee")}
+    assert torch.backends.cudnn.conv.fp32_precision == convolutions
+
+
+def test_the_older_tf32_switch_stays_readable():
+    with full_float32():
+        pass
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_cache_that_the_model_appends_to_is_left_as_it_was():
+    def step(x, cache):
+        cache["keys"].append(x)
+        return torch.cat(cache["keys"])
+
+    file = model_from("g (float[n] x, float[past] old) => (float[total] y) { y = Concat<axis = 0>(old, x) }")
+    cache = {"keys": [torch.randn(3)]}
+    assert len(exporter.validate(step, file, (torch.randn(2), cache)).trials) > 3
+    assert len(cache["keys"]) == 1
