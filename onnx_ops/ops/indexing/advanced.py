@@ -23,25 +23,12 @@ from onnx_ops.core import (
     squeeze,
     unsqueeze,
 )
-from onnx_ops.ops.indexing.gathering import take_slices
+from onnx_ops.ops.indexing.gathering import broadcast_sizes, take_slices
+from onnx_ops.ops.indexing.masks import nonzero_columns
 from onnx_ops.ops.indexing.scattering import scatter_slices
 from onnx_ops.ops.joining import stack
 
 Indices: TypeAlias = Sequence[Value | None]
-
-
-def broadcast_sizes(*values: Value) -> list[Size]:
-    """The sizes that these tensors broadcast to."""
-    sizes: list[Size] = []
-    for axis in range(-max(value.rank for value in values), 0):
-        rivals = [value.size(axis) for value in values if value.rank >= -axis and value.dims[axis] != 1]
-        fixed = [size for size in rivals if isinstance(size, int)]
-        sizes.append(functools.reduce(_unless_one, dict.fromkeys(fixed or rivals or [1])))
-    return sizes
-
-
-def _unless_one(size: Size, other: Size) -> Size:
-    return op.Where(op.Equal(size, 1), other, size).as_number()
 
 
 def _is_mask(index: Value) -> bool:
@@ -52,11 +39,7 @@ def _by_axis(indices: Indices) -> dict[int, Value]:
     """The integer index for each axis that has one. A mask stands for the coordinates of its true elements."""
     columns: list[Value | None] = []
     for index in indices:
-        if index is None or not _is_mask(index):
-            columns.append(index)
-        else:
-            coordinates = op.NonZero(index).shaped([index.rank, None])
-            columns += [op.Gather(coordinates, axis, axis=0) for axis in range(index.rank)]
+        columns += nonzero_columns(index) if index is not None and _is_mask(index) else [index]
     return {axis: column for axis, column in enumerate(columns) if column is not None}
 
 
@@ -109,7 +92,7 @@ def index_put(self: Value, indices: Indices, values: Value, accumulate: bool = F
     reduction = "add" if accumulate else "none"
     if len(axes) == 1:
         rows = reshape(values, [*rest[:at], count, *rest[at:]])
-        return scatter_slices(self, at, flatten(by_axis[at]).to(INT64), rows, reduction)
+        return scatter_slices(self, at, flatten(by_axis[at]), rows, reduction)
 
     order = _to_front(axes, self.rank)
     whole, values = permute(self, order), permute(values, _to_front(range(at, at + len(block)), values.rank))

@@ -1,6 +1,6 @@
 """Reading along one axis."""
 
-from typing import Any
+import functools
 
 from onnx_ops.core import PARTWISE, Value, aten, axis_of, flatten, full_like, lowers, op, reshape
 
@@ -9,15 +9,24 @@ def at_least_1d(value: Value) -> Value:
     return value if value.rank else reshape(value, [1])
 
 
+def broadcast_sizes(*values: Value) -> list[Size]:
+    """The sizes that these tensors broadcast to."""
+    sizes: list[Size] = []
+    for axis in range(-max(value.rank for value in values), 0):
+        rivals = [value.size(axis) for value in values if value.rank >= -axis and value.dims[axis] != 1]
+        fixed = [size for size in rivals if isinstance(size, int)]
+        sizes.append(functools.reduce(_unless_one, dict.fromkeys(fixed or rivals or [1])))
+    return sizes
+
+
+def _unless_one(size: Size, other: Size) -> Size:
+    return op.Where(op.Equal(size, 1), other, size).as_number()
+
+
 def take_slices(value: Value, axis: int, index: Value) -> Value:
     """The index's axes take the place of this one."""
     axis = axis_of(value, axis)
     return op.Gather(value, index, axis=axis).shaped([*value.dims[:axis], *index.dims, *value.dims[axis + 1 :]])
-
-
-@lowers(aten.embedding)
-def embedding(weight: Value, indices: Value, *training_options: Any) -> Value:
-    return take_slices(weight, 0, indices)
 
 
 @lowers(aten.index_select, complex=PARTWISE)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from onnx_ops.core import BOOL, FLOAT, INT64, Value, aten, axis_of, constant, flatten, lowers, op, prims, reshape
-from onnx_ops.ops.reductions.axes import Dims, reduce
+from onnx_ops.ops.reductions.axes import Dims, as_rows, reduce, restore_axes
 
 
 def holds_nan(value: Value, dim: Dims, keepdim: bool) -> Value:
@@ -12,20 +12,28 @@ def holds_nan(value: Value, dim: Dims, keepdim: bool) -> Value:
     return op.IsNaN(reduce(op.ReduceL1, value, dim, keepdim))
 
 
-def _extreme(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bool) -> Value:
-    result = reduce(operation, value, dim, keepdim)
-    if not value.rank or not value.dtype.is_floating_point():
+def _extreme(value: Value, dim: Dims, keepdim: bool, *, greatest: bool) -> Value:
+    if not value.rank:
+        return value
+    if value.dtype == INT64:  # ONNX Runtime's ReduceMax and ReduceMin misorder those that differ in bit 31
+        best, _ = op.TopK(as_rows(value, dim), [1], axis=-1, largest=int(greatest))
+        return restore_axes(squeeze(best, [-1]), value, dim, keepdim)
+    result = reduce(op.ReduceMax if greatest else op.ReduceMin, value, dim, keepdim)
+    if not value.dtype.is_floating_point():
         return result
     return op.Where(holds_nan(value, dim, keepdim), math.nan, result).shaped_like(result)
 
 
-def _place(operation: Callable[..., Value], value: Value, dim: int | None, keepdim: bool) -> Value:
+def _place(value: Value, dim: int | None, keepdim: bool, *, greatest: bool) -> Value:
     if not value.rank:
         return constant(0, INT64)
     if dim is None:
-        return reshape(_place(operation, flatten(value), 0, False), [1] * value.rank if keepdim else [])
+        return restore_axes(_place(flatten(value), 0, False, greatest=greatest), value, dim, keepdim)
+    if value.dtype == INT64:  # CUDA has no ArgMax for it
+        _, place = op.TopK(value, [1], axis=dim, largest=int(greatest))
+        return place if keepdim else squeeze(place, [dim])
     along = {"axis": axis_of(value, dim), "keepdims": int(keepdim)}
-    place = operation(value.to(FLOAT) if value.dtype == BOOL else value, **along)
+    place = (op.ArgMax if greatest else op.ArgMin)(value, **along)
     if not value.dtype.is_floating_point():
         return place
     return op.Where(holds_nan(value, dim, keepdim), op.ArgMax(op.IsNaN(value).to(FLOAT), **along), place)
@@ -33,12 +41,12 @@ def _place(operation: Callable[..., Value], value: Value, dim: int | None, keepd
 
 @lowers(aten.amax, aten.max.default)
 def amax(self: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return _extreme(op.ReduceMax, self, dim, keepdim)
+    return _extreme(self, dim, keepdim, greatest=True)
 
 
 @lowers(aten.amin, aten.min.default)
 def amin(self: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return _extreme(op.ReduceMin, self, dim, keepdim)
+    return _extreme(self, dim, keepdim, greatest=False)
 
 
 @lowers(prims.amax)
@@ -58,12 +66,12 @@ def aminmax(self: Value, *, dim: int | None = None, keepdim: bool = False) -> tu
 
 @lowers(aten.argmax)
 def argmax(self: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return _place(op.ArgMax, self, dim, keepdim)
+    return _place(self, dim, keepdim, greatest=True)
 
 
 @lowers(aten.argmin)
 def argmin(self: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return _place(op.ArgMin, self, dim, keepdim)
+    return _place(self, dim, keepdim, greatest=False)
 
 
 @lowers(aten.max.dim)

@@ -1,16 +1,90 @@
 """Running sums, products and extremes."""
 
-from onnx_ops.core import AS_WELL, INT64, Complex, DType, Tensor, aten, axis_of, cast, constant, lowers, op
-from onnx_ops.core.dtypes import widened
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnx_ops.core import op
+from onnx_ops.core.dtypes import COMPLEX128, widened
 from onnx_ops.ops.reductions.sums import accumulator
+
+Values = Sequence[Value]
+
+
+def doubling(limit: Size, state: Values, step: Callable[..., Values]) -> Values:
+    """Run `state = step(reach, *state)` for reach = 1, 2, 4, ... below `limit`; unrolled if that is static."""
+    if isinstance(limit, int):
+        for power in range(max(limit - 1, 0).bit_length()):
+            state = step(2**power, *state)
+        return state
+
+    def turn(_: Value, reach: Value, *carried: Value) -> Values:
+        return [reach * 2, *step(reach.as_number(), *carried)]
+
+    return loop(None, [constant(1, INT64), *state], turn, proceed=lambda reach, *_: reach < limit)[1:]
+
+
+def scan(parts: Values, dim: int, combine: Callable[[Values, Values], Values]) -> Values:
+    """The running results of an associative `combine(earlier, later)` along an axis, in log2(n) rounds."""
+
+    def step(reach: Size, *current: Value) -> Values:
+        earlier = [narrow(part, dim, 0, -reach) for part in current]
+        combined = combine(earlier, [narrow(part, dim, reach).shaped_like(earlier[0]) for part in current])
+        return [
+            op.Concat(narrow(part, dim, 0, reach), rest, axis=dim).shaped_like(part)
+            for part, rest in zip(current, combined, strict=True)
+        ]
+
+    return doubling(parts[0].size(dim), parts, step) if parts[0].rank else parts
+
+
+def scan_tensor(tensor: Tensor, dim: int, combine: Callable[[Any, Any], Any]) -> Any:
+    """`scan` for one tensor, real or complex."""
+    if isinstance(tensor, Value):
+        return scan([tensor], dim, lambda earlier, later: [combine(*earlier, *later)])[0]
+
+    def on_parts(earlier: Values, later: Values) -> Values:
+        result = combine(Complex(*earlier), Complex(*later))
+        return [result.real, result.imag]
+
+    return Complex(*scan([tensor.real, tensor.imag], dim, on_parts))
 
 
 @lowers(aten.cumsum, complex=AS_WELL)
-def cumsum(self: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+def cumsum(self: Tensor, dim: int, *, dtype: DType | None = None) -> Any:
     terms = cast(self, accumulator(self, dtype))
     if isinstance(terms, Complex):
         return terms.map(lambda part: cumsum(part, dim))
     if not terms.rank:
         return terms
-    wide = terms.to(widened(terms.dtype) if terms.dtype.bitwidth >= 16 else INT64)
+    wide = terms.to(widened(terms.dtype))
     return op.CumSum(wide, constant(axis_of(terms, dim), INT64)).shaped_like(terms).to(terms.dtype)
+
+
+@lowers(aten.cumprod, complex=AS_WELL)
+def cumprod(self: Tensor, dim: int, *, dtype: DType | None = None) -> Any:
+    """In doubles, as eager does: the product of a stretch may overflow where no running product would."""
+    factors = cast(self, accumulator(self, dtype))
+    wide = COMPLEX128 if isinstance(factors, Complex) else DOUBLE if factors.dtype.is_floating_point() else INT64
+    return cast(scan_tensor(cast(factors, wide), dim, operator.mul), factors.dtype)
+
+
+def _running_extreme(value: Value, dim: int, beats: Callable[[Value, Value], Value]) -> Values:
+    def combine(earlier: Values, later: Values) -> Values:
+        wins = beats(later[0], earlier[0])
+        if value.dtype.is_floating_point():
+            wins |= op.IsNaN(later[0])
+        return [op.Where(wins, new, old) for old, new in zip(earlier, later, strict=True)]
+
+    places = expand(positions(value, dim), value.sizes()) if value.rank else constant(0, INT64)
+    return scan([value, places], dim, combine)
+
+
+@lowers(aten.cummax)
+def cummax(self: Value, dim: int) -> Values:
+    return _running_extreme(self, dim, operator.ge)
+
+
+@lowers(aten.cummin)
+def cummin(self: Value, dim: int) -> Values:
+    return _running_extreme(self, dim, operator.le)

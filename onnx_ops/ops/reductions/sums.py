@@ -28,7 +28,7 @@ def accumulator(tensor: Tensor, dtype: DType | None) -> DType:
 
 
 @lowers(aten.sum, complex=AS_WELL)
-def sum_(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+def sum_(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
     terms = cast(self, accumulator(self, dtype))
     if isinstance(terms, Complex):
         return terms.map(lambda part: reduce(op.ReduceSum, part, dim, keepdim))
@@ -48,7 +48,7 @@ def prims_sum(inp: Tensor, dims: Dims, *, output_dtype: DType | None = None) -> 
 
 
 @lowers(aten.mean, complex=AS_WELL)
-def mean(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+def mean(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
     terms = cast(self, dtype or self.dtype)
     if isinstance(terms, Complex):
         return terms.map(lambda part: mean(part, dim, keepdim))
@@ -57,6 +57,12 @@ def mean(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
     # ReduceMean gives 0 for no elements, where eager gives NaN.
     total = reduce(op.ReduceSum, terms.to(widened(terms.dtype)), dim, keepdim)
     return (total / count_of(terms, dim)).to(terms.dtype)
+
+
+@lowers(aten.nansum)
+def nansum(self: Value, dim: Dims, keepdim: bool, *, dtype: DType | None = None) -> Value:
+    numbers = op.Where(op.IsNaN(self), 0.0, self) if self.dtype.is_floating_point() else self
+    return sum_(numbers, dim, keepdim, dtype=dtype)
 
 
 @lowers(aten.count_nonzero, complex=AS_WELL)

@@ -1,0 +1,1 @@
+"""Ops that rest on the order of values: sorting, searching, distinct values and histograms."""

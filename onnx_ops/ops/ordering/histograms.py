@@ -1,0 +1,100 @@
+"""Counting values by bin."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_ops.core import op
+from onnx_ops.core.dtypes import widened
+from onnx_ops.ops.indexing.gathering import take_slices
+from onnx_ops.ops.indexing.scattering import scatter_elements
+from onnx_ops.ops.joining import cat
+from onnx_ops.ops.ordering.searching import searchsorted
+from onnx_ops.ops.reductions.extremes import amax, amin
+from onnx_ops.ops.reductions.sums import sum_
+
+Bins = Sequence[int | Value]  # for each coordinate, how many bins or their edges
+
+
+def _tally(count: Size, bins: Value, inside: Value, weights: Value) -> Value:
+    """The total weight in each bin. What lies outside goes to a spare one."""
+    totals = scatter_elements(full([count + 1], 0, weights.dtype), 0, op.Where(inside, bins, count), weights, "add")
+    return narrow(totals, 0, 0, count)
+
+
+def _outer_edges(values: Value, given: Sequence[Any] | None, margin: float) -> tuple[Value, Value]:
+    """The given range, else that of the values; widened by a margin if it is one point."""
+    if given is None:
+        low, high = amin(values), amax(values)
+        nothing = low > high
+        low, high = op.Where(nothing, 0, low), op.Where(nothing, 0 if margin == 1 else 1, high)
+    else:
+        low, high = (constant(edge, values.dtype) for edge in given)
+    point = op.Equal(low, high)
+    return op.Where(point, low - margin, low), op.Where(point, high + margin, high)
+
+
+@lowers(aten.bincount)
+def bincount(self: Value, weights: Value | None, minlength: Size) -> Value:
+    places = self.to(INT64)
+    count = amax(cat([places + 1, constant([minlength], INT64)])).as_number()
+    terms = full_like(places, 1) if weights is None else weights.to(FLOAT if weights.dtype == FLOAT else DOUBLE)
+    return scatter_elements(full([count], 0, terms.dtype), 0, places, terms, "add")
+
+
+@lowers(aten.histc)
+def histc(self: Value, bins: int, min: Scalar, max: Scalar) -> Value:
+    values = flatten(self if self.dtype.is_floating_point() else self.to(DOUBLE))
+    bounds = static(min, "the least value"), static(max, "the greatest value")
+    low, high = _outer_edges(values, None if bounds[0] == bounds[1] else bounds, 1)
+    places = op.Min(((values - low) * bins / (high - low)).to(FLOAT if bins < 2**24 else DOUBLE), bins - 1)
+    inside = (values >= low) & (values <= high)
+    return _tally(bins, places.to(INT64), inside, full_like(values, 1, INT64)).to(self.dtype)
+
+
+def _even_edges(values: Value, count: int, given: Sequence[float] | None) -> Value:
+    """As linspace: each half is measured from its own end, so both ends are exact."""
+    low, high = _outer_edges(values, given, 0.5)
+    step, steps = ((high - low) / count).to(DOUBLE), arange(count + 1).to(DOUBLE)
+    edges = op.Where(steps < (count + 1) // 2, low.to(DOUBLE) + step * steps, high.to(DOUBLE) - step * (count - steps))
+    return edges.to(values.dtype)
+
+
+def _columns(points: Value) -> list[Value]:
+    return [flatten(op.Gather(points, axis, axis=-1)) for axis in range(points.static_size(-1))]
+
+
+@lowers(aten._histogramdd_bin_edges)
+def bin_edges(self: Value, bins: Bins, *, range: Sequence[float] | None = None, **weighting: Any) -> list[Value]:
+    return [
+        spec if isinstance(spec, Value) else _even_edges(column, spec, range[2 * at : 2 * at + 2] if range else None)
+        for at, (column, spec) in enumerate(zip(_columns(self), bins, strict=True))
+    ]
+
+
+@lowers(aten._histogramdd_from_bin_cts, aten._histogramdd_from_bin_tensors)
+def histogram_counts(self: Value, bins: Bins, *, weight: Value | None, density: bool, **limits: Any) -> Value:
+    edges, columns = bin_edges(self, bins, **limits), _columns(self)
+    counts = [edge.size(0) - 1 for edge in edges]
+    cell: Any = 0
+    within = []
+    for column, edge, count in zip(columns, edges, counts, strict=True):
+        cell = searchsorted(narrow(edge, 0, 1, -1), column, right=True) + cell * count
+        within.append((column >= op.Gather(edge, 0)) & (column <= op.Gather(edge, -1)))
+    weights = full_like(columns[0], 1) if weight is None else flatten(weight)
+    cells: Any = math.prod(counts)  # type: ignore[type-var]
+    totals = reshape(_tally(cells, cell, functools.reduce(operator.and_, within), weights), counts)
+    if density:
+        totals = totals / sum_(totals)
+        for axis, edge in enumerate(edges):
+            totals = totals / unsqueeze(narrow(edge, 0, 1) - narrow(edge, 0, 0, -1), range(1, len(edges) - axis))
+    return totals
+
+
+@lowers(aten.histogram)
+def histogram(self: Value, bins: int | Value, *, weight: Value | None, density: bool, **limits: Any) -> Sequence[Value]:
+    points = unsqueeze(flatten(self), [1])
+    edges = bin_edges(points, [bins], **limits)
+    return [histogram_counts(points, edges, weight=weight, density=density), *edges]
