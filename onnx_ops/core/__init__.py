@@ -25,7 +25,7 @@ from onnx_ops.core.building import (
     static,
     unsqueeze,
 )
-from onnx_ops.core.complex import Complex, Tensor
+from onnx_ops.core.complex import Complex, Tensor, partwise
 from onnx_ops.core.control import branch, loop
 from onnx_ops.core.dtypes import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT8, INT16, INT32, INT64, UINT8, DType
 from onnx_ops.core.errors import Unsupported

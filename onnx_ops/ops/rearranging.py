@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnx_ops.core import op
+from onnx_ops.core import END, PARTWISE, Size, Value, aten, flatten, largest, lowers, narrow, op, prims, reshape
 from onnx_ops.ops.joining import cat
 
 

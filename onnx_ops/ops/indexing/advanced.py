@@ -1,6 +1,5 @@
 """Indexing with tensors, `x[i, :, mask]`, for reading and for writing."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -10,7 +9,6 @@ from onnx_ops.core import (
     INT64,
     PARTWISE,
     UINT8,
-    Size,
     Value,
     arange,
     aten,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import op
+from onnx_ops.core import INT64, PARTWISE, Size, Value, arange, aten, flatten, full, lowers, narrow, op, unsqueeze
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.indexing.gathering import take_slices
 from onnx_ops.ops.indexing.scattering import index_reduce, scatter, scatter_slices

@@ -2,7 +2,7 @@
 
 import functools
 
-from onnx_ops.core import PARTWISE, Value, aten, axis_of, flatten, full_like, lowers, op, reshape
+from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, flatten, full_like, lowers, op, reshape
 
 
 def at_least_1d(value: Value) -> Value:

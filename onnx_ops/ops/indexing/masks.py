@@ -2,7 +2,26 @@
 
 from collections.abc import Sequence
 
-from onnx_ops.core import op
+from onnx_ops.core import (
+    AS_WELL,
+    BOOL,
+    INT64,
+    PARTWISE,
+    Size,
+    Tensor,
+    Value,
+    aten,
+    cast,
+    constant,
+    expand,
+    flatten,
+    full,
+    lowers,
+    narrow,
+    op,
+    permute,
+    reshape,
+)
 from onnx_ops.ops.indexing.gathering import at_least_1d, broadcast_sizes, take_slices
 from onnx_ops.ops.joining import cat
 

@@ -4,7 +4,30 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import op
+from onnx_ops.core import (
+    AS_WELL,
+    BOOL,
+    INT64,
+    PARTWISE,
+    Complex,
+    DType,
+    Scalar,
+    Tensor,
+    Value,
+    aten,
+    axis_of,
+    cast,
+    expand,
+    flatten,
+    full,
+    loop,
+    lowers,
+    narrow,
+    op,
+    partwise,
+    reshape,
+    unsqueeze,
+)
 from onnx_ops.core.dtypes import is_inexact, widened
 from onnx_ops.ops.indexing.gathering import at_least_1d, gather
 
@@ -58,7 +81,10 @@ def _multiply_in(whole: Complex, axis: int, index: Value, source: Complex) -> Co
 
         places = layer(index)
         product = Complex(*(gather(part, axis, places) for part in parts)) * source.map(layer)
-        return [scatter_elements(old, axis, places, new) for old, new in zip(parts, (product.real, product.imag), strict=True)]
+        return [
+            scatter_elements(old, axis, places, new)
+            for old, new in zip(parts, (product.real, product.imag), strict=True)
+        ]
 
     return Complex(*loop(index.size(axis), [whole.real, whole.imag], step))
 

@@ -1,15 +1,27 @@
 """Ops on consecutive stretches of an axis, whose lengths a tensor gives."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import op
-from onnx_ops.core.dtypes import widened
-from onnx_ops.ops.indexing.gathering import at_least_1d, take_slices
-from onnx_ops.ops.indexing.scattering import index_reduce, neutral_element, scatter_add, scatter_elements, scatter
+from onnx_ops.core import (
+    INT64,
+    PARTWISE,
+    Scalar,
+    Size,
+    Value,
+    aten,
+    axis_of,
+    expand,
+    flatten,
+    full,
+    lowers,
+    narrow,
+    op,
+    reshape,
+    unsqueeze,
+)
+from onnx_ops.ops.indexing.gathering import take_slices
+from onnx_ops.ops.indexing.scattering import neutral_element, scatter, scatter_elements
 from onnx_ops.ops.reductions.scans import cumsum
-from onnx_ops.ops.reductions.sums import sum_
 
 
 def count_passed(marks: Value, length: Size) -> Value:

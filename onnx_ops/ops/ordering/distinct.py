@@ -2,12 +2,26 @@
 
 from collections.abc import Sequence
 
-from onnx_ops.core import op
+from onnx_ops.core import (
+    BOOL,
+    INT64,
+    Value,
+    arange,
+    aten,
+    axis_of,
+    constant,
+    flatten,
+    loop,
+    lowers,
+    narrow,
+    op,
+    reshape,
+)
 from onnx_ops.ops.indexing.gathering import take_slices
 from onnx_ops.ops.indexing.masks import true_places
 from onnx_ops.ops.indexing.scattering import scatter_elements
 from onnx_ops.ops.joining import cat
-from onnx_ops.ops.ordering.sorting import argsort, sort
+from onnx_ops.ops.ordering.sorting import argsort
 from onnx_ops.ops.reductions.axes import as_rows
 from onnx_ops.ops.reductions.scans import cumsum
 from onnx_ops.ops.reductions.sums import all_

@@ -6,9 +6,26 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import op
-from onnx_ops.core.dtypes import widened
-from onnx_ops.ops.indexing.gathering import take_slices
+from onnx_ops.core import (
+    DOUBLE,
+    FLOAT,
+    INT64,
+    Scalar,
+    Size,
+    Value,
+    arange,
+    aten,
+    constant,
+    flatten,
+    full,
+    full_like,
+    lowers,
+    narrow,
+    op,
+    reshape,
+    static,
+    unsqueeze,
+)
 from onnx_ops.ops.indexing.scattering import scatter_elements
 from onnx_ops.ops.joining import cat
 from onnx_ops.ops.ordering.searching import searchsorted

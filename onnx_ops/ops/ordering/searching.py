@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx_ops.core import op
+from onnx_ops.core import COMMON, INT32, INT64, Size, Value, aten, flatten, full, full_like, lowers, op, unsqueeze
 from onnx_ops.ops.indexing.gathering import gather, take_slices
 from onnx_ops.ops.joining import cat
 from onnx_ops.ops.ordering.sorting import sort
@@ -25,7 +25,9 @@ def _bisect(sequence: Value, wanted: Value, lies_before: Callable[[Value], Value
     def halve(_: Size, start: Value, end: Value) -> Sequence[Value]:
         middle = op.Div(start + end, 2).shaped_like(wanted)
         onward = lies_before(element_at(middle)) & (middle < end)
-        return [bound.shaped_like(wanted) for bound in (op.Where(onward, middle + 1, start), op.Where(onward, end, middle))]
+        return [
+            bound.shaped_like(wanted) for bound in (op.Where(onward, middle + 1, start), op.Where(onward, end, middle))
+        ]
 
     place, _ = doubling(length + 1, [full_like(wanted, 0, INT64), full_like(wanted, length, INT64)], halve)
     return place, element_at(place)

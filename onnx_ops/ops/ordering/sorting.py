@@ -4,8 +4,26 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from onnx_ops.core import op
-from onnx_ops.core.dtypes import widened
+from onnx_ops.core import (
+    BOOL,
+    DOUBLE,
+    INT64,
+    UINT8,
+    Scalar,
+    Size,
+    Value,
+    aten,
+    axis_of,
+    constant,
+    expand,
+    flatten,
+    lowers,
+    move_axis,
+    op,
+    positions,
+    reshape,
+    squeeze,
+)
 from onnx_ops.ops.indexing.gathering import at_least_1d, gather
 from onnx_ops.ops.joining import cat
 from onnx_ops.ops.reductions.axes import as_rows, restore_axes

@@ -1,9 +1,8 @@
 """The greatest and least elements, and where they are. In eager a NaN wins; ONNX Runtime's kernels skip it."""
 
 import math
-from collections.abc import Callable
 
-from onnx_ops.core import BOOL, FLOAT, INT64, Value, aten, axis_of, constant, flatten, lowers, op, prims, reshape
+from onnx_ops.core import FLOAT, INT64, Value, aten, axis_of, constant, flatten, lowers, op, prims, squeeze
 from onnx_ops.ops.reductions.axes import Dims, as_rows, reduce, restore_axes
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnx_ops.core import op
+from onnx_ops.core import AS_WELL, Complex, DType, Scalar, Tensor, Value, aten, largest, lowers, op, prims
 from onnx_ops.ops.reductions.axes import Dims, count_of
 from onnx_ops.ops.reductions.sums import mean, sum_
 

@@ -2,7 +2,22 @@
 
 import math
 
-from onnx_ops.core import op
+from onnx_ops.core import (
+    AS_WELL,
+    BOOL,
+    INT_TO_FLOAT,
+    Complex,
+    DType,
+    Tensor,
+    Value,
+    aten,
+    cast,
+    constant,
+    lowers,
+    op,
+    squeeze,
+    static,
+)
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.elementwise.arithmetic import abs_
 from onnx_ops.ops.reductions.axes import Dims, axes_of, reduce

@@ -4,7 +4,23 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from onnx_ops.core import op
+from onnx_ops.core import (
+    AS_WELL,
+    INT64,
+    Complex,
+    DType,
+    Tensor,
+    Value,
+    aten,
+    cast,
+    full,
+    full_like,
+    lowers,
+    op,
+    partwise,
+    prims,
+    squeeze,
+)
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.joining import cat
 from onnx_ops.ops.reductions.axes import Dims, as_rows, reduce, restore_axes

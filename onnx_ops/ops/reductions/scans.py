@@ -4,7 +4,26 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx_ops.core import op
+from onnx_ops.core import (
+    AS_WELL,
+    DOUBLE,
+    INT64,
+    Complex,
+    DType,
+    Size,
+    Tensor,
+    Value,
+    aten,
+    axis_of,
+    cast,
+    constant,
+    expand,
+    loop,
+    lowers,
+    narrow,
+    op,
+    positions,
+)
 from onnx_ops.core.dtypes import COMPLEX128, widened
 from onnx_ops.ops.reductions.sums import accumulator
 
