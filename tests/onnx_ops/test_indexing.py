@@ -3,12 +3,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.export import Dim
 
 import exporter
 from tests.support import assert_exports
 
-DYN = Dim.DYNAMIC
 ALL = slice(None)
 ROWS, COLUMNS, MASK = torch.tensor([[2], [-1]]), torch.tensor([0, -2, 1]), torch.tensor([True, False, True, True])
 
@@ -50,7 +48,7 @@ def test_indices_broadcast_at_run_time():
         return x[rows[:, None], columns], x.index_put((rows[:, None], columns), x[0, 0], accumulate=True)
 
     x, more = torch.randn(4, 5), (torch.tensor([3]), torch.tensor([-1, 4, 0, 0]))
-    assert_exports(both, x, COLUMNS, torch.tensor([1, 1]), dynamic=[None, {0: DYN}, {0: DYN}], more=[(x, *more)])
+    assert_exports(both, x, COLUMNS, torch.tensor([1, 1]), dynamic=[None, [0], [0]], more=[(x, *more)])
 
 
 def test_many_updates_of_one_row_are_all_counted():
@@ -99,7 +97,7 @@ def test_bags_with_padding_and_empty_ones(mode):
     weight = torch.randn(5, 3)
     more = [(weight, torch.tensor([2, 2, 4]), torch.tensor([0, 0, 2, 3, 3]))]
     args = weight, torch.tensor([1, 2, 0, 4, 4, 3]), torch.tensor([0, 3, 6])
-    assert_exports(bags, *args, dynamic=[None, {0: DYN}, {0: DYN}], more=more)
+    assert_exports(bags, *args, dynamic=[None, [0], [0]], more=more)
 
 
 def test_repeats_that_the_data_gives():
@@ -116,7 +114,7 @@ def test_rearranging_dynamic_axes():
         built = x.repeat(2, 1, x.shape[0]), x.repeat_interleave(2, 0), x.tril(x.shape[0] - 4), x.diag_embed(1)
         return rolled, built, x.flip(0, 1), x.chunk(2, 1), x.tensor_split(3)
 
-    assert_exports(rearrange, torch.randn(5, 6), dynamic=[{0: DYN, 1: DYN}], more=[(torch.randn(7, 9),)])
+    assert_exports(rearrange, torch.randn(5, 6), dynamic=[[0, 1]], more=[(torch.randn(7, 9),)])
 
 
 @pytest.mark.parametrize(

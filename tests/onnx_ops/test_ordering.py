@@ -2,11 +2,10 @@ import math
 
 import pytest
 import torch
-from torch.export import Dim
 
 from tests.support import assert_exports
 
-NAN, INF, DYN = math.nan, math.inf, Dim.DYNAMIC
+NAN, INF = math.nan, math.inf
 SPECIAL = torch.tensor([[2, NAN, 1, INF, 2, NAN], [0, -INF, 5, 0, 3, 0], [4, 1, NAN, 1, 7, 8]])
 
 
@@ -25,7 +24,7 @@ def test_quantiles_follow_a_dynamic_length(interpolation):
         return x.quantile(0.5, 1, **options), x.nanquantile(q, 1, keepdim=True, **options), x.quantile(q, **options)
 
     q, holes = torch.tensor([0, 0.3, 1]), torch.tensor([[1, NAN, 4, 2], [NAN] * 4])
-    assert_exports(quantiles, torch.randn(2, 7), q, dynamic=[{1: DYN}, None], more=[(holes, q)])
+    assert_exports(quantiles, torch.randn(2, 7), q, dynamic=[[1], None], more=[(holes, q)])
 
 
 def test_searches_follow_a_dynamic_length():
@@ -34,7 +33,7 @@ def test_searches_follow_a_dynamic_length():
 
     x = torch.tensor([-INF, 0, 1, 2, 2.5, 7, INF, NAN])
     more = [(torch.tensor(edges), x) for edges in ([2.0], [-INF, 1, 1, 2, 2, 2, 7, INF], [1, 2, NAN, NAN])]
-    assert_exports(searches, torch.tensor([0.0, 2, 5]), x, dynamic=[{0: DYN}, None], more=more)
+    assert_exports(searches, torch.tensor([0.0, 2, 5]), x, dynamic=[[0], None], more=more)
 
 
 def test_distinct_values_keep_each_nan():
@@ -50,7 +49,7 @@ def test_distinct_slices_of_any_number():
         return x.unique(dim=0, **options), x.unique(dim=1, **options), x.unique_consecutive(dim=0, **options)
 
     more = [(torch.randint(-1, 1, (40, 3)),), (torch.zeros(1, 3, dtype=torch.int64),)]
-    assert_exports(distinct, torch.randint(2, (9, 3)), dynamic=[{0: DYN}], more=more)
+    assert_exports(distinct, torch.randint(2, (9, 3)), dynamic=[[0]], more=more)
 
 
 def test_distinct_values_of_nothing():
@@ -63,7 +62,7 @@ def test_histograms_with_values_on_the_edges():
         return x.histc(4, 0, 2), x.histc(5), [tuple(pair) for pair in counted]
 
     x = torch.tensor([-1, 0, 0.5, 0.7, 1, 2, 2, 3])
-    assert_exports(histograms, x, dynamic=[{0: DYN}], more=[(torch.ones(3),), (torch.randn(50),)])
+    assert_exports(histograms, x, dynamic=[[0]], more=[(torch.ones(3),), (torch.randn(50),)])
 
 
 def test_bincount_grows_with_the_data():

@@ -2,11 +2,10 @@ import math
 
 import pytest
 import torch
-from torch.export import Dim
 
 from tests.support import assert_exports
 
-NAN, INF, DYN = math.nan, math.inf, Dim.DYNAMIC
+NAN, INF = math.nan, math.inf
 SPECIAL = torch.tensor([[1, NAN, 3, NAN], [INF, NAN, -INF, 0], [INF, -INF, 2, INF], [-INF, -1000, -1001, -INF], [-INF] * 4])
 
 
@@ -53,7 +52,7 @@ def test_scans_follow_a_dynamic_length():
     def scans(x):
         return x.cumprod(1), tuple(x.cummax(1)), x.logcumsumexp(1), torch.complex(x, -x / 2).cumprod(1)
 
-    assert_exports(scans, torch.randn(2, 5), dynamic=[{1: DYN}], more=[(torch.randn(2, n),) for n in (1, 8, 17)])
+    assert_exports(scans, torch.randn(2, 5), dynamic=[[1]], more=[(torch.randn(2, n),) for n in (1, 8, 17)])
 
 
 def test_cumprod_survives_a_stretch_that_overflows():
@@ -64,8 +63,8 @@ def test_variance_far_from_zero():
     def moments(x):
         return x.var(1), x.std(0, correction=0), torch.var_mean(x, correction=0.5), x.var(0, correction=9)
 
-    assert_exports(moments, torch.randn(4, 8) + 100, dynamic=[{0: DYN}], more=[(torch.randn(7, 8),)])
+    assert_exports(moments, torch.randn(4, 8) + 100, dynamic=[[0]], more=[(torch.randn(7, 8),)])
 
 
 def test_half_mean_over_a_dynamic_axis_does_not_overflow():
-    assert_exports(lambda x: x.mean(), torch.full((300,), 1000.0).half(), dynamic=[{0: DYN}])
+    assert_exports(lambda x: x.mean(), torch.full((300,), 1000.0).half(), dynamic=[[0]])

@@ -19,7 +19,7 @@ from onnx_ops.core import (
     static,
 )
 from onnx_ops.core.dtypes import widened
-from onnx_ops.ops.elementwise.arithmetic import abs_
+from onnx_ops.ops.elementwise.complex_functions import magnitude
 from onnx_ops.ops.reductions.axes import Dims, axes_of, reduce
 from onnx_ops.ops.reductions.extremes import amax, amin
 
@@ -30,7 +30,7 @@ def vector_norm(
 ) -> Value:
     elements = cast(self, dtype or self.dtype)
     if isinstance(elements, Complex):
-        elements = abs_(elements)
+        elements = magnitude(elements)
     order = 2 if ord is None else static(ord, "the order of the norm")
     return _norm(elements.to(widened(elements.dtype)), order, dim, keepdim).to(elements.dtype)
 
@@ -44,7 +44,7 @@ def _norm(value: Value, order: float, dim: Dims, keepdim: bool) -> Value:
         return reduce(op.ReduceL1 if order == 1 else op.ReduceL2, value, dim, keepdim)
     if math.isinf(order):
         return (amax if order > 0 else amin)(abs(value), dim, keepdim)
-    return op.Pow(reduce(op.ReduceSum, _power(abs(value), order), dim, keepdim), constant(1 / order, value.dtype))
+    return _power(reduce(op.ReduceSum, _power(abs(value), order), dim, keepdim), 1 / order)
 
 
 def _power(value: Value, exponent: float) -> Value:

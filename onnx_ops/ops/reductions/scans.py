@@ -1,5 +1,6 @@
 """Running sums, products and extremes."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from onnx_ops.core import (
     AS_WELL,
     DOUBLE,
     INT64,
+    ONLY,
     Complex,
     DType,
     Size,
@@ -18,13 +20,19 @@ from onnx_ops.core import (
     cast,
     constant,
     expand,
+    full,
     loop,
     lowers,
+    move_axis,
     narrow,
     op,
+    partwise,
     positions,
+    reshape,
 )
 from onnx_ops.core.dtypes import COMPLEX128, widened
+from onnx_ops.ops.elementwise import complex_functions
+from onnx_ops.ops.elementwise.exponentials import logaddexp
 from onnx_ops.ops.reductions.sums import accumulator
 
 Values = Sequence[Value]
@@ -86,6 +94,30 @@ def cumprod(self: Tensor, dim: int, *, dtype: DType | None = None) -> Any:
     factors = cast(self, accumulator(self, dtype))
     wide = COMPLEX128 if isinstance(factors, Complex) else DOUBLE if factors.dtype.is_floating_point() else INT64
     return cast(scan_tensor(cast(factors, wide), dim, operator.mul), factors.dtype)
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp, widen=True)
+def logcumsumexp(self: Value, dim: int) -> Value:
+    return scan_tensor(self, dim, logaddexp)
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp, complex=ONLY)
+def complex_logcumsumexp(self: Complex, dim: int) -> Complex:
+    """One element at a time, as the order of the steps decides which multiple of 2π the angle gains."""
+    if not self.rank:
+        return self
+
+    def step(turn: Value, *parts: Value) -> Values:
+        total, term = Complex(*parts), self.map(lambda part: op.Gather(part, turn, axis=dim))
+        rises = total.real < term.real
+        high, low = (partwise(op.Where, rises, *pair) for pair in ((term, total), (total, term)))
+        joined = high + complex_functions.log1p(complex_functions.exp(low - high))
+        total = partwise(op.Where, low.real <= -math.inf, high, joined)
+        return [total.real.shaped_like(parts[0]), total.imag.shaped_like(parts[0])] * 2
+
+    sizes = [size for axis, size in enumerate(self.sizes()) if axis != axis_of(self, dim)]
+    totals = loop(self.size(dim), [full(sizes, start, self.real.dtype) for start in (-math.inf, 0)], step)[2:]
+    return Complex(*(move_axis(reshape(part, [self.size(dim), *sizes]), 0, dim) for part in totals))
 
 
 def _running_extreme(value: Value, dim: int, beats: Callable[[Value, Value], Value]) -> Values:

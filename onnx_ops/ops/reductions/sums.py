@@ -1,6 +1,7 @@
 """Sums, means, products and counts."""
 
 from collections.abc import Callable
+from typing import Any
 
 from onnx_ops.core import (
     AS_WELL,
