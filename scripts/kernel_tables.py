@@ -1,4 +1,4 @@
-"""Rewrite exporter/targets/kernels.json from the installed onnxruntime-gpu.
+"""Rewrite onnx_ops/kernels/kernels.json from the installed onnxruntime-gpu.
 
     python scripts/kernel_tables.py                                    # with a GPU
     python scripts/cuda_stand_ins.py python scripts/kernel_tables.py   # without one
@@ -19,7 +19,7 @@ import onnx
 import onnxruntime
 from onnxruntime.capi import _pybind_state as registry
 
-TABLES = Path(__file__).parents[1] / "exporter" / "targets" / "kernels.json"
+TABLES = Path(__file__).parents[1] / "onnx_ops" / "kernels" / "kernels.json"
 PROVIDERS = {"CPUExecutionProvider": "cpu", "CUDAExecutionProvider": "cuda"}
 DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 OPEN_ENDED = 2**31 - 1

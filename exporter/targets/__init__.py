@@ -1,1 +1,1 @@
-"""What ONNX Runtime's providers can run: kernel tables, fitting a model to them, fusions and placement."""
+"""Suiting a model to ONNX Runtime's providers: casts, fusions and the prediction of CUDA placement."""

@@ -18,8 +18,8 @@ from exporter.origin import Origin
 from exporter.reports.text import counted, printable
 from exporter.targets.diagnosis import Diagnosis, diagnose_copy, diagnose_node
 from exporter.targets.editing import is_read
-from exporter.targets.kernels import tables_version
 from exporter.targets.partitioning import Copy, Partition, Place
+from onnx_ops.kernels.registry import tables_version
 
 FORMAT_VERSION = 1
 _PEER_TRACE = "pkg.torch.onnx.stack_trace"

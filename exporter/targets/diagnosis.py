@@ -7,9 +7,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from exporter.targets.device_forms import DEVICE_FORMS
-from exporter.targets.kernels import Binding, Operator, dtype_name, find_operator
 from exporter.targets.partitioning import Copy, Support, attribute_against_cuda
-from exporter.targets.widening import Form
+from onnx_ops.kernels.registry import Binding, Operator, dtype_name, find_operator
+from onnx_ops.kernels.widening import Form
 
 _OPSETS_BY_PREFERENCE = (21, 22, 23, 24, 20, 19, 18)
 _FOR_CUDA = 'export with target="cuda"'

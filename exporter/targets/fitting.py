@@ -12,9 +12,9 @@ import onnx_ir as ir
 from exporter.errors import InvalidInputError, Problem, UnsupportedError
 from exporter.origin import Origin
 from exporter.targets.editing import Builder, Editor, attribute, constant_of, is_read
-from exporter.targets.kernels import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
 from exporter.targets.rewrites import REWRITES
-from exporter.targets.widening import SELECTING, Form
+from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
+from onnx_ops.kernels.widening import SELECTING, Form
 
 DEFAULT_OPSET = 21  # the last in which both providers have every kernel that they have in 18
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from exporter.targets.editing import attribute
-from exporter.targets.kernels import Binding, Operator, find_operator, tensor_dtypes
-from exporter.targets.widening import Form
+from onnx_ops.kernels.registry import Binding, Operator, find_operator, tensor_dtypes
+from onnx_ops.kernels.widening import Form
 
 T = ir.DataType
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from exporter.targets.kernels import Binding, Operator, Provider
+from onnx_ops.kernels.registry import Binding, Operator, Provider
 
 T = ir.DataType
 
