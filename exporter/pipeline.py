@@ -70,7 +70,7 @@ def export(
     """
     started = time.perf_counter()
     peer_arguments.check(others)
-    opset = _opset(opset_version, target)
+    opset = choose_opset(opset_version, target)
     if f is not None:
         check_destination(f, external_data)
     args, kwargs = example_arguments(model, args, kwargs)
@@ -107,7 +107,7 @@ def _unoptimized(captured: Captured, opset: int, table: Mapping[Any, Any] | None
     return model
 
 
-def _opset(requested: int | None, target: str) -> int:
+def choose_opset(requested: int | None, target: str) -> int:
     default = default_opset(target)
     if requested is not None and (type(requested) is not int or requested not in OPSETS):
         raise InvalidInputError(f"opset {requested!r} is not supported; choose from {OPSETS[0]} to {OPSETS[-1]}")

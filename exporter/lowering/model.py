@@ -96,6 +96,9 @@ class _Attempt:
         for state in self.weights.state:
             store_default(state)
         inputs = [value for _, value, _ in self.inputs] + [state.value for state in self.weights.state]
+        if self.walk.problems:  # keeps what fed a failed call, for the coverage report
+            unread = (value for node in self.recorder.nodes for value in node.outputs if not value.uses())
+            outputs = list(dict.fromkeys([*outputs, *unread]))
         model = assemble(self.recorder, inputs, [output for output in outputs if output is not None])
         Interface(
             inputs=tuple(Port(one.name, _kind(alias)) for one, _, alias in self.inputs),

@@ -1,22 +1,117 @@
-"""What an export did."""
+"""What an export did: its closing summary, and the same as JSON data."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
+from exporter.interface import Interface, Port
 from exporter.lowering.requests import DroppedRequest
+from exporter.reports.text import counted, printable
+from exporter.runtime.signature import describe
+from exporter.targets.cuda_placement import Placement, placement
 from exporter.validation.report import ValidationReport
 
+FORMAT_VERSION = 1
+_SHOWN_PORTS = 6
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class ExportReport:
-    model: ir.Model = dataclasses.field(repr=False)
+    model: ir.Model
     target: str
     size: int | None  # in bytes, if saved
     seconds: float  # without validation
     dropped: Sequence[DroppedRequest]
     notes: Sequence[str]
     validation: ValidationReport | None
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        return placement(self.model)
+
+    def summary(self) -> str:
+        facts = self._facts()
+        size = "not saved" if self.size is None else _in_units(self.size)
+        graph = f"{counted(facts['nodes'], 'node')}, opset {facts['opset']}, target {self.target}"
+        sections = {
+            "Model": [f"{graph}, {size}, exported in {self.seconds:.1f} s"],
+            "Inputs": _port_lines(facts["inputs"]),
+            "Outputs": _port_lines(facts["outputs"]),
+            "State": _port_lines(facts["state"]),
+            "Assumes": [_at(one["condition"], one["source"]) for one in facts["assumptions"]],
+            "Validation": [self.validation.summary() if self.validation else "not run (verify=False)"],
+            "Placement": [self.placement.summary()],
+            "Dropped": [_at(f"{one.request} in {one.op}", one.source) for one in self.dropped],
+            "Notes": self.notes,
+        }
+        return "\n".join(
+            f"{'' if index else title:12}{line}"
+            for title, entries in sections.items()
+            for index, line in enumerate(line for entry in entries for line in printable(entry).splitlines())
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "target": self.target,
+            "size": self.size,
+            "seconds": self.seconds,
+            **self._facts(),
+            "validation": self.validation.to_dict() if self.validation else None,
+            "placement": self.placement.to_dict(),
+            "dropped": list(map(dataclasses.asdict, self.dropped)),
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _facts(self) -> dict[str, Any]:
+        graph, interface = self.model.graph, Interface.of(self.model)
+        mutated = {*interface.mutated_inputs, *(port.name for port in interface.state)}
+        inputs = _ports((*interface.inputs, *interface.state), graph.inputs)
+        inputs = [port | {"mutated": port["name"] in mutated} for port in inputs]
+        return {
+            "opset": self.model.opset_imports[""],
+            "nodes": sum(1 for _ in graph.all_nodes()),
+            "inputs": inputs[: len(interface.inputs)],
+            "outputs": _ports(interface.outputs, graph.outputs),
+            "state": inputs[len(interface.inputs) :],
+            "assumptions": list(map(dataclasses.asdict, interface.assumptions)),
+        }
+
+
+def _ports(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[dict[str, Any]]:
+    by_name = {value.name: value for value in values}
+    return [dataclasses.asdict(port) | _type_of(by_name[port.name]) for port in ports]
+
+
+def _type_of(value: ir.Value) -> dict[str, Any]:
+    assert value.dtype is not None and value.shape is not None
+    shape = [size if isinstance(size, int) else size.value or "?" for size in value.shape]
+    return {"dtype": value.dtype.numpy().name, "shape": shape}
+
+
+def _port_lines(ports: Sequence[dict[str, Any]]) -> list[str]:
+    shown = ports if len(ports) <= _SHOWN_PORTS + 1 else ports[:_SHOWN_PORTS]
+    lines = [
+        f"{port['name']}: {describe(port['dtype'], port['shape'])}"
+        + (", complex as pairs" if port["kind"] == "complex" else "")
+        + (", mutated" if port.get("mutated") else "")
+        for port in shown
+    ]
+    return lines if shown is ports else [*lines, f"and {len(ports) - len(shown)} more"]
+
+
+def _at(what: str, source: str) -> str:
+    return f"{what}\n    at {source}" if source else what
+
+
+def _in_units(size: int) -> str:
+    unit, scale = next((pair for pair in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)] if size >= pair[1]), ("", 0))
+    return f"{size / scale:.1f} {unit}" if unit else counted(size, "byte")

@@ -15,17 +15,10 @@ from exporter.reports.document import Bar, Cell, Chart, Column, Document, Row, T
 from exporter.reports.report import Report
 from exporter.reports.text import counted
 
-_DTYPES = {
-    "float32": "f32",
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float64": "f64",
-    "int64": "i64",
-    "bool": "bool",
-    "complex64": "c64",
-}
-_STATIC, _DYNAMIC, _PEER = "static", "dynamic", "torch.onnx.export"
-_MODES = {"": _STATIC, "/dynamic": _DYNAMIC, "/torch.onnx": _PEER}  # by the suffix of a column's name
+_STATIC, _DYNAMIC, _PEER, _TABLE = "static", "dynamic", "torch.onnx.export", "torch.onnx.export with our table"
+_MODES = {"": _STATIC, "/dynamic": _DYNAMIC, "/torch.onnx": _PEER, "/table": _TABLE}  # by a column's suffix
+_OWN = (_STATIC, _DYNAMIC)
+_DTYPE_ORDER = ("float32", "float16", "bfloat16", "float64", "int64", "bool", "complex64")
 _TONES: dict[str, Tone] = {"ok": "good", "refused": "warn", "unrunnable": "bad", "WRONG": "worst"}
 _MARKS = {
     verdict: Cell("✓" if verdict == "ok" else verdict[0].upper(), tone, hint=verdict)
@@ -66,7 +59,7 @@ class LibraryCoverage(Report):
                 f"Drawn: {samples} per operator, seed {self.results['seed']}. Versions: {versions}.",
             ],
             summary=self._summary(),
-            charts=[self._chart(mode) for mode in self._modes],
+            charts=[chart for chart in self._charts() if chart.bars],
             legend=_TONES,
             table=self._matrix(),
             appendix=self._gaps(),
@@ -83,8 +76,9 @@ class LibraryCoverage(Report):
         for verdicts in self._operators.values():
             for key, verdict in _by_dtype_and_mode(verdicts).items():
                 counts[key][verdict] += 1
-        order = list(dict.fromkeys([*_DTYPES, *(dtype for dtype, _ in counts)]))
-        keys = sorted(counts, key=lambda key: (key[1] == _PEER, order.index(key[0]), key[1] == _DYNAMIC))
+        order = list(dict.fromkeys([*_DTYPE_ORDER, *(dtype for dtype, _ in counts)]))
+        modes = list(_MODES.values())
+        keys = sorted(counts, key=lambda key: (key[1] not in _OWN, order.index(key[0]), modes.index(key[1])))
         return {key: counts[key] for key in keys}
 
     @property
@@ -95,19 +89,21 @@ class LibraryCoverage(Report):
     def _modes(self) -> list[str]:
         return [mode for mode in _MODES.values() if any(mode == other for _, other in self._counts)]
 
+    @property
+    def _compared(self) -> list[str]:
+        return [dtype for dtype, mode in self._counts if mode == _PEER]
+
     def _headline(self) -> str:
         dtype = self._dtypes[0]
         ours, peer = (self._counts.get((dtype, mode), collections.Counter()) for mode in (_STATIC, _PEER))
-        compared = f"; with {_PEER}, {peer['ok']} of {peer.total()}" if peer else ""
+        compared = f"; with {_PEER}, {_share(peer)}" if peer else ""
         return f"{ours['ok']} of {counted(ours.total(), 'operator')} ok in {dtype}{compared}."
 
     def _summary(self) -> Table:
         def cell(counts: collections.Counter[str] | None) -> Cell:
             if not counts:
-                return Cell("not run", "muted")
-            return Cell(
-                f"{counts['ok']} of {counts.total()}" + (f", {counts['WRONG']} wrong" if counts["WRONG"] else "")
-            )
+                return Cell("·", "muted")
+            return Cell(_share(counts) + (f", {counts['WRONG']} wrong" if counts["WRONG"] else ""))
 
         rows = [
             Row([Cell(dtype), *(cell(self._counts.get((dtype, mode))) for mode in self._modes)])
@@ -115,19 +111,22 @@ class LibraryCoverage(Report):
         ]
         return Table("Operators that are ok", [Column(title) for title in ("dtype", *self._modes)], rows)
 
-    def _chart(self, mode: str) -> Chart:
-        bars = [
-            Bar(dtype, {verdict: counts[verdict] for verdict in _TONES}, f"{counts['ok']} of {counts.total()}")
-            for (dtype, other), counts in self._counts.items()
-            if other == mode
-        ]
-        return Chart(mode if mode == _PEER else f"onnx-ops, {mode} shapes", bars)
+    def _charts(self) -> Iterator[Chart]:
+        def bars(keys: Mapping[str, tuple[str, str]]) -> list[Bar]:
+            found = {label: self._counts[key] for label, key in keys.items() if key in self._counts}
+            return [Bar(label, {v: counts[v] for v in _TONES}, _share(counts)) for label, counts in found.items()]
+
+        for dtype in self._compared:
+            exporters = {"onnx-ops": _STATIC, _PEER: _PEER, "… with our table": _TABLE}
+            yield Chart(f"By exporter, in {dtype}", bars({label: (dtype, mode) for label, mode in exporters.items()}))
+        for mode in _OWN:
+            yield Chart(f"By dtype, {mode} shapes", bars({dtype: (dtype, mode) for dtype in self._dtypes}))
 
     def _matrix(self) -> Table:
         columns = [
-            Column(_DTYPES.get(dtype, dtype), "mark", _PEER, dtype)
-            if mode == _PEER
-            else Column(mode, "mark", dtype, dtype)
+            Column(mode, "mark", dtype, dtype)
+            if mode in _OWN
+            else Column(dtype if mode == _PEER else "our table", "mark", _PEER, dtype)
             for dtype, mode in self._counts
         ]
         rows = []
@@ -135,16 +134,35 @@ class LibraryCoverage(Report):
             verdicts = _by_dtype_and_mode(self._operators[name])
             marks = [_MARKS[verdicts[key]] if key in verdicts else _NO_SAMPLE for key in self._counts]
             rows.append(Row([Cell(name), *marks], list(_choices(verdicts))))
-        compared = ", ".join(dtype for dtype, mode in self._counts if mode == _PEER)
         caption = (
-            "✓ ok. R refused: the export raised an error. U unrunnable: the file did not load or run. W wrong: it ran "
-            "and differs, if only by rounding. · no sample. Under a dtype stand static and then dynamic shapes"
-        ) + (f"; under {_PEER}, static shapes in {compared}." if compared else ".")
-        filters = {"dtype": self._dtypes, "result": [_OK, _NOT_OK, *([_AHEAD, _BEHIND] if compared else [])]}
+            "✓ ok. R refused: the export raised an error. U unrunnable: the file did not load or run. "
+            "W wrong: it ran and differs, if only by rounding. · no sample. "
+            "Each dtype has a mark for static and one for dynamic shapes."
+        )
+        if self._compared:
+            caption += f" {_PEER} ran in {', '.join(self._compared)}"
+            caption += ", as it is and with onnx_ops.translation_table()." if _TABLE in self._modes else "."
+        filters = {"dtype": self._dtypes, "result": [_OK, _NOT_OK, *([_AHEAD, _BEHIND] if self._compared else [])]}
         return Table("Operators", [Column("operator", "code"), *columns], rows, filters, caption)
 
     def _gaps(self) -> Table | None:
-        return None
+        rows = [
+            Row(
+                [Cell(", ".join(names)), Cell(", ".join(gap["columns"])), _verdict(gap["verdict"]), Cell(gap["reason"])]
+            )
+            for gap in self.results["gaps"]
+            if (names := [name for name in gap["operators"] if name in self._operators])
+        ]
+        columns = [Column("operators", "code"), *map(Column, ["columns", "result", "reason"])]
+        return Table("Known gaps", columns, rows) if rows else None
+
+
+def _verdict(verdict: str) -> Cell:
+    return Cell(verdict, _TONES[verdict])
+
+
+def _share(counts: collections.Counter[str]) -> str:
+    return f"{counts['ok']} of {counts.total()}"
 
 
 def _by_dtype_and_mode(verdicts: Verdicts) -> dict[tuple[str, str], str]:
@@ -154,7 +172,7 @@ def _by_dtype_and_mode(verdicts: Verdicts) -> dict[tuple[str, str], str]:
 
 def _choices(verdicts: Mapping[tuple[str, str], str]) -> Iterator[list[str]]:
     for dtype in dict.fromkeys(dtype for dtype, _ in verdicts):
-        static, dynamic, peer = (verdicts.get((dtype, mode)) for mode in _MODES.values())
+        static, dynamic, peer = (verdicts.get((dtype, mode)) for mode in (*_OWN, _PEER))
         choices = [dtype, _OK if {static, dynamic} <= {"ok", None} else _NOT_OK]
         if static and peer and (static == "ok") != (peer == "ok"):
             choices.append(_AHEAD if static == "ok" else _BEHIND)

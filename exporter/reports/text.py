@@ -11,7 +11,7 @@ from rich.text import Text
 
 # Control characters steer a terminal, and the direction marks reorder what follows them.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@]|:(?=\S)|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@]|:(?=[a-z/+_-])|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 PIPED_WIDTH = 1000
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import itertools
 import re
@@ -15,6 +16,7 @@ from exporter.reports.document import Cell, Column, Document, Finding, Table
 from exporter.reports.text import PIPED_WIDTH, markdown_text, plain_table, printable
 
 _STYLES = {"good": "green", "info": "magenta", "warn": "yellow", "bad": "red", "worst": "bold red", "muted": "dim"}
+_ROOM_FOR_CODE = 200  # the width from which a terminal shows source text, and not just its place
 _MARKDOWN_LINES = 5  # of one cell
 
 
@@ -23,12 +25,10 @@ def print_document(document: Document, console: Console, *, brief: bool = False)
     console.print(Text(printable(document.title), "bold"), end="\n\n")
     for finding in document.findings:
         console.print(Text(printable(finding.title), "bold red"))
-        lines = [*finding.lines, *(f"at {source}" for source in finding.sources), textwrap.indent(finding.code, "    ")]
+        lines = [*(f"at {source}" for source in finding.sources), *finding.lines, textwrap.indent(finding.code, "    ")]
         console.print(textwrap.indent(printable("\n".join(lines).rstrip()), "  "), soft_wrap=True, end="\n\n")
-    for table in filter(None, [None if brief else document.table, document.summary]):
-        rows = [[Text(" ").join(map(_styled, cells)) for _, cells in _grouped(table, row.cells)] for row in table.rows]
-        console.print(plain_table(_header(table), rows))
-        console.print(Text(printable(table.caption + "\n" if table.caption else ""), "dim"))
+    for table in filter(None, [*(() if brief else (document.table, document.appendix)), document.summary]):
+        _print_table(table, console)
     for fact in document.facts:
         console.print(Text(printable(fact), "dim"))
     console.print(_styled(document.verdict))
@@ -49,6 +49,22 @@ def as_markdown(document: Document) -> str:
     for table in filter(None, [document.summary, document.table, document.appendix]):
         blocks += [f"## {markdown_text(table.title)}", markdown_text(table.caption), _markdown_table(table)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _print_table(table: Table, console: Console) -> None:
+    def text(column: Column, cells: list[Cell]) -> Text:
+        is_cramped = column.style == "source" and console.width < _ROOM_FOR_CODE
+        return Text(" ").join(_styled(_file_and_line(cell) if is_cramped else cell) for cell in cells)
+
+    console.print(Text(printable(table.title), "bold underline"))
+    console.print(
+        plain_table(_header(table), ([text(*group) for group in _grouped(table, row.cells)] for row in table.rows))
+    )
+    console.print(Text(printable(table.caption + "\n" if table.caption else ""), "dim"))
+
+
+def _file_and_line(source: Cell) -> Cell:
+    return dataclasses.replace(source, text=source.text.partition(": ")[0].rpartition("/")[2])
 
 
 def _grouped(table: Table, cells: Sequence[Cell]) -> Iterator[tuple[Column, list[Cell]]]:

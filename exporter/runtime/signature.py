@@ -83,7 +83,7 @@ class Signature:
                     raise InvalidInputError(f"axis {label!r} of input {name!r} has size {size}, but must have {due}")
 
 
-def describe(dtype: torch.dtype, shape: Iterable[int | str] | None) -> str:
+def describe(dtype: torch.dtype | str, shape: Iterable[int | str] | None) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{'...' if shape is None else ', '.join(map(str, shape))}]"
 
 
