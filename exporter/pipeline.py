@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 import warnings
@@ -23,6 +24,8 @@ from exporter.targets.fitting import default_opset, fit_to_target
 from exporter.validation import verdict
 from exporter.validation.blame.finding import Making
 from onnx_ops.core.recorder import OPSETS
+
+_progress = logging.getLogger(__name__).info  # the command shows these
 
 
 def export(
@@ -76,6 +79,7 @@ def export(
     args, kwargs = example_arguments(model, args, kwargs)
     _warn_if_training(model)
     with ONE_AT_A_TIME:
+        _progress("capturing")
         captured = capture(
             model,
             args,
@@ -85,14 +89,17 @@ def export(
             input_names=input_names,
             output_names=output_names,
         )
+        _progress("lowering")
         lowered = lower(captured, opset, custom_translation_table)
         lowered.check()
         onnx_model = lowered.model
         if optimize:
+            _progress("optimizing")
             passes.optimize(onnx_model)
         notes = [*captured.notes, *fit_to_target(onnx_model, target)]
         size = None if f is None else save_model(onnx_model, f, external_data)
         seconds = time.perf_counter() - started
+        _progress("validating" if verify else "not validating")
         making = Making(captured, target, lambda: _unoptimized(captured, opset, custom_translation_table, target))
         saved = f if isinstance(f, str | os.PathLike) and os.path.isfile(f) else onnx_model
         validation = verdict.verify(model, saved, args, kwargs, making=making) if verify else None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from exporter.caches import is_cache
 from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
 
@@ -36,6 +37,10 @@ def from_dynamic_shapes(spec: Any, nest: Nest, path: Path, where: str) -> Iterat
             raise InvalidInputError(f"{where} must be None, as that argument is a {type(nest.value).__name__}")
         if axis := _axis(spec, nest.value, where):
             yield path, {0: axis}
+    elif is_cache(nest.value) and isinstance(spec, Mapping) and all(type(axis) is int for axis in spec):
+        for key, member in nest.members.items():  # one entry for all of its tensors
+            own = {axis: dim for axis, dim in spec.items() if axis < getattr(member.value, "ndim", 0)}
+            yield from from_dynamic_shapes(own or None, member, (*path, key), where)
     else:
         for key, member_spec in specs_by_key(spec, list(nest.members), where).items():
             yield from from_dynamic_shapes(member_spec, nest.members[key], (*path, key), f"{where}[{key!r}]")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
+from exporter.caches import PRESENT, CacheKey
 from exporter.capture import programs
 from exporter.capture.attributes import restored
 from exporter.capture.examples import ExampleCall, Input, port_names
@@ -170,4 +171,6 @@ def _sources(program: torch.export.ExportedProgram, call: ExampleCall) -> list[I
 
 
 def _output_name(path: Sequence[Any]) -> str:
+    if path and isinstance(path[-1], CacheKey):
+        return PRESENT + path[-1]
     return "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))

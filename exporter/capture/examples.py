@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from exporter.caches import PAST, CacheKey
 from exporter.capture import axes
 from exporter.capture.axes import AxesOf, DynamicAxis
 from exporter.capture.nesting import Nest, Path
@@ -169,6 +170,8 @@ def _member(nest: Nest, path: Path) -> Nest:
 
 
 def _default_name(path: Path, parameters: Mapping[str, Any]) -> str:
+    if isinstance(path[-1], CacheKey):
+        return PAST + path[-1]
     name = next(name for name, start in _spread_out(parameters).items() if start == path[:2])
     return "_".join(map(str, (name, *path[2:])))
 

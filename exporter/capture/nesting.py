@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from exporter import caches
 from exporter.interface import Tree
 from exporter.torch_internals import pytree
 
@@ -28,6 +29,9 @@ class Nest:
     def of(cls, value: Any) -> Nest:
         if isinstance(value, torch.Tensor):
             return cls(value)
+        if caches.is_cache(value):
+            held = {key: cls(member) for key, member in caches.members_of(value).items()}
+            return cls(value, held, lambda items: caches.with_members(value, items), True)
         members = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
         if not members[1].is_leaf():
             return cls._of_registered(value, *members)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from exporter import caches
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.interface import METADATA_KEY, Interface, Tree
 from exporter.runtime.signature import listed
@@ -103,6 +104,8 @@ def _children(tree: Tree) -> dict[Any, Tree]:
 def _parts(value: Any, tree: Tree, where: str) -> Mapping[Any, Any]:
     """The members of a container, under the keys that `tree` has for them."""
     keys = _children(tree)
+    if caches.is_cache(value):
+        return caches.members_of(value)
     if "dict" in tree and isinstance(value, Mapping):
         return value
     if "dict" not in tree and isinstance(value, list | tuple):

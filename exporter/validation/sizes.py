@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from exporter.caches import PAST
 from exporter.interface import Assumption, Axis, Interface
 from exporter.runtime.conditions import evaluate, names_in
 from exporter.runtime.signature import Signature
@@ -54,6 +55,8 @@ class DynamicAxes:
         goals = [self._smallest(names), self._larger(names)]
         if 1 < len(names) <= _MOST_AXES_ALONE:
             goals += [self._smallest([name]) for name in names]
+        if cached := self._cache_lengths():  # generation starts from an empty cache
+            goals.append([self._moved(cached, lambda *_: 0, least=0)])
         doubled = self._moved(names, lambda size, place: 2 * size + 2 * place + 2)
         if largest_result * self._growth(doubled) <= _CHEAP:
             goals.append([doubled])
@@ -77,6 +80,11 @@ class DynamicAxes:
         self.example[name] = size
         return name
 
+    def _cache_lengths(self) -> list[str]:
+        cached = {dim for name, dims in self._dims.items() if name.startswith(PAST) for dim in dims}
+        others = {dim for name, dims in self._dims.items() if not name.startswith(PAST) for dim in dims}
+        return [name for name in self.example if name in cached - others]
+
     def _larger(self, names: list[str]) -> list[Sizes]:
         """Odd steps that differ by axis, and failing that, steps that keep equal axes equal and multiples multiples."""
         steps: list[Callable[[int, int], int]] = [
@@ -91,10 +99,10 @@ class DynamicAxes:
         steps: list[Callable[[int, int], int]] = [lambda *_: 1, lambda size, _: min(size, 2), lambda size, _: size // 2]
         return [self._moved(names, step) for step in steps]
 
-    def _moved(self, names: list[str], step: Callable[[int, int], int]) -> Sizes:
+    def _moved(self, names: list[str], step: Callable[[int, int], int], least: int = 1) -> Sizes:
         sizes = dict(self.example)
         for place, name in enumerate(names):
-            axis, size = self._declared.get(name, Axis(name)), max(step(sizes[name], place), 1)
+            axis, size = self._declared.get(name, Axis(name)), max(step(sizes[name], place), least)
             sizes[name] = max(axis.min, size if axis.max is None else min(size, axis.max))
         for assumption in self._assumptions:  # relations that the capture found, such as "total == past + length"
             name, _, formula = assumption.condition.partition(" == ")

@@ -1,0 +1,71 @@
+"""The SOURCE argument and the options that go with it, for each command that loads a PyTorch model."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+from exporter.hub.tasks import TASKS
+
+if TYPE_CHECKING:
+    from exporter.hub.parts import Source
+
+SOURCE_HELP = "a Hugging Face id or folder, a timm name, a .pt2 file, or file.py:function"
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the model and its example")
+    add = group.add_argument
+    add("--task", choices=TASKS, metavar="TASK", help=f"one of {', '.join(TASKS)} (default: the checkpoint's own)")
+    add("--dtype", choices=["float32", "float16", "bfloat16", "float64"], help="(default for a hub model: float32)")
+    add("--inputs", metavar="FILE", help="example inputs by name, in a .npz or .safetensors file")
+    add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="of the example, as in height=384")
+    add("--static", action="store_true", help="fix every axis but those in --dynamic")
+    add(
+        "--dynamic",
+        type=_dynamic,
+        action="append",
+        default=[],
+        metavar="INPUT:AXIS[=NAME]",
+        help="make an axis dynamic",
+    )
+    add("--no-cache", action="store_true", help="one graph without a key-value cache, for a model that generates")
+    add("--revision", help="a branch, tag or commit on the Hugging Face Hub")
+    add("--trust-remote-code", action="store_true", help="run the Python code that a model's repository brings")
+
+
+def load_source(options: argparse.Namespace) -> Source:
+    import torch
+
+    from exporter.files.tensors import read_tensors
+    from exporter.hub.parts import Choices
+    from exporter.hub.sources import resolve
+
+    dynamic_axes: dict[str, dict[int, str]] = {}
+    for name, axis, label in options.dynamic:
+        dynamic_axes.setdefault(name, {})[axis] = label
+    choices = Choices(
+        task=options.task,
+        dtype=getattr(torch, options.dtype) if options.dtype else None,
+        inputs=read_tensors(options.inputs) if options.inputs else None,
+        sizes=dict(options.size),
+        static=options.static,
+        dynamic_axes=dynamic_axes,
+        cache=not options.no_cache,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
+    )
+    return resolve(options.source, choices)
+
+
+def _size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(\w+)=([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"expected an axis and a positive size, as in height=384, not {text!r}")
+    return match[1], int(match[2])
+
+
+def _dynamic(text: str) -> tuple[str, int, str]:
+    if not (match := re.fullmatch(r"(.+):(\d+)(?:=(\w+))?", text)):
+        raise argparse.ArgumentTypeError(f"expected an input and an axis, as in pixel_values:2=height, not {text!r}")
+    return match[1], int(match[2]), match[3] or f"{match[1]}_dim{match[2]}"

@@ -1,0 +1,129 @@
+"""Which inputs a model of transformers takes, and their axes: read from its signature, config and processor."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import transformers
+
+
+class Dim(NamedTuple):
+    size: int
+    name: str = ""
+    is_dynamic: bool = False
+
+
+Layout = dict[str, tuple[Dim, ...]]
+
+BATCH = Dim(2, "batch_size", True)
+SEQUENCE = Dim(16, "sequence_length", True)
+_IMAGE_BATCH = Dim(3, "image_batch_size", True)
+_CHOICES = Dim(3, "num_choices", True)
+_DECODER_SEQUENCE = Dim(5, "decoder_sequence_length", True)
+_SAMPLES = Dim(8000, "num_samples", True)
+_FRAMES = Dim(96, "num_frames", True)
+_HEIGHT, _WIDTH = Dim(256, "height", True), Dim(320, "width", True)
+
+MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values")
+
+
+def parameters_of(model: Any) -> list[str]:
+    return list(inspect.signature(model.forward).parameters)
+
+
+def candidate_layouts(model: Any, processor: Any) -> Iterator[Layout]:
+    """Layouts to try on the model, the most complete and the most general first."""
+    accepted = parameters_of(model)
+    texts = [text_layout(model, processor, dims) for dims in ((BATCH, SEQUENCE), (BATCH, _CHOICES, SEQUENCE))]
+    media = itertools.chain(_processor_layouts(processor), _config_layouts(model.config))
+    media_layouts = [kept for layout in media if (kept := _only(layout, accepted))]
+    if "input_ids" not in accepted:
+        layouts = media_layouts
+    else:
+        apart = [{name: (_IMAGE_BATCH, *dims[1:]) for name, dims in layout.items()} for layout in media_layouts]
+        layouts = [*(layout | texts[0] for layout in apart + media_layouts), *texts, *media_layouts]
+    decoder = {"decoder_input_ids": (BATCH, _DECODER_SEQUENCE)} if model.config.is_encoder_decoder else {}
+    for layout in layouts:
+        yield _only(layout | decoder, accepted)
+
+
+def text_layout(model: Any, processor: Any, dims: tuple[Dim, ...]) -> Layout:
+    tokenizer = member_of(processor, "tokenizer", transformers.PreTrainedTokenizerBase)
+    has_segments = (setting(model.config, "type_vocab_size") or 0) > 1
+    if tokenizer is not None:
+        has_segments = "token_type_ids" in tokenizer.model_input_names
+    return dict.fromkeys(["input_ids", "attention_mask", *["token_type_ids"] * has_segments], dims)
+
+
+def member_of(processor: Any, name: str, kind: type) -> Any:
+    """The tokenizer, image processor or feature extractor of a processor, which may be that very thing."""
+    return next((one for one in (processor, getattr(processor, name, None)) if isinstance(one, kind)), None)
+
+
+def setting(config: Any, *names: str) -> Any:
+    """The first of these fields that the config, or one nested in it, has."""
+    configs = [config, *(getattr(config, name, None) for name in config.sub_configs)]
+    values = (getattr(one, name, None) for name in names for one in configs)
+    return next((value for value in values if value is not None), None)
+
+
+def _only(layout: Layout, accepted: list[str]) -> Layout:
+    return {name: layout[name] for name in accepted if name in layout}
+
+
+def _processor_layouts(processor: Any) -> Iterator[Layout]:
+    """An axis is dynamic if the model's own processor makes it differ from one sample to the next."""
+    if images := member_of(processor, "image_processor", transformers.ImageProcessingMixin):
+        samples = [np.zeros((*size, 3), np.uint8) for size in ((300, 500), (600, 400))]
+        yield _observed(lambda image: images([image], return_tensors="pt"), samples, _image_dims)
+    if audio := member_of(processor, "feature_extractor", transformers.SequenceFeatureExtractor):
+        rate = audio.sampling_rate
+        samples = [np.sin(np.arange(length, dtype=np.float32)) for length in (rate, 2 * rate)]
+        yield _observed(lambda wave: audio([wave], sampling_rate=rate, return_tensors="pt"), samples, _audio_dims)
+
+
+def _observed(process: Callable[[Any], Any], samples: list[Any], dims_of: Callable[..., list[Dim]]) -> Layout:
+    try:
+        first, second = map(process, samples)
+    except Exception:  # it wants more than a sample, such as a prompt; the config is the next resort
+        return {}
+    return {
+        name: (BATCH, *dims_of(tensor.shape[1:], second[name].shape[1:]))
+        for name, tensor in first.items()
+        if hasattr(tensor, "is_floating_point") and (tensor.is_floating_point() or name.endswith("_mask"))
+    }
+
+
+def _image_dims(first: tuple[int, ...], second: tuple[int, ...]) -> list[Dim]:
+    if len(first) < 2:
+        return [Dim(size) for size in first]
+    fixed = Dim(first[-2], "height"), Dim(first[-1], "width")
+    return [*map(Dim, first[:-2]), *(fixed if first[-2:] == second[-2:] else (_HEIGHT, _WIDTH))]
+
+
+def _audio_dims(first: tuple[int, ...], second: tuple[int, ...]) -> list[Dim]:
+    return [
+        Dim(size) if size == other else _SAMPLES if size >= _SAMPLES.size else _FRAMES
+        for size, other in zip(first, second, strict=True)
+    ]
+
+
+def _config_layouts(config: Any) -> Iterator[Layout]:
+    size = setting(config, "image_size") or (setting(config, "pretrained_cfg") or {}).get("input_size") or 224
+    height, width = (size, size) if isinstance(size, int) else size[-2:]
+    image = Dim(setting(config, "num_channels") or 3), Dim(height, "height"), Dim(width, "width")
+    if frames := setting(config, "num_frames", "frames_per_clip"):
+        yield {"pixel_values": (BATCH, Dim(frames), *image)}
+        yield {"pixel_values_videos": (BATCH, Dim(frames), *image)}
+    yield {"pixel_values": (BATCH, *image)}
+    if bins := setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"):
+        yield {"input_features": (BATCH, _FRAMES, Dim(bins))}
+        yield {"input_features": (BATCH, Dim(bins), _FRAMES)}
+        yield {"input_features": (BATCH, Dim(bins), Dim(2 * (setting(config, "max_source_positions") or 1500)))}
+        yield {"input_values": (BATCH, Dim(setting(config, "max_length") or 1024), Dim(bins))}
+    yield {"input_values": (BATCH, _SAMPLES)}
+    yield {"input_values": (BATCH, Dim(setting(config, "audio_channels") or 1), _SAMPLES)}
