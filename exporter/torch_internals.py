@@ -13,13 +13,13 @@ import torch._decomp
 import torch.fx.experimental._config
 from torch import _check as check
 from torch._C import DispatchKey
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
 from onnx_ops.core.arguments import leaves
@@ -105,9 +105,9 @@ def computing_fakes(fake_mode: FakeTensorMode) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def composite_kernel_replaced(target: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
-    """Within this block, tracing works out the results of a composite op with another function."""
-    keys = [_COMPOSITE, *(key for key in [DispatchKey.Autograd] if key in target.py_kernels)]
+def kernel_replaced(target: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
+    """Within this block, tracing works out the results of an op with another function."""
+    keys = [DispatchKey.Autograd, *([_COMPOSITE] if is_composite(target) else [])]
     target._dispatch_cache.clear()
     try:
         with mock.patch.dict(target.py_kernels, dict.fromkeys(keys, kernel)):
@@ -116,19 +116,30 @@ def composite_kernel_replaced(target: OpOverload, kernel: Callable[..., Any]) ->
         target._dispatch_cache.clear()
 
 
-def tracing_through_subclasses() -> contextlib.AbstractContextManager[Any]:
-    """Records the ops that a wrapper subclass runs on its inner tensors, in place of the op on the wrapper."""
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Runs ops for real, in the middle of a trace."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), no_python_dispatcher():
+        yield
+
+
+def tracing_with(correct: Callable[[Any, Any, Any, Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Passes each traced result through `correct(op, args, kwargs, results)`, whose own ops are traced too.
+
+    For an op on a wrapper subclass, it records what the subclass runs on its inner tensors instead.
+    """
     record = ProxyTorchDispatchMode.__torch_dispatch__
 
     def dispatch(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         wrappers = [leaf for leaf in leaves([args, kwargs]) if is_traceable_wrapper_subclass(leaf)]
-        if not wrappers:
-            return record(mode, func, types, args, kwargs)
+        results = None if wrappers else record(mode, func, types, args, kwargs)
         with mode:
+            if not wrappers:
+                return results if results is NotImplemented else correct(func, args, kwargs or {}, results)
             if _has_kernel(func, _COMPOSITE):
                 return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
             kinds = tuple(dict.fromkeys(map(type, wrappers)))
-            results = (kind.__torch_dispatch__(func, kinds, args, kwargs or {}) for kind in kinds)
-            return next((result for result in results if result is not NotImplemented), NotImplemented)
+            attempts = (kind.__torch_dispatch__(func, kinds, args, kwargs or {}) for kind in kinds)
+            return next((result for result in attempts if result is not NotImplemented), NotImplemented)
 
     return mock.patch.object(ProxyTorchDispatchMode, "__torch_dispatch__", dispatch)

@@ -1,29 +1,42 @@
-"""Stand-ins for ops whose usual fake implementations would fix a dynamic size, or hide an alias."""
+"""Stand-ins for ops whose usual fake implementations would fix a dynamic size, hide an alias or change a layout."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from exporter.torch_internals import composite_kernel_replaced
+from exporter.torch_internals import example_size, kernel_replaced
 
 aten = torch.ops.aten
 
 
 @contextlib.contextmanager
 def faithful_kernels() -> Iterator[None]:
-    kernels = {aten.lstm.input: _lstm, aten.gru.input: _rnn, aten.rnn_tanh.input: _rnn, aten.rnn_relu.input: _rnn}
+    kernels: dict[Any, Callable[..., Any]] = {
+        **dict.fromkeys((aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
+        aten.lstm.input: _lstm,
+        aten.dropout.default: _dropout,
+        aten.as_strided_scatter.default: _as_strided_scatter,
+    }
     with contextlib.ExitStack() as stack:
-        for target, kernel in {**kernels, aten.dropout.default: _dropout}.items():
-            stack.enter_context(composite_kernel_replaced(target, kernel))
+        for target, kernel in kernels.items():
+            stack.enter_context(kernel_replaced(target, kernel))
         yield
 
 
 def _dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.empty_like(input) if train and p else input
+
+
+def _as_strided_scatter(self: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """Eager copies the whole storage, unless the tensor is expanded."""
+    if any(example_size(stride) == 0 and example_size(size) != 1 for size, stride in zip(self.shape, self.stride(), strict=True)):
+        return torch.empty_like(self)
+    storage = self.new_empty([self.untyped_storage().nbytes() // self.element_size()])
+    return storage.as_strided(self.shape, self.stride(), self.storage_offset())
 
 
 def _rnn(input: torch.Tensor, hidden: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,7 +15,8 @@ from exporter.capture.examples import ExampleCall, Input
 from exporter.capture.flat_model import FlatModel
 from exporter.capture.kernels import faithful_kernels
 from exporter.capture.sources import current_source, source_in_stack_trace
-from exporter.torch_internals import guards_located_by, size_oblivious, tracing_through_subclasses
+from exporter.capture.strides import StrideCorrection
+from exporter.torch_internals import guards_located_by, size_oblivious, tracing_with
 
 SOURCE = "onnx_ops.source"  # the key of a node's source line in its `meta`
 
@@ -26,7 +27,7 @@ def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.expor
         torch.no_grad(),
         quiet(),
         faithful_kernels(),
-        tracing_through_subclasses(),
+        tracing_with(StrideCorrection()),
         guards_located_by(current_source),
         size_oblivious(call.has_tiny_axis and not enlarged),
         _noting_sources(),

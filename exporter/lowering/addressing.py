@@ -69,7 +69,7 @@ def _with_gaps(root: Alias) -> Alias:
     places = strided_addresses(geometry.at_example(root.fake.shape), geometry.at_example(root.fake.stride()), 0)
     get = functools.partial(on_parts, lambda whole: put_elements(full([length], 0, whole.dtype), places, whole))
     put = functools.partial(on_parts, lambda _, flat: op.Gather(flat, places))
-    return root.viewed(root.fake, View(get, put, reinterprets=True))
+    return root.viewed(root.fake, View(get, put))
 
 
 def _read_as(memory: Alias, fake: torch.Tensor) -> Alias:

@@ -131,7 +131,7 @@ class Calls:
         if not isinstance(expected, torch.Tensor):
             return expected
         if (source := _aliased_argument(target, named, expected)) is None:
-            repeats = any(geometry.same(stride, 0) for stride in expected.stride())
+            repeats = geometry.is_expanded(expected)
             is_new = all(results.storage is not leaf.storage for leaf in leaves(named) if isinstance(leaf, Alias))
             return results.viewed(expected) if repeats and is_new else self._fresh(target, named, value, expected)
         if results.storage is source.storage:

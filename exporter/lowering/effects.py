@@ -58,7 +58,8 @@ def _write(calls: Calls, target: OpOverload, named: Named, expected: Any) -> Any
         if twin.is_out_form and not geometry.same_shape(destination.fake, fake):
             destination = Alias.fresh(value, fake)  # `out=` gives it new memory of the right size
         else:
-            destination.write(value, is_uniform=target.overloadpacket in _FILLS)
+            writable = destination if destination.can_be_undone() else strided_view(destination, fake, calls.sizes.number)
+            writable.write(value, is_uniform=target.overloadpacket in _FILLS)
         written.append(destination)
     return written if isinstance(expected, (list, tuple)) else None if expected is None else written[0]
 
@@ -107,7 +108,7 @@ def _as_strided_scatter(calls: Calls, target: OpOverload, named: Named, expected
     """Eager copies the whole storage, so the result keeps the strides and the offset of `self`."""
     source, number = named["self"], calls.sizes.number
     source.storage.is_addressed = True
-    if geometry.overlaps_itself(source.fake):
+    if geometry.is_expanded(source.fake):
         copy = result = Alias.fresh(source.read(), expected)
     else:
         copy = Alias.fresh(source.root.read(), source.root.fake)

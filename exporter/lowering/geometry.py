@@ -69,6 +69,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return any(same(stride, 0) and not same(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     sizes, strides, reach = at_example(tensor.shape), at_example(tensor.stride()), 0
     for axis in reversed(memory_order(tensor)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +68,12 @@ class Alias:
                     alias._version = storage.version
         return self._value
 
+    def can_be_undone(self) -> bool:
+        """Whether `write` can follow this alias's views back. Element numbers do not survive a reinterpretation."""
+        views = [alias.view for alias in self._lineage()]
+        first_by_number = next((index for index, view in enumerate(views) if view.put is None), len(views))
+        return not any(view.reinterprets for view in views[first_by_number:])
+
     def write(self, value: Tensor, *, is_uniform: bool = False) -> None:
         """Give every element a new value. `is_uniform` says that elements in one place get the same one."""
         for alias in (lineage := self._lineage()):
@@ -76,15 +83,10 @@ class Alias:
             raise Unsupported(
                 "it writes to a view whose elements share memory, so eager's result depends on their order"
             )
-        written = value
-        while len(chain) > 1:
-            start = _start_of_last_stretch(chain)
-            whole, stretch = chain[start - 1]._value, chain[start:]
-            put = stretch[0].view.put
-            if put is None and written is not value and geometry.overlaps_itself(stretch[-1].fake):
-                raise Unsupported("it writes through a change of dtype to a view whose elements share memory")
-            written = put(whole, written) if put else _put_by_number(whole, stretch, written)
-            del chain[start:]
+        end = next((index for index, alias in enumerate(chain) if alias.view.put is None), len(chain))
+        written = _put_by_number(chain[end - 1]._value, chain[end:], value) if chain[end:] else value
+        for parent, alias in reversed(list(itertools.pairwise(chain[:end]))):
+            written = alias.view.put(parent._value, written)  # type: ignore[misc]
         self.storage.value = written
         self.storage.version += 1
         self._value, self._version = value, self.storage.version
@@ -96,17 +98,6 @@ class Alias:
         while (parent := lineage[-1].parent) is not None:
             lineage.append(parent)
         return lineage[::-1]
-
-
-def _start_of_last_stretch(chain: list[Alias]) -> int:
-    """Where the views start that must be undone together: all from the first that has no inverse of its own."""
-    start = len(chain) - 1
-    for index in range(start, 0, -1):
-        if chain[index].view.reinterprets:
-            break
-        if chain[index].view.put is None:
-            start = index
-    return start
 
 
 def _put_by_number(whole: Tensor, stretch: list[Alias], part: Any) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from exporter.lowering import geometry
 from exporter.lowering.memory import SAME, View, on_parts
-from onnx_ops.core import Complex, Tensor, Unsupported, Value, permute, reshape
+from onnx_ops.core import Complex, Tensor, Value, permute, reshape
 from onnx_ops.ops.bitcast import view_dtype
 from onnx_ops.ops.permuting import transpose
 from onnx_ops.ops.view_scatter import select_scatter, slice_scatter
@@ -45,7 +45,7 @@ def view_of(
 ) -> View:
     name = target.overloadpacket.__name__
     if not geometry.same_reading(parent, result):
-        return View(get, _REINTERPRETING.get(name, _cannot_put), reinterprets=True)
+        return View(get, _REINTERPRETING.get(name), reinterprets=True)
     if name in _MAY_RETURN_SELF or "dropout" in name or target is torch.ops.aten.view.dtype:
         return SAME
     put = _put_for(name, operands)
@@ -65,7 +65,3 @@ def _put_for(name: str, operands: Mapping[str, Any]) -> Callable[..., Value] | N
         case ("select", place):
             return lambda whole, part: select_scatter(whole, part, *place)
     return None
-
-
-def _cannot_put(whole: Tensor, part: Tensor) -> Tensor:
-    raise Unsupported("it writes through a view that reads its storage in a way that cannot be undone")
