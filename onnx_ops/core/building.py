@@ -86,7 +86,7 @@ def reshape(value: Value, sizes: Sequence[Size]) -> Value:
     target = sizes
     if len(dynamic) == 1 and given and -1 not in sizes:
         target, dynamic = [-1 if isinstance(size, Value) else size for size in sizes], []
-    result = op.Reshape(value, target, allowzero=int(bool(dynamic) or not given))
+    result = op.Reshape(value, target, allowzero=int(bool(dynamic) or any(size == 0 for size in target)))
     return result.shaped([None if size == -1 else size for size in sizes])
 
 
