@@ -89,10 +89,7 @@ class CoverageReport(Report):
         for op, problems in groups.items():
             causes = list(dict.fromkeys(f"Cause: {problem.cause}" for problem in problems))
             sources = list(dict.fromkeys(problem.source for problem in problems if problem.source))
-            code = table_entry(op)
-            yield Finding(
-                op, [*causes, *(["To add it, give the export your own lowering:"] if code else [])], sources, code
-            )
+            yield Finding(op, causes, sources, table_entry(op))
 
     def _charts(self) -> list[Chart]:
         calls = _total(op.routes for op in self.ops)

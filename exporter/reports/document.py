@@ -62,6 +62,7 @@ class Finding:
     lines: Sequence[str]
     sources: Sequence[str] = ()
     code: str = ""
+    invitation: str = "To add it, give the export your own lowering:"  # introduces the code
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import keyword
+from typing import Any
 
 import torch
 
@@ -13,13 +14,14 @@ from onnx_ops.torch_internals import OpOverload
 
 def table_entry(op: str) -> str:
     """A `custom_translation_table` entry with the op's own signature; empty if `op` names no op."""
-    target = functools.reduce(lambda scope, name: getattr(scope, name, None), op.split("."), torch.ops)
+    namespaces: Any = torch.ops
+    target = functools.reduce(lambda scope, name: getattr(scope, name, None), op.split("."), namespaces)
     if not isinstance(target, OpOverload):
         return ""
     formals = formals_of(target)
     names = {formal: formal.name + "_" * keyword.iskeyword(formal.name) for formal in formals}
     positional = [name for formal, name in names.items() if not formal.keyword_only]
-    keywords = [f"{name}=None" for formal, name in names.items() if formal.keyword_only]
+    keywords = [f"{name}={formal.default!r}" for formal, name in names.items() if formal.keyword_only]
     function = f"{op.split('.')[1].strip('_')}_in_onnx"
     return "\n".join(
         [

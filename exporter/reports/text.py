@@ -12,7 +12,8 @@ from rich.text import Text
 # Control characters steer a terminal, and the direction marks reorder what follows them.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#@]|:(?=[a-z/+_-])|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
-PIPED_WIDTH = 1000
+_STARTS_BLOCK = re.compile(r"^(\d*)([-+]|(?<=\d)[.)](?= |$))")
+PIPED_WIDTH = 10_000
 
 
 def printable(text: str) -> str:
@@ -45,4 +46,5 @@ def plain_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> 
 
 
 def markdown_text(text: str) -> str:
-    return "<br>".join(_MARKDOWN.sub(r"\\\g<0>", line) for line in printable(text).split("\n"))
+    escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).strip()).replace("\n", "<br>")
+    return _STARTS_BLOCK.sub(r"\1\\\2", escaped)

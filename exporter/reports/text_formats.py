@@ -25,8 +25,9 @@ def print_document(document: Document, console: Console, *, brief: bool = False)
     console.print(Text(printable(document.title), "bold"), end="\n\n")
     for finding in document.findings:
         console.print(Text(printable(finding.title), "bold red"))
-        lines = [*(f"at {source}" for source in finding.sources), *finding.lines, textwrap.indent(finding.code, "    ")]
-        console.print(textwrap.indent(printable("\n".join(lines).rstrip()), "  "), soft_wrap=True, end="\n\n")
+        lines = [*(f"at {source}" for source in finding.sources), *finding.lines]
+        lines += [finding.invitation, textwrap.indent(finding.code, "    ")] if finding.code else []
+        console.print(Text(textwrap.indent(printable("\n".join(lines)), "  ")), soft_wrap=True, end="\n\n")
     for table in filter(None, [*(() if brief else (document.table, document.appendix)), document.summary]):
         _print_table(table, console)
     for fact in document.facts:
@@ -35,7 +36,7 @@ def print_document(document: Document, console: Console, *, brief: bool = False)
 
 
 def as_text(document: Document) -> str:
-    print_document(document, Console(file=(text := io.StringIO()), width=PIPED_WIDTH, color_system=None, markup=False))
+    print_document(document, Console(file=(text := io.StringIO()), width=PIPED_WIDTH, color_system=None))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -57,9 +58,11 @@ def _print_table(table: Table, console: Console) -> None:
         return Text(" ").join(_styled(_file_and_line(cell) if is_cramped else cell) for cell in cells)
 
     console.print(Text(printable(table.title), "bold underline"))
-    console.print(
-        plain_table(_header(table), ([text(*group) for group in _grouped(table, row.cells)] for row in table.rows))
-    )
+    rows = [[text(*group) for group in _grouped(table, row.cells)] for row in table.rows]
+    grid = plain_table(_header(table), rows)
+    # Short of room, the other columns fold before the names do.
+    grid.columns[0].width = min(max(map(len, [table.columns[0].title, *(row[0] for row in rows)])), console.width // 3)
+    console.print(grid)
     console.print(Text(printable(table.caption + "\n" if table.caption else ""), "dim"))
 
 
@@ -89,6 +92,7 @@ def _finding_blocks(finding: Finding) -> Iterator[str]:
     yield from map(markdown_text, finding.lines)
     if finding.code:
         fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", finding.code)))
+        yield markdown_text(finding.invitation)
         yield f"{fence}python\n{printable(finding.code)}\n{fence}"
 
 

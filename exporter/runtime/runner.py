@@ -43,7 +43,7 @@ class Runner:
         self.signature = Signature(model, self.interface)
         self._session = Session(source, self.provider, exact=exact, graph_optimizations=graph_optimizations)
         self._initial_state = {port.name: self._default_of(model, port.name) for port in self.interface.state}
-        self.reset()
+        self._state: dict[str, torch.Tensor] = dict(self._initial_state)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = self.call_flat(*args, **kwargs)

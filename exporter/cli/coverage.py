@@ -1,0 +1,78 @@
+"""`onnx-ops coverage`: which ops of a model would export, or what the op library covers."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from exporter.cli import Commands
+from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
+from exporter.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from exporter.hub.parts import Source
+    from exporter.reports.coverage_report import CoverageReport
+    from exporter.reports.report import Report
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "coverage",
+        help="show which ops of a model would export, or what the op library covers",
+        description="Show how each op of a model would be exported, and exit with 1 if anything is missing. "
+        "Without a model, show the op library's conformance by operator and dtype.",
+    )
+    add = parser.add_argument
+    add("source", nargs="?", metavar="SOURCE", help=SOURCE_HELP)
+    add("-o", "--output", metavar="FILE", help="write the report to a .html, .md, .json or .txt file")
+    add("--format", choices=["terminal", "json", "markdown", "html"], help="(default: by the suffix of FILE)")
+    add("-k", metavar="WORD", help="without a model: only the operators whose names hold this")
+    add("--target", choices=["portable", "cpu", "cuda"], default="portable", help="(default: portable)")
+    add("--opset", type=int, metavar="N", help="from 18 to 24 (default: 21)")
+    add_source_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from exporter.files.atomic import check_writable
+    from exporter.reports.library_coverage import LibraryCoverage
+    from exporter.reports.report import format_of
+
+    format = options.format or (format_of(options.output) if options.output else "terminal")
+    if options.output:
+        check_writable(Path(options.output))
+    if options.source is None:
+        _deliver(LibraryCoverage.recorded().matching(options.k or ""), format, options.output)
+        return 0
+    if options.k:
+        raise InvalidInputError("-k narrows the op library's matrix, and does not go with a model")
+    with contextlib.redirect_stdout(sys.stderr):  # what the model's code prints is no part of the report
+        report = _coverage_of(load_source(options), options)
+    _deliver(report, format, options.output)
+    return 0 if report.complete else 1
+
+
+def _coverage_of(source: Source, options: argparse.Namespace) -> CoverageReport:
+    from exporter.reports.coverage_report import merged
+    from exporter.reports.model_coverage import coverage
+
+    choices = {"opset_version": options.opset, "target": options.target}
+    reports = [coverage(part.model, part.args, kwargs=part.kwargs, **part.options, **choices) for part in source.parts]
+    return merged(source.description, reports)
+
+
+def _deliver(report: Report, format: str, output: str | None) -> None:
+    from exporter.reports.text import plain_console
+    from exporter.reports.text_formats import print_document
+
+    if output:
+        report.save(output, format)
+        print_document(report.document(), plain_console(), brief=True)
+        print(f"Saved the report in {output}.")
+    elif format == "terminal":
+        print_document(report.document(), plain_console())
+    else:
+        print(report.render(format), end="")
