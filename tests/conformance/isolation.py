@@ -24,6 +24,7 @@ class IsolatedJudge:
         operators()  # loaded before any fork
         can_fork = sys.platform == "linux" and provider == "cpu"  # CUDA does not survive a fork
         self._context = multiprocessing.get_context("fork" if can_fork else "spawn")
+        self.provider = provider
         self._options = {"provider": provider, **sampling}
         self._pool = None
 

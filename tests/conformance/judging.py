@@ -37,12 +37,16 @@ class Outcome:
     detail: str = ""
 
 
+def dtype_of(column):
+    return getattr(torch, column.partition("/")[0])
+
+
 def judge(name, column, provider="cpu", seed=SEED, samples=SAMPLES):
     """The worst outcome among an operator's samples, or None if none can be captured in this dtype."""
-    dtype, _, mode = column.partition("/")
+    mode = column.partition("/")[2]
     tolerances = TOLERANCES | ({torch.float32: LOOSER_TOLERANCE} if ROUNDS_MORE.search(name) else {})
     outcomes = []
-    for number, module, inputs in draw(name, getattr(torch, dtype), samples, seed):
+    for number, module, inputs in draw(name, dtype_of(column), samples, seed):
         with tempfile.TemporaryDirectory() as folder:
             outcome = judge_sample(module, inputs, mode, provider, tolerances, Path(folder, "model.onnx"))
         if outcome is not None:

@@ -21,6 +21,10 @@ def operators():
     return {info.full_name: info for info in operator_database() if not NOT_COMPARABLE.search(info.full_name)}
 
 
+def supports(name, dtype):
+    return operators()[name].supports_dtype(dtype, "cpu")
+
+
 class Call(torch.nn.Module):
     """One sample. Its tensors are the module's inputs, and its other arguments are fixed."""
 
@@ -43,7 +47,7 @@ class Call(torch.nn.Module):
 def draw(name, dtype, count, seed):
     """Up to `count` samples of an operator, each as its number, its module and its inputs."""
     info = operators()[name]
-    if not info.supports_dtype(dtype, "cpu"):
+    if not supports(name, dtype):
         return
     torch.manual_seed(seed)
     samples = list(enumerate(info.sample_inputs("cpu", dtype)))

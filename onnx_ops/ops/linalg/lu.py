@@ -123,7 +123,7 @@ def lu_solve(packed: Matrix, pivots: Value, rhs: Matrix, *, left: bool, **option
 @lowers_in_float64(aten._linalg_solve_ex)
 def solve_with_factors(matrix: Matrix, rhs: Matrix, *, left: bool = True, check_errors: bool = False) -> list[Matrix]:
     packed, pivots, order = factorize(matrix)
-    if holds_vectors(rhs, matrix):
+    if _holds_vectors(rhs, matrix):
         solution = as_vector(_solve_factored(packed, order, as_column(rhs)))
     elif left:
         solution = _solve_factored(packed, order, rhs)
@@ -132,7 +132,7 @@ def solve_with_factors(matrix: Matrix, rhs: Matrix, *, left: bool = True, check_
     return [solution, packed, _lapack_pivots(pivots), _info(packed)]
 
 
-def holds_vectors(rhs: Matrix, matrix: Matrix) -> bool:
+def _holds_vectors(rhs: Matrix, matrix: Matrix) -> bool:
     """Whether a right-hand side is one vector for each matrix."""
     return rhs.rank == 1 or rhs.dims == matrix.dims[:-1]
 

@@ -11,7 +11,6 @@ from onnx_ops.core import AS_WELL, BOOL, DOUBLE, INT64, Size, Value, arange, ate
 from onnx_ops.core.complex import partwise
 from onnx_ops.core.dtypes import COMPLEX128, PART_OF, to_torch
 from onnx_ops.ops.linalg.householder import qr
-from onnx_ops.ops.linalg.lu import holds_vectors
 from onnx_ops.ops.linalg.matrices import (
     Matrix,
     adjoint,
