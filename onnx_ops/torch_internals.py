@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-__all__ = ["OpOverload", "OpOverloadPacket", "is_decomposable", "schema_of", "torchlib_functions"]
+__all__ = ["OpOverload", "OpOverloadPacket", "is_decomposable", "is_dispatched", "schema_of", "torchlib_functions"]
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:
     return target._schema
+
+
+def is_dispatched(target: OpOverload) -> bool:
+    """False for the overloads that only TorchScript has, such as `aten.exp.int`."""
+    return torch._C._dispatch_has_kernel(target.name())
 
 
 def is_decomposable(target: OpOverload) -> bool:

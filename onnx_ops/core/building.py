@@ -97,6 +97,9 @@ def flatten(value: Value) -> Value:
 def expand(value: Value, sizes: Sequence[Size]) -> Value:
     """Broadcast to these sizes, which are those of the result."""
     added = len(sizes) - value.rank
+    for axis, size in enumerate(sizes[added:]):
+        if size == 0:  # ONNX Runtime's optimizer drops an Expand from 1 to 0
+            value = narrow(value, axis, 0, 0)
     target = [1 if axis >= added and same_size(value, axis - added, size) else size for axis, size in enumerate(sizes)]
     if not added and all(size == 1 for size in target):
         return value

@@ -46,7 +46,9 @@ def main(argv=None):
 
 def _parse(argv):
     parser = argparse.ArgumentParser("python -m tests.conformance", description=__doc__)
-    parser.add_argument("columns", nargs="*", metavar="COLUMN", help=f"of {', '.join(COLUMNS)}; all but the last by default")
+    parser.add_argument(
+        "columns", nargs="*", metavar="COLUMN", help=f"of {', '.join(COLUMNS)}; all but the last by default"
+    )
     parser.add_argument("-k", default="", metavar="REGEX", help="only the operators whose names match")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth operator")
     parser.add_argument("--resume", action="store_true", help="keep the verdicts that the file already has")

@@ -44,7 +44,11 @@ def factorize(matrix: Matrix, pivot: bool = True) -> tuple[Matrix, Value, Value]
         if pivot:
             best = op.ArgMax(where(rows < k, -1, taxicab(column(work, k))), axis=matrix.rank - 2)
             exchange = swapped(rows, k, best)
-            work, order, pivots = pick(work, exchange, -2), pick(order, exchange, -2), where(op.Equal(rows, k), best, pivots)
+            work, order, pivots = (
+                pick(work, exchange, -2),
+                pick(order, exchange, -2),
+                where(op.Equal(rows, k), best, pivots),
+            )
         lead = column(work, k)
         ratios = lead / nonzero(row(lead, k))
         updated = where(op.Equal(columns, k), ratios, work - ratios * row(work, k))

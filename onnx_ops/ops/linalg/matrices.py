@@ -69,7 +69,9 @@ def iterate(count: Size, state: Sequence[Matrix], step: Function, *, unroll: boo
     """Run `state = step(k, *state)` for each k below `count`. The state keeps its shapes."""
     if isinstance(count, int) and count <= (_MOST_UNROLLED_STEPS if unroll else 0):
         return functools.reduce(lambda current, k: _shaped_like(step(k, *current), state), range(count), state)
-    return from_parts(loop(count, to_parts(state), lambda k, *parts: to_parts(step(k, *from_parts(parts, state)))), state)
+    return from_parts(
+        loop(count, to_parts(state), lambda k, *parts: to_parts(step(k, *from_parts(parts, state)))), state
+    )
 
 
 def to_parts(tensors: Sequence[Matrix]) -> list[Value]:

@@ -80,7 +80,9 @@ def scaled_mm(
 
 
 @lowers("aten._grouped_mm", "transformers.grouped_mm_fallback")
-def grouped_mm(self: Value, other: Value, offs: Value | None, bias: Any = None, out_dtype: DType | None = None) -> Value:
+def grouped_mm(
+    self: Value, other: Value, offs: Value | None, bias: Any = None, out_dtype: DType | None = None
+) -> Value:
     """One product for each group. `offs` tells where the groups end along the axis that they share in a 2-d operand."""
     if bias is not None:
         raise Unsupported("a grouped product takes no bias")

@@ -7,7 +7,22 @@ from typing import Any
 
 import torch
 
-from onnx_ops.core import AS_WELL, BOOL, DOUBLE, INT64, Size, Value, arange, aten, cast, constant, largest, loop, lowers, narrow, op
+from onnx_ops.core import (
+    AS_WELL,
+    BOOL,
+    DOUBLE,
+    Size,
+    Value,
+    arange,
+    aten,
+    cast,
+    constant,
+    largest,
+    loop,
+    lowers,
+    narrow,
+    op,
+)
 from onnx_ops.core.complex import partwise
 from onnx_ops.core.dtypes import COMPLEX128, PART_OF, to_torch
 from onnx_ops.ops.linalg.householder import qr
@@ -17,20 +32,15 @@ from onnx_ops.ops.linalg.matrices import (
     as_column,
     as_row,
     as_vector,
-    broadcast_batch,
     conj,
-    diagonal,
     from_parts,
     greatest,
     grid,
     hermitian_from,
     identity,
-    is_zero,
     iterate,
     leading,
     lowers_in_float64,
-    modulus,
-    nonzero,
     pick,
     real,
     shorter_side,

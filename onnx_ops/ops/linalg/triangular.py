@@ -21,10 +21,14 @@ from onnx_ops.ops.linalg.matrices import (
 
 
 @lowers_in_float64(aten.linalg_solve_triangular)
-def solve_triangular(matrix: Matrix, rhs: Matrix, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Matrix:
+def solve_triangular(
+    matrix: Matrix, rhs: Matrix, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Matrix:
     """By substitution. The other triangle may hold anything."""
     if not left:
-        return transpose(solve_triangular(transpose(matrix), transpose(rhs), upper=not upper, unitriangular=unitriangular))
+        return transpose(
+            solve_triangular(transpose(matrix), transpose(rhs), upper=not upper, unitriangular=unitriangular)
+        )
     rows, count = grid(matrix)[0], matrix.size(-1)
 
     def substitute(step: Size, unknowns: Matrix) -> list[Matrix]:
@@ -41,7 +45,10 @@ def solve_triangular(matrix: Matrix, rhs: Matrix, *, upper: bool, left: bool = T
 @lowers_in_float64(aten.triangular_solve)
 def triangular_solve(rhs: Matrix, matrix: Matrix, upper: bool, transposed: bool, unitriangular: bool) -> list[Matrix]:
     used = transpose(matrix) if transposed else matrix
-    return [solve_triangular(used, rhs, upper=upper != transposed, unitriangular=unitriangular), broadcast_batch(matrix, rhs)]
+    return [
+        solve_triangular(used, rhs, upper=upper != transposed, unitriangular=unitriangular),
+        broadcast_batch(matrix, rhs),
+    ]
 
 
 @lowers_in_float64(aten.linalg_cholesky)

@@ -71,7 +71,9 @@ def _dft(signal: Tensor, axis: int, inverse: bool, halve: bool = False) -> Compl
     options = {"inverse": 1} if inverse else {"onesided": 1} if halve else {}
     if signal.rank == 1:  # DFT wants a batch
         return _dft(partwise(op.Unsqueeze, signal, [0]), 1, inverse, halve).map(lambda part: op.Squeeze(part, [0]))
-    (spectrum,) = emit("DFT", pairs, None, axis, **options) if opset_version() >= 20 else emit("DFT", pairs, axis=axis, **options)
+    (spectrum,) = (
+        emit("DFT", pairs, None, axis, **options) if opset_version() >= 20 else emit("DFT", pairs, axis=axis, **options)
+    )
     if halve:
         sizes[axis] = signal.size(axis) // 2 + 1
         spectrum = op.Slice(spectrum, [0], [sizes[axis]], [axis]) if inverse else spectrum

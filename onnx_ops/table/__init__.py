@@ -1,0 +1,1 @@
+"""Our lowerings inside `torch.onnx.export`."""

@@ -1,0 +1,102 @@
+"""The functions of the translation table. Each records one call, and hands the nodes to PyTorch's exporter."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import evaluator
+from onnxscript import opset18 as op
+
+from onnx_ops.core import BOOL, Complex, Unsupported, Value
+from onnx_ops.core.arguments import bind, leaves, map_leaves
+from onnx_ops.core.dtypes import from_torch
+from onnx_ops.core.recorder import OPSETS, Recorder
+from onnx_ops.core.registry import find_lowering, is_complex_call, registered
+from onnx_ops.table.handover import Handover
+from onnx_ops.torch_internals import (
+    OpOverload,
+    OpOverloadPacket,
+    is_decomposable,
+    is_dispatched,
+    schema_of,
+    torchlib_functions,
+)
+
+
+def build_table() -> dict[Callable[..., Any], Callable[..., Any]]:
+    names = (f"onnx_ops_{number}" for number in itertools.count())
+    return {target: _translation(target, names) for target in _targets() if _is_ours(target)}
+
+
+def _targets() -> Iterator[OpOverload]:
+    for name, _ in registered():
+        found: Any = functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), torch.ops)
+        if isinstance(found, OpOverloadPacket):
+            yield from (getattr(found, overload) for overload in found.overloads())
+        elif found is not None:
+            yield found
+
+
+@functools.cache
+def _is_ours(target: OpOverload) -> bool:
+    """An entry stops an op from being decomposed, yet is never offered its complex calls; so those ops get none."""
+    if not is_dispatched(target) or not schema_of(target).returns or schema_of(target).is_mutable:
+        return False
+    return target.name() in torchlib_functions(OPSETS[0]) or not is_decomposable(target)
+
+
+def _translation(target: OpOverload, names: Iterator[str]) -> Callable[..., Any]:
+    def translate(*args: Any, **kwargs: Any) -> Any:
+        tracer = evaluator.default()
+        try:
+            nodes, results = _lower(target, bind(target, args, kwargs), tracer.opset.version, names)
+        except Unsupported:
+            if (fallback := torchlib_functions(tracer.opset.version).get(target.name())) is None:
+                raise
+            return fallback(*args, **kwargs)
+        tracer.nodes.extend(nodes)
+        return map_leaves(op.Identity, results)  # the exporter renames results, and expects its own class of value
+
+    translate.__name__ = str(target).replace(".", "_")
+    return translate
+
+
+def _lower(target: OpOverload, named: dict[str, Any], opset: int, names: Iterator[str]) -> tuple[list[ir.Node], Any]:
+    if opset not in OPSETS:
+        raise Unsupported(f"onnx_ops writes opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}")
+    recorder = Recorder(opset)
+    stand_ins = {value: _stand_in(recorder, value) for value in leaves(named) if isinstance(value, ir.Value)}
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.dtype):
+            return from_torch(leaf)
+        return stand_ins[leaf] if isinstance(leaf, ir.Value) else leaf
+
+    def as_value(result: Any) -> Value:
+        if isinstance(result, Complex):
+            return result.to_pairs()
+        return recorder.constant([], BOOL) if result is None else recorder.value(result)
+
+    named = map_leaves(convert, named | ({"dtype": None} if named.get("dtype") == -1 else {}))
+    lowering = find_lowering(target, complex=is_complex_call(named))
+    if lowering is None:
+        raise Unsupported(f"onnx_ops cannot lower this call of {target}")
+    with recorder.recording():
+        results = map_leaves(as_value, lowering(target, named))
+    handover = Handover({stand_in: value for value, stand_in in stand_ins.items()}, opset, names)
+    nodes, results = handover.copy(recorder.nodes), map_leaves(handover.value_for, results)
+    return [*handover.constants, *nodes], results
+
+
+def _stand_in(recorder: Recorder, value: ir.Value) -> Value:
+    if not isinstance(value.type, ir.TensorType) or value.shape is None:
+        raise Unsupported("an input is not a tensor of known dtype and rank")
+    stand_in = recorder.new_value(value.dtype, value.shape)
+    step = (value.producer() or value).meta.get("node")
+    is_number = step is not None and isinstance(
+        step.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool, int)
+    )
+    return stand_in.as_number() if is_number else stand_in
