@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from exporter.torch_internals import example_size, kernel_replaced
+from onnx_ops.core.arguments import bind
 
 aten = torch.ops.aten
 
@@ -19,6 +20,7 @@ def faithful_kernels() -> Iterator[None]:
         **dict.fromkeys((aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
         aten.lstm.input: _lstm,
         aten.dropout.default: _dropout,
+        aten.istft.default: _istft,
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
     with contextlib.ExitStack() as stack:
@@ -49,3 +51,13 @@ def _rnn(input: torch.Tensor, hidden: torch.Tensor, *options: Any) -> tuple[torc
 
 def _lstm(input: torch.Tensor, state: Sequence[torch.Tensor], *options: Any) -> tuple[torch.Tensor, ...]:
     return *_rnn(input, state[0], *options), state[1].new_empty(state[1].shape)
+
+
+def _istft(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Shapes alone. PyTorch's version loops over a frame's samples, for half a minute, and fails on an odd `n_fft`."""
+    spectra, n_fft, hop, _, _, center, _, _, length, return_complex = bind(aten.istft.default, args, kwargs).values()
+    if not spectra.is_complex() or spectra.ndim not in (2, 3) or spectra.shape[-2] not in (n_fft, n_fft // 2 + 1):
+        raise RuntimeError(f"istft expects complex spectra of {n_fft} or {n_fft // 2 + 1} bins, in one batch at most")
+    if length is None:
+        length = (spectra.shape[-1] - 1) * (hop or n_fft // 4) + (n_fft % 2 if center else n_fft)
+    return spectra.new_empty((*spectra.shape[:-2], length), dtype=None if return_complex else spectra.dtype.to_real())

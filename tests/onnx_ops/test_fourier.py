@@ -31,8 +31,8 @@ def test_frequencies():
     ("n_fft", "options"),
     [
         (16, {"hop_length": 4}),
-        (14, {"hop_length": 4, "win_length": 9, "normalized": True}),
-        (15, {"hop_length": 5, "onesided": False}),
+        (15, {"hop_length": 4, "win_length": 10, "normalized": True}),
+        (12, {"hop_length": 5, "onesided": False}),
         (1200, {"hop_length": 300}),
     ],
 )
