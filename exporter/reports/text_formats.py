@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import itertools
 import re
@@ -12,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from exporter.reports.document import Cell, Column, Document, Finding, Table
+from exporter.reports.document import Cell, Document, Finding, Table
 from exporter.reports.text import PIPED_WIDTH, markdown_text, plain_table, printable
 
 _STYLES = {"good": "green", "info": "magenta", "warn": "yellow", "bad": "red", "worst": "bold red", "muted": "dim"}
-_ROOM_FOR_CODE = 200  # the width from which a terminal shows source text, and not just its place
+_ROOM_FOR_CODE = 180  # the width from which a terminal has a column for source text
 _MARKDOWN_LINES = 5  # of one cell
 
 
@@ -53,28 +52,30 @@ def as_markdown(document: Document) -> str:
 
 
 def _print_table(table: Table, console: Console) -> None:
-    def text(column: Column, cells: list[Cell]) -> Text:
-        is_cramped = column.style == "source" and console.width < _ROOM_FOR_CODE
-        return Text(" ").join(_styled(_file_and_line(cell) if is_cramped else cell) for cell in cells)
-
+    header = _header(table)
+    rows = [[Text(" ").join(map(_styled, cells)) for cells in _grouped(table, row.cells)] for row in table.rows]
+    if table.columns[-1].style == "source" and console.width < _ROOM_FOR_CODE:
+        header.pop()
+        rows = [[texts[0] + _place(row.cells[-1]), *texts[1:-1]] for texts, row in zip(rows, table.rows, strict=True)]
     console.print(Text(printable(table.title), "bold underline"))
-    rows = [[text(*group) for group in _grouped(table, row.cells)] for row in table.rows]
-    grid = plain_table(_header(table), rows)
+    grid = plain_table(header, rows)
     # Short of room, the other columns fold before the names do.
-    grid.columns[0].width = min(max(map(len, [table.columns[0].title, *(row[0] for row in rows)])), console.width // 3)
+    longest = max(map(len, [header[0], *(line for row in rows for line in row[0].plain.splitlines())]))
+    grid.columns[0].width = min(longest, console.width // 3)
     console.print(grid)
     console.print(Text(printable(table.caption + "\n" if table.caption else ""), "dim"))
 
 
-def _file_and_line(source: Cell) -> Cell:
-    return dataclasses.replace(source, text=source.text.partition(": ")[0].rpartition("/")[2])
+def _place(source: Cell) -> Text:
+    """The file and line alone, to go under a name."""
+    place = source.text.partition(": ")[0].rpartition("/")[2]
+    return _styled(Cell(f"\n  {place}", "muted", source.more)) if place else Text()
 
 
-def _grouped(table: Table, cells: Sequence[Cell]) -> Iterator[tuple[Column, list[Cell]]]:
+def _grouped(table: Table, cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     pairs = zip(table.columns, cells, strict=True)
     for _, group in itertools.groupby(pairs, lambda pair: pair[0].group or pair[0].title):
-        columns, members = zip(*group, strict=True)
-        yield columns[0], list(members)
+        yield [cell for _, cell in group]
 
 
 def _header(table: Table) -> list[str]:
@@ -98,7 +99,7 @@ def _finding_blocks(finding: Finding) -> Iterator[str]:
 
 def _markdown_table(table: Table) -> str:
     header = list(map(markdown_text, _header(table)))
-    rows = [[" ".join(map(_markdown_cell, cells)) for _, cells in _grouped(table, row.cells)] for row in table.rows]
+    rows = [[" ".join(map(_markdown_cell, cells)) for cells in _grouped(table, row.cells)] for row in table.rows]
     return "\n".join("| " + " | ".join(line) + " |" for line in [header, ["---"] * len(header), *rows])
 
 

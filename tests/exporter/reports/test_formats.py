@@ -1,9 +1,13 @@
 import json
+import re
 
 import markdown_it
 import pytest
+import torch
+from rich.console import Console
 
 import exporter
+from exporter.reports.text_formats import print_document
 from tests.exporter.reports.examples import MARKUP, report_full_of
 
 
@@ -11,6 +15,14 @@ def test_markup_stays_text_in_the_terminal_and_in_json():
     report = report_full_of(MARKUP)
     assert str(report).count(MARKUP) == str(report_full_of("@@")).count("@@") == 11
     assert json.loads(report.render("json"))["ops"][0]["sources"] == [MARKUP, MARKUP]
+
+
+def test_a_narrow_terminal_puts_the_place_under_the_name():
+    console = Console(width=80, record=True)
+    print_document(exporter.coverage(lambda x: x.relu(), torch.ones(2)).document(), console)
+    assert re.search(
+        r"\naten.relu.default +1 +float32 +library +Relu +stays *\n  test_formats.py:\d+ *\n", console.export_text()
+    )
 
 
 def test_markup_stays_text_in_markdown():
