@@ -91,6 +91,7 @@ def export(
         )
         _progress("lowering")
         lowered = lower(captured, opset, custom_translation_table)
+        verdict.check_example(model, args, kwargs, lowered)
         lowered.check()
         onnx_model = lowered.model
         if optimize:

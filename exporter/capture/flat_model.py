@@ -12,6 +12,7 @@ import torch
 
 from exporter.capture.attributes import restored
 from exporter.capture.examples import ExampleCall, sizes_of
+from exporter.capture.failures import explain
 from exporter.capture.nesting import Nest, Path
 from exporter.torch_internals import check, is_traceable_wrapper_subclass
 
@@ -47,7 +48,7 @@ class FlatModel(torch.nn.Module):
         with restored(root):
             trace.rewrap_weights()
             with restored(root) as attributes:
-                trace.results = Nest.of(trace.function(*args, **kwargs))
+                trace.results = Nest.of(_explaining(trace.function, args, kwargs))
                 assigned = list(attributes.assigned_tensors())
         outputs = {path: leaf for path, leaf in trace.results.leaves() if isinstance(leaf, (torch.Tensor, *_NUMBERS))}
         trace.outputs = list(outputs)
@@ -58,6 +59,13 @@ class FlatModel(torch.nn.Module):
         if any(map(is_traceable_wrapper_subclass, flat)):
             raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
         return flat
+
+
+def _explaining(function: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:  # if it reached the tracer, that would print the whole graph so far
+        raise explain(error) from error
 
 
 def modules_of(function: Any) -> torch.nn.Module:

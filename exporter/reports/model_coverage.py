@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter.capture.capturing import ONE_AT_A_TIME, capture
+from exporter.capture.capturing import ONE_AT_A_TIME, capture, example_arguments
 from exporter.errors import Problem, UnsupportedError
 from exporter.lowering.model import lower
 from exporter.lowering.walk import Call
@@ -19,6 +19,7 @@ from exporter.pipeline import choose_opset
 from exporter.reports.coverage_report import CoverageReport, OpCoverage, combined
 from exporter.targets.cuda_placement import placement
 from exporter.targets.fitting import fit_to_target
+from exporter.validation.verdict import check_example
 
 
 def coverage(
@@ -39,6 +40,7 @@ def coverage(
     A missing op raises nothing; see the report's `complete`. A model that cannot be traced raises CaptureError.
     """
     opset = choose_opset(opset_version, target)
+    args, kwargs = example_arguments(model, args, kwargs)
     with ONE_AT_A_TIME:
         captured = capture(
             model,
@@ -50,6 +52,7 @@ def coverage(
             output_names=output_names,
         )
         lowered = lower(captured, opset, custom_translation_table)
+        check_example(model, args, kwargs, lowered)
         _feed_gaps(lowered.model.graph)
         passes.optimize(lowered.model)
         try:

@@ -46,16 +46,9 @@ class Runner:
         self._state: dict[str, torch.Tensor] = dict(self._initial_state)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results = self.call_flat(*args, **kwargs)
-        if self.interface.results is None:
-            return results[0] if len(results) == 1 else tuple(results)
-        names = (port.name for port in self.interface.outputs)
-        return build_results(self.interface.results, dict(zip(names, results, strict=True)))
-
-    def call_flat(self, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Like a call, but the results are a list with one entry for each of the model's own outputs."""
         given = bind_arguments(self.interface, args, kwargs)
         feeds = self.signature.checked(given)
+        self.signature.warn_of_assumptions(feeds)
         for name in self.interface.mutated_inputs:
             _check_updatable(name, given)
         outputs = self._session.run(self._state | feeds)
@@ -63,11 +56,17 @@ class Runner:
         for name in self.interface.mutated_inputs:
             _write_back(given[name], outputs[name + UPDATED])
         device = self._device_for_results(feeds)
-        return [_from_port(port, outputs[port.name].to(device)) for port in self.interface.outputs]
+        results = {port.name: _from_port(port, outputs[port.name].to(device)) for port in self.interface.outputs}
+        if self.interface.results is not None:
+            return build_results(self.interface.results, results)
+        in_order = tuple(results[port.name] for port in self.interface.outputs)
+        return in_order[0] if len(in_order) == 1 else in_order
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def run(self, feeds: Mapping[str, Any], *, warn: bool = True) -> dict[str, torch.Tensor]:
         """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
         tensors = self.signature.checked(feeds)
+        if warn:
+            self.signature.warn_of_assumptions(tensors)
         device = self._device_for_results(tensors)
         return {name: tensor.to(device) for name, tensor in self._session.run(tensors).items()}
 

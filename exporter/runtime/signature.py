@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,6 @@ from onnx_ir import tensor_adapters
 from exporter.errors import InvalidInputError, ModelFileError, ProviderError
 from exporter.interface import METADATA_KEY, UPDATED, Assumption, Axis, Interface
 from exporter.runtime import conditions
-
-
-class AssumptionWarning(UserWarning):
-    """Not an error, since most of what a capture assumes only steers PyTorch's choice among equal results."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,37 +46,45 @@ class Signature:
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The feeds as the graph takes them: real tensors, each of the declared dtype and shape."""
+        if not isinstance(feeds, Mapping):
+            raise InvalidInputError(f"expected a dict of tensors by input name, not a {type(feeds).__name__}")
         required = [name for name, slot in self.slots.items() if not slot.has_default]
         if unknown := [name for name in feeds if name not in self.slots]:
             raise InvalidInputError(f"the model has no input {listed(unknown)}; its inputs are {listed(required)}")
         if missing := [name for name in required if name not in feeds]:
             raise InvalidInputError(f"missing input {listed(missing)}; the model's inputs are {listed(required)}")
         tensors = {name: _as_tensor(value, self.slots[name]) for name, value in feeds.items()}
-        sizes: dict[str, tuple[int, str]] = {}
-        for name, tensor in tensors.items():
-            self._check_axes(self.slots[name], tensor, sizes)
-        if sizes:
-            self._check_derived_axes(tensors, known := {label: size for label, (size, _) in sizes.items()})
-            for assumption in conditions.broken(self._assumptions, known):
-                warnings.warn(_unsound(assumption), AssumptionWarning, stacklevel=4)
+        if sizes := self._axis_sizes(tensors):
+            self._check_derived_axes(tensors, sizes)
         return tensors
 
-    def _check_axes(self, slot: Slot, tensor: torch.Tensor, sizes: dict[str, tuple[int, str]]) -> None:
-        for label, size in zip(slot.shape or (), tensor.shape, strict=False):
-            # Other exporters reuse a name for unrelated axes, so only declared ones bind.
-            if isinstance(label, str) and label in self._axes:
-                _check_range(self._axes[label], size, slot.name)
-                first_size, first_input = sizes.setdefault(label, (size, slot.name))
+    def warn_of_assumptions(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Not an error, since most of what a capture assumes only steers PyTorch's choice among equal results."""
+        for assumption in conditions.broken(self._assumptions, self._axis_sizes(tensors)):
+            warnings.warn(_unsound(assumption), stacklevel=3)
+
+    def _axis_sizes(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        found: dict[str, tuple[int, str]] = {}
+        for name, label, size in self._labelled_sizes(tensors):
+            if label in self._axes:  # other exporters reuse a name for unrelated axes, so only declared ones bind
+                _check_range(self._axes[label], size, name)
+                first_size, first_input = found.setdefault(label, (size, name))
                 if size != first_size:
                     raise InvalidInputError(
-                        f"axis {label!r} has size {first_size} in input {first_input!r} but {size} in {slot.name!r}"
+                        f"axis {label!r} has size {first_size} in input {first_input!r} but {size} in {name!r}"
                     )
+        return {label: size for label, (size, _) in found.items()}
 
     def _check_derived_axes(self, tensors: Mapping[str, torch.Tensor], sizes: Mapping[str, int]) -> None:
+        for name, label, size in self._labelled_sizes(tensors):
+            if label not in sizes and (due := conditions.evaluate(label, sizes)) not in (None, size):
+                raise InvalidInputError(f"axis {label!r} of input {name!r} has size {size}, but must have {due}")
+
+    def _labelled_sizes(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str, int]]:
         for name, tensor in tensors.items():
             for label, size in zip(self.slots[name].shape or (), tensor.shape, strict=False):
-                if isinstance(label, str) and (due := conditions.evaluate(label, sizes)) not in (None, size):
-                    raise InvalidInputError(f"axis {label!r} of input {name!r} has size {size}, but must have {due}")
+                if isinstance(label, str):
+                    yield name, label, size
 
 
 def describe(dtype: torch.dtype | str, shape: Iterable[int | str] | None) -> str:

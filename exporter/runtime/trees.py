@@ -39,7 +39,10 @@ def bind_arguments(interface: Interface, args: Sequence[Any], kwargs: Mapping[st
             return dict([*_match(positional, args, "args"), *_match(keywords, kwargs, "kwargs")])
         except _OtherStructure as error:
             if not all(isinstance(value, _FLAT) for value in (*args, *kwargs.values())):
-                raise InvalidInputError(str(error)) from None
+                count, names = len(_children(positional)), listed(_children(keywords))
+                raise InvalidInputError(
+                    f"{error} (the export had {count} by position, and by keyword {names})"
+                ) from None
     return _bind_flat([port.name for port in interface.inputs], args, kwargs)
 
 

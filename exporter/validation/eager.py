@@ -13,6 +13,7 @@ import torch
 from exporter.capture.capturing import ONE_AT_A_TIME
 from exporter.capture.flat_model import modules_of
 from exporter.capture.nesting import Nest
+from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
 from exporter.validation.comparison import identical
 from exporter.validation.inputs import Inputs, plain
@@ -65,6 +66,13 @@ class Eager:
                 snapshot.restore()
         outcome.saw_uninitialised, outcome.largest_result = watcher.saw_uninitialised, watcher.largest_result
         return outcome
+
+    def run_example(self, example: Inputs) -> Outcome:
+        try:
+            return self.run(example)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise InvalidInputError(f"the model does not run on these arguments in eager PyTorch: {cause}") from error
 
     def _call(self, inputs: Inputs, watcher: Watcher, outcome: Outcome) -> None:
         outcome.calls += 1

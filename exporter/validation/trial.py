@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 from exporter.errors import ProviderError
 from exporter.interface import UPDATED
 from exporter.runtime.runner import Runner
-from exporter.runtime.signature import AssumptionWarning
 from exporter.validation.arithmetic import Disturbed, in_float64
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Key, Outcome
@@ -52,8 +50,7 @@ def run_file(runner: Runner, inputs: Inputs, calls: int) -> dict[Key, torch.Tens
     results: dict[Key, torch.Tensor] = {}
     feeds = inputs.feeds()
     for call in range(1, calls + 1):
-        with warnings.catch_warnings(action="ignore", category=AssumptionWarning):  # broken on purpose
-            outputs = runner.run(feeds)
+        outputs = runner.run(feeds, warn=False)  # a trial breaks the capture's assumptions on purpose
         feeds |= {port.name: outputs[port.name + UPDATED] for port in runner.interface.state}
         results |= {(call, name): plain(tensor) for name, tensor in outputs.items()}
     return results

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from exporter.errors import InvalidInputError
 from exporter.runtime.conditions import broken
 from exporter.runtime.runner import Runner
 from exporter.runtime.signature import listed
@@ -47,11 +46,7 @@ class Trials:
         return ValidationReport("passed", self.runner.provider, tuple(self.done), len(self._refused), self._notes())
 
     def _cases(self) -> Iterator[tuple[Sizes, Inputs, Outcome]]:
-        try:
-            expected = self.eager.run(self.example)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise InvalidInputError(f"the model does not run on these arguments in eager PyTorch: {cause}") from error
+        expected = self.eager.run_example(self.example)
         yield self._axes.example, self.example, expected
         for goal in self._axes.goals(expected.largest_result):
             yield from self._first_accepted(goal)

@@ -14,6 +14,8 @@ from exporter.capture.capturing import example_arguments
 from exporter.capture.programs import Replay
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model
+from exporter.interface import Interface
+from exporter.lowering.model import Lowered
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import cuda_obstacle
 from exporter.runtime.runner import Runner
@@ -25,6 +27,7 @@ from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import ValidationReport
 from exporter.validation.trials import Trials
+from onnx_ops.core import Unsupported
 
 
 def validate(
@@ -77,6 +80,14 @@ def verify(
     if report.provider == "cuda":
         return dataclasses.replace(report, placement=live_placement(source).summary())
     return report
+
+
+def check_example(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], lowered: Lowered) -> None:
+    """Blame a fault on the example if eager refuses it: a trace lets float64 into a float32 layer, for one."""
+    if lowered.first_failure is not None and not isinstance(lowered.first_failure, Unsupported):
+        function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
+        interface = Interface.of(lowered.model)
+        Eager(function, interface).run_example(Inputs.of(args, kwargs, interface))
 
 
 def _narrows_float64(model: ir.Model) -> bool:
