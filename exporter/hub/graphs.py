@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,19 +18,17 @@ from exporter.hub.parts import Choices, Part
 def parts_of(model: Any, processor: Any = None, choices: Choices | None = None) -> tuple[Part, ...]:
     """With a cache if the model generates text; else one graph that is the model's `forward`."""
     choices = choices or Choices()
-    is_decoder_only = not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
-    wants_cache = choices.cache and model.can_generate()
-    if wants_cache and is_decoder_only and choices.inputs is None:
-        if parts := _attempt(lambda: (decoder_only_part(model, choices),)):
-            return parts
+    wants_cache, has_encoder = choices.cache and model.can_generate(), model.config.is_encoder_decoder
+    takes_tokens = not has_encoder and model.main_input_name == "input_ids" and choices.inputs is None
+    if wants_cache and takes_tokens and (parts := _attempt(lambda: (decoder_only_part(model, choices),))):
+        return parts
     example = example_for(model, processor, choices)
-    if wants_cache and model.config.is_encoder_decoder:
-        if parts := _attempt(lambda: encoder_decoder_parts(model, example)):
-            return parts
+    if wants_cache and has_encoder and (parts := _attempt(lambda: encoder_decoder_parts(model, example))):
+        return parts
     return (Part(model, kwargs=example.tensors | without_cache(model), options={"dynamic_axes": example.axes}),)
 
 
-def _attempt(build: Any) -> tuple[Part, ...]:
+def _attempt(build: Callable[[], tuple[Part, ...]]) -> tuple[Part, ...]:
     try:
         return build()
     except OnnxOpsError:

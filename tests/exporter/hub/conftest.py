@@ -1,0 +1,54 @@
+import sys
+
+import pytest
+import tokenizers
+import transformers
+
+from exporter.cli import main
+from models import architectures
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command, checks its status, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        actual = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert actual == status, printed.err
+        assert "Traceback" not in printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a tiny model, with a tokenizer whose words are w3 to w127."""
+    root = tmp_path_factory.mktemp("saved modèles")
+
+    def save(name):
+        if not (root / name).exists():
+            model = architectures.build(name)
+            model.save_pretrained(root / name)
+            if model.main_input_name == "input_ids":
+                word_tokenizer().save_pretrained(root / name)
+        return root / name
+
+    return save
+
+
+def word_tokenizer():
+    words = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, 128))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """An empty working folder. What a user's script adds to the import path goes away afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path

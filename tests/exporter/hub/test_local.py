@@ -1,0 +1,93 @@
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import exporter
+
+LINEAR = "import torch\nmodel, x = torch.nn.Linear(3, 2).eval(), torch.ones(4, 3)\n"
+
+
+def shape_of_input(path):
+    return [dim.dim_param or dim.dim_value for dim in onnx.load(path).graph.input[0].type.tensor_type.shape.dim]
+
+
+@pytest.mark.parametrize(
+    ("result", "shape"),
+    [
+        ("model, (x,)", [4, 3]),
+        ("model, x", [4, 3]),
+        ("model, {'input': x}", [4, 3]),
+        ("model, (), {'input': x}", [4, 3]),
+        ("dict(model=model, args=(x,), dynamic_shapes=[{0: 'rows'}])", ["rows", 3]),
+    ],
+)
+def test_each_form_of_a_function(workspace, command, result, shape):
+    (workspace / "net.py").write_text(f"{LINEAR}def build(): return {result}")
+    command("export", "net.py:build", "-o", "net.onnx")
+    assert shape_of_input("net.onnx") == shape
+
+
+def test_flags_override_the_example(workspace, command):
+    (workspace / "net.py").write_text(f"{LINEAR}def build(): return model, (x,)")
+    np.savez("in.npz", np.ones((5, 7, 3), np.float32))
+    flags = "--inputs in.npz --dtype float16 --dynamic input:1=rows --opset 19 --external-data"
+    command("export", "net.py:build", "-o", "new/folder/net.onnx", *flags.split())
+    assert shape_of_input("new/folder/net.onnx") == [5, "rows", 3]
+    assert onnx.load("new/folder/net.onnx").opset_import[0].version == 19
+    assert exporter.load("new/folder/net.onnx")(torch.ones(5, 1, 3).half()).dtype == torch.float16
+
+
+def test_a_script_imports_the_users_own_models_package(workspace, command, monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "models"]:
+        monkeypatch.delitem(sys.modules, name)
+    (workspace / "models").mkdir()
+    (workspace / "models/__init__.py").write_text(LINEAR)
+    (workspace / "models/json.py").write_text("from models import model, x\ndef build(): return model, x")
+    command("export", "models/json.py:build", "-o", "net.onnx")
+    theirs = sys.modules.pop("models")
+    torch.testing.assert_close(exporter.load("net.onnx")(theirs.x), theirs.model(theirs.x))
+    assert hasattr(sys.modules["json"], "loads")
+
+
+def test_a_saved_program_keeps_its_dynamic_axes(workspace, command):
+    model = torch.nn.Linear(3, 2)
+    program = torch.export.export(model, (torch.ones(4, 3),), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    torch.export.save(program, "net.pt2")
+    command("export", "net.pt2", "-o", "net.onnx")
+    x = torch.randn(9, 3)
+    torch.testing.assert_close(exporter.load("net.onnx")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.py:build", "no such file"),
+        ("net.py", "name the function"),
+        ("net.py:absent", "has no function 'absent'"),
+        ("net.py:fails", "raised ZeroDivisionError: division by zero\n    at net.py:3"),
+        ("net.py:bare", "returned a Linear; it must return"),
+        ("net.py:misspelt", "returned the key 'arg'"),
+        ("net.py:bare --task fill-mask", "--task applies to models from a hub"),
+        ("absent.pt2", "no such file"),
+        ("empty.pt2", "empty, truncated"),
+        ("other.pt2", "as a program from torch.export.save"),
+        ("weights.pth", "cannot build a model from the file"),
+        ("./absent", "there is no folder"),
+        (".", "has no config.json"),
+    ],
+)
+def test_a_bad_source_is_named_and_leaves_nothing(workspace, command, arguments, message):
+    functions = "def fails(): 1 / 0\ndef bare(): return model\ndef misspelt(): return dict(model=model, arg=x)"
+    (workspace / "net.py").write_text(LINEAR + functions)
+    (workspace / "empty.pt2").touch()
+    torch.save({}, "other.pt2")
+    assert message in command("export", *arguments.split(), "-o", "out/net.onnx", status=1).err
+    assert not (workspace / "out").exists()
+
+
+def test_the_destination_is_checked_before_the_source_is_loaded(workspace, command):
+    (workspace / "file").touch()
+    assert "cannot write" in command("export", "absent.pt2", "-o", "file/net.onnx", status=1).err
