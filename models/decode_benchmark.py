@@ -34,7 +34,9 @@ PEER = "transformers"
 
 def export_ours(model: Any, prompt: torch.Tensor, folder: Path, *, target: str) -> Decode:
     (part,) = parts_of(model)
-    exporter.export(part.model, f=folder / "model.onnx", kwargs=part.kwargs, verify=False, target=target, **part.options)
+    exporter.export(
+        part.model, f=folder / "model.onnx", kwargs=part.kwargs, verify=False, target=target, **part.options
+    )
     return Generator(folder / "model.onnx", "cpu").tokens
 
 

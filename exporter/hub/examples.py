@@ -72,6 +72,8 @@ def filled(layout: Layout, model: Any, sizes: Mapping[str, int]) -> Example:
         elif name == "token_type_ids":
             has_second = (setting(model.config, "type_vocab_size") or 0) > 1
             tensors[name] = ((torch.arange(shape[-1]) >= shape[-1] // 2) & has_second).long().repeat(*shape[:-1], 1)
+        elif name == "position_ids":
+            tensors[name] = torch.arange(shape[-1]).repeat(*shape[:-1], 1)
         elif name.endswith("_mask"):
             tensors[name] = torch.ones(shape, dtype=torch.long)
             tensors[name][1:, ..., shape[-1] - shape[-1] // 4 :] = 0

@@ -56,7 +56,9 @@ def text_layout(model: Any, processor: Any, dims: tuple[Dim, ...]) -> Layout:
     has_segments = (setting(model.config, "type_vocab_size") or 0) > 1
     if tokenizer is not None:
         has_segments = "token_type_ids" in tokenizer.model_input_names
-    return dict.fromkeys(["input_ids", "attention_mask", *["token_type_ids"] * has_segments], dims)
+    is_padded_left = model.can_generate() and not model.config.is_encoder_decoder
+    optional = {"token_type_ids": has_segments, "position_ids": is_padded_left}
+    return dict.fromkeys(["input_ids", "attention_mask", *filter(optional.get, optional)], dims)
 
 
 def member_of(processor: Any, name: str, kind: type) -> Any:

@@ -33,6 +33,7 @@ def from_pretrained(name: str, choices: Choices) -> Source:
         with loading_errors(name):
             config = transformers.AutoConfig.from_pretrained(name, **options)
             config.architectures = config.architectures or []
+            (getattr(config, "model_args", None) or {}).pop("num_classes", None)  # timm would be given it twice
             model, found = _model_class(config, choices.task).from_pretrained(
                 name, config=config, dtype=choices.dtype or torch.float32, output_loading_info=True, **options
             )

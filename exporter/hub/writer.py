@@ -96,12 +96,12 @@ class Writer:
             rows = [torch.tensor(ids) for ids in self.tokenizer(texts, add_special_tokens=not request.chat).input_ids]
         if not all(map(len, rows)):
             raise InvalidInputError("a prompt is empty")
-        side, filler = "right" if self.generator.encoder else "left", self.tokenizer.pad_token_id or 0
-        pad = torch.nn.utils.rnn.pad_sequence
-        return {
-            "input_ids": pad(rows, batch_first=True, padding_value=filler, padding_side=side),
-            "attention_mask": pad(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side),
-        }
+        side, pad = "right" if self.generator.encoder else "left", torch.nn.utils.rnn.pad_sequence
+        mask = pad(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
+        ids = torch.full_like(mask, self.tokenizer.pad_token_id or 0)
+        if side == "left" and self._rules.repetition_penalty:  # padding must not count as a token already used
+            ids[:] = torch.stack([row[:1] for row in rows])
+        return {"input_ids": ids.masked_scatter(mask.bool(), torch.cat(rows)), "attention_mask": mask}
 
     def _decoder_prompt(self, context: Tensors, language: str | None) -> torch.Tensor:
         """The start token; for a speech model that has such tokens, also the language and what to do."""

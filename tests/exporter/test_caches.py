@@ -8,6 +8,8 @@ import exporter
 from exporter import caches
 from models import architectures
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older versions have no other name
+
 KEYS = [f"{layer}.{part}" for layer in range(2) for part in ("key", "value")]
 
 

@@ -61,8 +61,14 @@ def test_a_decoder_gives_eagers_tokens(name, tmp_path):
 
 def test_t5_gives_eagers_tokens(tmp_path):
     export(T5, tmp_path)
-    prompts = ["translate English to German: The house is wonderful, and its garden is large.", "translate English to French: Thanks."]
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(T5), transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+    prompts = [
+        "translate English to German: The house is wonderful, and its garden is large.",
+        "translate English to French: Thanks.",
+    ]
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(T5),
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
+    )
     expected = model.generate(**tokenizer(prompts, padding=True, return_tensors="pt"), max_new_tokens=64)
     assert_same_tokens(Writer(tmp_path), Request(prompts), expected[:, 1:], tokenizer.eos_token_id)
 

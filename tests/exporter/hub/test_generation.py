@@ -27,7 +27,7 @@ def exported(saved, tmp_path_factory):
         folder = root / "".join((name, *flags))
         if not folder.exists():
             model = loader.from_pretrained(shutil.copytree(saved(name), folder))
-            model.load_state_dict({key: one * (8 if one.ndim > 1 else 1) for key, one in model.state_dict().items()})
+            model.load_state_dict({key: one * (16 if one.ndim > 1 else 1) for key, one in model.state_dict().items()})
             model.generation_config.update(repetition_penalty=1.5, suppress_tokens=[0, 1])
             model.save_pretrained(folder)
             assert main(["export", str(folder), "-o", str(folder / "onnx"), "--no-verify", *flags]) == 0
@@ -74,7 +74,9 @@ def test_greedy_decoding_writes_what_eager_does(exported, command, name, loader,
 def test_rows_end_on_their_own(exported):
     folder, _ = exported("mistral", transformers.AutoModelForCausalLM)
     script = iter(torch.tensor([[2, 7], [8, 9], [8, 2], [8, 8]]))
-    steps = Generator(folder / "model.onnx").tokens(torch.full((2, 3), 5), 9, choose=lambda *_: next(script), end_tokens=[2])
+    steps = Generator(folder / "model.onnx").tokens(
+        torch.full((2, 3), 5), 9, choose=lambda *_: next(script), end_tokens=[2]
+    )
     assert [step.tolist() for step in steps] == [[2, 7], [2, 9], [2, 2]]
 
 
@@ -136,7 +138,9 @@ def test_wav_files_of_any_depth_and_rate(tmp_path, width, rate):
     with wave.open(str(tmp_path / "tone.wav"), "wb") as file:
         file.setparams((2, width, rate, 0, "NONE", ""))
         file.writeframes(numbers.repeat(2).view(np.uint8).reshape(-1, 8)[:, :width].tobytes())
-    np.testing.assert_allclose(read_wav(str(tmp_path / "tone.wav"), 16000), tone(16000), atol=max(256.0**-width * 2, 1e-6))
+    np.testing.assert_allclose(
+        read_wav(str(tmp_path / "tone.wav"), 16000), tone(16000), atol=max(256.0**-width * 2, 1e-6)
+    )
 
 
 @pytest.mark.parametrize("content", [b"", b"RIFF", b"ID3 not a wave at all"])

@@ -101,7 +101,9 @@ def test_a_repositorys_code_runs_only_with_the_flag(workspace, command, saved, m
     )
     own = {"AutoConfig": "own.OwnConfig", "AutoModelForImageClassification": "own.Own"}
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"model_type": "own", "architectures": ["Own"], "auto_map": own}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "architectures": ["Own"], "auto_map": own})
+    )
     assert "--trust-remote-code" in command("export", folder, "-o", "net.onnx", status=1).err
     assert not (workspace / "ran").exists()
     command("export", folder, "-o", "net.onnx", "--trust-remote-code", "--no-verify")
@@ -133,7 +135,9 @@ def test_an_unknown_name(monkeypatch):
         download, endpoint = huggingface_hub.hf_hub_download, f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(
-            huggingface_hub, "hf_hub_download", lambda *names, **rest: download(*names, **rest, endpoint=endpoint, token=False)
+            huggingface_hub,
+            "hf_hub_download",
+            lambda *names, **rest: download(*names, **rest, endpoint=endpoint, token=False),
         )
         try:
             with pytest.raises(exporter.InvalidInputError, match="no folder, timm model or Hugging Face model named"):
