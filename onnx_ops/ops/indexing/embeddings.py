@@ -3,10 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import INT64, PARTWISE, Size, Value, arange, aten, flatten, full, lowers, narrow, op, unsqueeze
+from onnx_ops.core import (
+    INT64,
+    PARTWISE,
+    Size,
+    Value,
+    arange,
+    aten,
+    flatten,
+    full,
+    full_like,
+    lowers,
+    narrow,
+    op,
+    unsqueeze,
+)
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.indexing.gathering import take_slices
-from onnx_ops.ops.indexing.scattering import index_reduce, scatter, scatter_slices
+from onnx_ops.ops.indexing.scattering import index_reduce, scatter_slices
 from onnx_ops.ops.indexing.segments import count_passed
 from onnx_ops.ops.reductions.extremes import amax
 from onnx_ops.ops.reductions.norms import vector_norm
@@ -27,8 +41,8 @@ def embedding_renorm(self: Value, indices: Value, max_norm: float, norm_type: fl
     return scatter_slices(self, 0, places, op.Where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
-@lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
-def embedding_bag(
+@lowers(aten._embedding_bag, aten._embedding_bag_forward_only)
+def bags(
     weight: Value,
     indices: Value,
     offsets: Value,
@@ -37,19 +51,34 @@ def embedding_bag(
     sparse: bool,
     per_sample_weights: Value | None,
     include_last_offset: bool,
-    padding_idx: int | None = None,
+    padding_idx: Size = -1,
 ) -> Sequence[Value]:
-    """The bags; then what eager keeps for the backward pass: each index's bag, and the bags' sizes twice."""
+    """The bags, then what the backward pass reads: each index's bag, the bags' sizes, and the rows of their maxima."""
+    indices, reduction = indices.to(INT64), _BAG_MODES[mode]
     rows = take_slices(weight, 0, indices).to(widened(weight.dtype))
     if per_sample_weights is not None:
         rows = rows * unsqueeze(per_sample_weights.to(rows.dtype), [1])
     count = offsets.size(0) - int(include_last_offset)
     bag = count_passed(narrow(offsets, 0, 1, count), indices.size(0))
-    target = bag if padding_idx is None else op.Where(op.Equal(indices, padding_idx), count, bag)  # a spare bag
-    empty = full([count + 1, weight.size(1)], 0, rows.dtype)
-    bags = index_reduce(empty, 0, target, rows, _BAG_MODES[mode], include_self=mode == 0)
-    sizes = narrow(scatter(full([count + 1], 0, INT64), 0, target, 1, reduce="add"), 0, 0, count).to(offsets.dtype)
-    return narrow(bags, 0, 0, count).to(weight.dtype), bag.to(offsets.dtype), sizes, sizes
+    target = bag if padding_idx == -1 else op.Where(op.Equal(indices, padding_idx), count, bag).shaped_like(bag)
+
+    def by_bag(terms: Value, reduction: str) -> Value:
+        empty = full([count + 1, *terms.sizes()[1:]], 0, terms.dtype)  # a spare bag takes the padding
+        return index_reduce(empty, 0, target, terms, reduction, include_self=reduction == "sum")
+
+    pooled = by_bag(rows, reduction)
+    winners = sizes = by_bag(full_like(indices, 1), "sum")
+    if reduction == "amax":
+        winners = by_bag(op.Where(rows >= take_slices(pooled, 0, target), unsqueeze(indices, [1]), 0), "amax")
+    pooled, sizes, winners = (narrow(result, 0, 0, count) for result in (pooled, sizes, winners))
+    return pooled.to(weight.dtype), bag, sizes, winners
+
+
+@lowers(aten.embedding_bag)
+def embedding_bag(weight: Value, *arguments: Any) -> Sequence[Value]:
+    """Here a negative padding index counts from the end; in `bags`, -1 means none."""
+    padding = [index % weight.size(0) for index in arguments[7:] if index is not None]
+    return bags(weight, *arguments[:7], *padding)
 
 
 @lowers(aten.one_hot)

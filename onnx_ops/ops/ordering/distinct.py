@@ -88,6 +88,6 @@ def unique_dim_consecutive(self: Value, dim: int, *wanted: bool) -> Distinct:
 
 @lowers(aten.unique_consecutive)
 def unique_consecutive(self: Value, return_inverse: bool, return_counts: bool, dim: int | None) -> Distinct:
-    if dim is None or self.rank <= 1:
+    if dim is None or not self.rank:
         return _as_asked(_runs(flatten(self), 0), self, return_inverse, return_counts)
     return unique_dim_consecutive(self, dim)

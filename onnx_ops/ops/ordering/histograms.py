@@ -79,39 +79,36 @@ def _even_edges(values: Value, count: int, given: Sequence[float] | None) -> Val
     return edges.to(values.dtype)
 
 
-def _columns(points: Value) -> list[Value]:
-    return [flatten(op.Gather(points, axis, axis=-1)) for axis in range(points.static_size(-1))]
-
-
-@lowers(aten._histogramdd_bin_edges)
-def bin_edges(self: Value, bins: Bins, *, range: Sequence[float] | None = None, **weighting: Any) -> list[Value]:
-    return [
-        spec if isinstance(spec, Value) else _even_edges(column, spec, range[2 * at : 2 * at + 2] if range else None)
-        for at, (column, spec) in enumerate(zip(_columns(self), bins, strict=True))
-    ]
-
-
-@lowers(aten._histogramdd_from_bin_cts, aten._histogramdd_from_bin_tensors)
-def histogram_counts(self: Value, bins: Bins, *, weight: Value | None, density: bool, **limits: Any) -> Value:
-    edges, columns = bin_edges(self, bins, **limits), _columns(self)
-    counts = [edge.size(0) - 1 for edge in edges]
+@lowers(aten.histogramdd)
+def histogramdd(
+    self: Value, bins: int | Bins, range: Sequence[float] | None, weight: Value | None, density: bool
+) -> tuple[Value, list[Value]]:
+    each = [bins] * self.static_size(-1) if isinstance(bins, int) else bins
     cell: Any = 0
-    within = []
-    for column, edge, count in zip(columns, edges, counts, strict=True):
-        cell = searchsorted(narrow(edge, 0, 1, -1), column, right=True) + cell * count
+    edges, counts, within = [], [], []
+    for axis, spec in enumerate(each):
+        column = flatten(op.Gather(self, axis, axis=-1))
+        edge = spec if isinstance(spec, Value) else _even_edges(column, spec, range and range[2 * axis : 2 * axis + 2])
+        edges.append(edge)
+        counts.append(edge.size(0) - 1)
+        cell = searchsorted(narrow(edge, 0, 1, -1), column, right=True) + cell * counts[-1]
         within.append((column >= op.Gather(edge, 0)) & (column <= op.Gather(edge, -1)))
-    weights = full_like(columns[0], 1) if weight is None else flatten(weight)
+    weights = full_like(cell, 1, self.dtype) if weight is None else flatten(weight)
     cells: Any = math.prod(counts)  # type: ignore[type-var]
     totals = reshape(_tally(cells, cell, functools.reduce(operator.and_, within), weights), counts)
-    if density:
-        totals = totals / sum_(totals)
-        for axis, edge in enumerate(edges):
-            totals = totals / unsqueeze(narrow(edge, 0, 1) - narrow(edge, 0, 0, -1), range(1, len(edges) - axis))
-    return totals
+    return _as_density(totals, edges) if density else totals, edges
+
+
+def _as_density(totals: Value, edges: Sequence[Value]) -> Value:
+    shares = totals / sum_(totals)
+    for axis, edge in enumerate(edges):
+        shares /= unsqueeze(narrow(edge, 0, 1) - narrow(edge, 0, 0, -1), range(1, len(edges) - axis))
+    return shares
 
 
 @lowers(aten.histogram)
-def histogram(self: Value, bins: int | Value, *, weight: Value | None, density: bool, **limits: Any) -> Sequence[Value]:
-    points = unsqueeze(flatten(self), [1])
-    edges = bin_edges(points, [bins], **limits)
-    return [histogram_counts(points, edges, weight=weight, density=density), *edges]
+def histogram(
+    self: Value, bins: int | Value, *, range: Sequence[float] | None = None, weight: Value | None, density: bool
+) -> tuple[Value, Value]:
+    totals, (edges,) = histogramdd(unsqueeze(flatten(self), [1]), [bins], range, weight, density)
+    return totals, edges

@@ -6,7 +6,6 @@ from typing import Any
 
 from onnx_ops.core import (
     AS_WELL,
-    DOUBLE,
     INT64,
     Complex,
     DType,
@@ -23,7 +22,6 @@ from onnx_ops.core import (
     squeeze,
 )
 from onnx_ops.core.dtypes import widened
-from onnx_ops.ops.bitcast import view_dtype
 from onnx_ops.ops.joining import cat
 from onnx_ops.ops.reductions.axes import Dims, as_rows, reduce, restore_axes
 from onnx_ops.ops.reductions.scans import scan_tensor
@@ -58,11 +56,5 @@ def prims_prod(inp: Tensor, dims: Dims, *, output_dtype: DType | None = None) ->
 
 
 @lowers(prims.xor_sum)
-def xor_sum(inp: Value, dims: Dims, keepdim: bool = False, *, output_dtype: DType | None = None) -> Tensor:
-    return _fold(inp.to(output_dtype or inp.dtype), dims, keepdim, operator.xor, 0)
-
-
-@lowers("aten.hash_tensor")
-def hash_tensor(self: Value, dim: Dims, *, keepdim: bool, mode: int) -> Value:
-    words = view_dtype(self.to(DOUBLE), INT64) if self.dtype.is_floating_point() else self.to(INT64)
-    return cast(xor_sum(words, dim, keepdim), DType.UINT64)
+def xor_sum(inp: Value, dims: Dims, *, output_dtype: DType | None = None) -> Tensor:
+    return _fold(inp.to(output_dtype or inp.dtype), dims, False, operator.xor, 0)
