@@ -7,7 +7,9 @@ from typing import Any
 from onnx_ops.core import (
     INT64,
     Size,
+    Unsupported,
     Value,
+    full,
     arange,
     aten,
     constant,
@@ -21,12 +23,14 @@ from onnx_ops.core import (
     unsqueeze,
 )
 from onnx_ops.core.promotion import common_dtype
+from onnx_ops.ops.linalg.matmul import linear
 from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.softmax import log_softmax
 from onnx_ops.ops.nn.windows import along
 from onnx_ops.ops.reductions.axes import reduce
 
-_NONE, _MEAN, _SUM = range(3)
+_REDUCTIONS = ("none", "mean", "sum")
+_NONE, _MEAN = 0, 1
 
 
 def _reduced(losses: Value, reduction: int, count: Size) -> Value:
@@ -85,6 +89,24 @@ def cross_entropy(
     dtype = common_dtype([operand for operand in (self, target, weight) if operand is not None])
     losses = -_over_classes(log_probs.to(dtype) * target.to(dtype), weight and weight.to(dtype))
     return _reduced(losses, reduction, losses.numel())
+
+
+@lowers("torch_nn._linear_cross_entropy_batch_chunked", widen=True)
+def linear_cross_entropy(
+    input: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, reduction: str, *options: Any
+) -> list[Value]:
+    """The loss, and then the gradients that eager may be asked to compute along with it."""
+    if any(options[-3:]):
+        raise Unsupported("it computes gradients; call it under torch.no_grad()")
+    loss = cross_entropy(linear(input, matrix, bias), target, weight, _REDUCTIONS.index(reduction), *options[:2])
+    return [loss, *(full(sizes, 0, input.dtype) for sizes in ([0, 0], [0, 0], [0]))]
+
+
+@lowers("torch_nn._linear_cross_entropy_batch_chunked_no_reduction", widen=True)
+def unreduced_linear_cross_entropy(
+    input: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, ignore: Size, *chunking: Any
+) -> Value:
+    return cross_entropy(linear(input, matrix, bias), target, weight, _NONE, ignore, 0.0)
 
 
 @lowers(aten.ctc_loss, widen=True)

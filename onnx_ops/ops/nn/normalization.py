@@ -114,6 +114,8 @@ def normalize_channels(
     input: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float
 ) -> Value:
     """With given statistics."""
+    if 0 in input.dims:
+        return input
     dtype, channels = working_dtype(input, weight, bias, mean, variance), mean.sizes()
     parameters = or_filled(weight, channels, 1, dtype), or_filled(bias, channels, 0, dtype)
     result = op.BatchNormalization(input.to(dtype), *parameters, mean.to(dtype), variance.to(dtype), epsilon=eps)

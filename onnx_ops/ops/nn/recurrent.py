@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx_ops.core import (
     DOUBLE,
+    INT32,
     INT64,
     Value,
     arange,
@@ -75,8 +76,9 @@ def run_layers(
     dropout: float,
     train: bool,
     bidirectional: bool,
+    lengths: Value | None = None,
 ) -> list[Value]:
-    """The outputs for a sequence of [time, batch, features], and then the final state."""
+    """The outputs for sequences of [time, batch, features], and then the state at the end of each."""
     directions, finals = 1 + bidirectional, []
     each = len(params) // (num_layers * directions)
     groups = [params[start : start + each] for start in range(0, len(params), each)]
@@ -87,12 +89,12 @@ def run_layers(
             sequence = op.Dropout(sequence, dropout, True)[0]
         state = [narrow(part, 0, first, first + directions) for part in _as_state(hx)]
         run = _native_layer if has_kernel else _looped_layer
-        sequence, *final = run(cell, sequence, state, weights[first : first + directions])
+        sequence, *final = run(cell, sequence, state, weights[first : first + directions], lengths)
         finals.append(final)
     return [sequence, *(_join(parts, 0) for parts in zip(*finals, strict=True))]
 
 
-def _native_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[Weights]) -> list[Value]:
+def _native_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None) -> list[Value]:
     width = weights[0].hidden.static_size(1)
     rows = constant(np.concatenate([np.arange(width) + gate * width for gate in cell.gate_order]), INT64)
     matrix, recurrence, *biases = (
@@ -104,13 +106,14 @@ def _native_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[W
     if cell.activation:
         attributes["activations"] = [cell.activation] * len(weights)
     bias = _join(biases, 1) if biases else None
-    outputs, *final = getattr(op, cell.op_type)(sequence, matrix, recurrence, bias, None, *state, **attributes)
+    operands = sequence, matrix, recurrence, bias, lengths and lengths.to(INT32), *state
+    outputs, *final = getattr(op, cell.op_type)(*operands, **attributes)
     if len(weights) == 1:
         return [op.Squeeze(outputs, [1]), *final]
     return [reshape(permute(outputs, [0, 2, 1, 3]), [*sequence.sizes()[:2], 2 * width]), *final]
 
 
-def _looped_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[Weights]) -> list[Value]:
+def _looped_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None) -> list[Value]:
     time = sequence.size(0)
 
     def one_way(direction: int) -> list[Value]:
@@ -119,6 +122,9 @@ def _looped_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[W
 
         def step(now: Value, *current: Value) -> State:
             following = cell.step(op.Gather(from_input, now, axis=0), current, weights[direction])
+            if lengths is not None:
+                running = unsqueeze(lengths > (time - 1 - now if direction else now), [1])
+                following = [op.Where(running, *choices) for choices in zip(following, current, strict=True)]
             return [*following, following[0]]
 
         from_input = in_order(linear(sequence, weights[direction].input, weights[direction].input_bias))
@@ -148,6 +154,15 @@ def _register(name: str, cell: Cell) -> None:
         order = [1, 0, 2] if batch_first else [0, 1, 2]
         outputs, *final = run_layers(cell, permute(input, order), *network)
         return [permute(outputs, order), *final]
+
+    @lowers(f"aten.{name}.data")
+    def packed_layers(data: Value, batch_sizes: Value, hx: Value | State, *network: Any) -> list[Value]:
+        sequences, counts = arange(_as_state(hx)[0].size(1)), unsqueeze(batch_sizes, [1])
+        running = sequences < counts
+        rows = op.Where(running, op.CumSum(counts, constant(0, INT64), exclusive=1) + sequences, 0)
+        lengths = op.ReduceSum(running.to(INT64), [0], keepdims=0)
+        outputs, *final = run_layers(cell, op.Gather(data, rows), hx, *network, lengths=lengths)
+        return [op.GatherND(outputs, permute(op.NonZero(running), [1, 0])), *final]
 
     @lowers(f"aten.{name}_cell", widen=True)
     def one_step(input: Value, hx: Value | State, *parameters: Any) -> Value | State:
