@@ -11,13 +11,14 @@ from unittest import mock
 import torch
 import torch._decomp
 import torch.fx.experimental._config
+from torch import _VF as native_functions
 from torch import _check as check
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
@@ -32,7 +33,9 @@ __all__ = [
     "TorchDispatchMode",
     "check",
     "is_traceable_wrapper_subclass",
+    "native_functions",
     "pytree",
+    "statically_known_true",
 ]
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd

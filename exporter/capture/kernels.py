@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from exporter.capture.layer_shapes import LAYER_SHAPES
+from exporter.capture.layers import traceable_layers
 from exporter.torch_internals import example_size, kernel_replaced
 from onnx_ops.core.arguments import bind
 
@@ -17,18 +19,18 @@ aten = torch.ops.aten
 @contextlib.contextmanager
 def faithful_kernels() -> Iterator[None]:
     kernels: dict[Any, Callable[..., Any]] = {
-        **dict.fromkeys((aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
-        aten.lstm.input: _lstm,
         **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _embedding_bag),
         **dict.fromkeys((aten._embedding_bag.default, aten._embedding_bag_forward_only.default), _embedding_bag),
         **dict.fromkeys((aten.histogram.bin_ct, aten.histogram.bins_tensor), _histogram),
         **dict.fromkeys((aten.histogramdd.default, aten.histogramdd.int_bins), _histogramdd),
         aten.histogramdd.TensorList_bins: _histogramdd,
+        **LAYER_SHAPES,
         aten.dropout.default: _dropout,
         aten.istft.default: _istft,
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
     with contextlib.ExitStack() as stack:
+        stack.enter_context(traceable_layers())
         for target, kernel in kernels.items():
             stack.enter_context(kernel_replaced(target, kernel))
         yield
@@ -44,18 +46,6 @@ def _as_strided_scatter(self: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return torch.empty_like(self)
     storage = self.new_empty([self.untyped_storage().nbytes() // self.element_size()])
     return storage.as_strided(self.shape, self.stride(), self.storage_offset())
-
-
-def _rnn(input: torch.Tensor, hidden: torch.Tensor, *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Shapes alone. PyTorch's version steps through time in Python, which fixes the length."""
-    *_, bidirectional, batch_first = options
-    batch, time = input.shape[:2] if batch_first else input.shape[1::-1]
-    output = input.new_empty((time, batch, hidden.shape[-1] * (2 if bidirectional else 1)))
-    return output.transpose(0, 1) if batch_first else output, hidden.new_empty(hidden.shape)
-
-
-def _lstm(input: torch.Tensor, state: Sequence[torch.Tensor], *options: Any) -> tuple[torch.Tensor, ...]:
-    return *_rnn(input, state[0], *options), state[1].new_empty(state[1].shape)
 
 
 def _istft(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -10,45 +10,62 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from exporter.torch_internals import NATIVE_FUNCTIONS, assume, statically_known_true
+from exporter.torch_internals import check, native_functions, statically_known_true
 
 
 @contextlib.contextmanager
 def traceable_layers() -> Iterator[None]:
     pools = {f"{kind}_pool{rank}d": _pool(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(F, **pools))
-        stack.enter_context(mock.patch.dict(vars(NATIVE_FUNCTIONS), _pack_padded_sequence=_pack, _pad_packed_sequence=_pad))
+        stack.enter_context(mock.patch.multiple(F, adaptive_avg_pool1d=_adaptive_avg_pool1d, **pools))
+        stack.enter_context(
+            mock.patch.dict(vars(native_functions), _pack_padded_sequence=_pack, _pad_packed_sequence=_pad)
+        )
         for layer in (torch.nn.RNNBase, torch.nn.LSTM):
-            stack.enter_context(mock.patch.object(layer, "check_forward_args", _unless_packed(layer.check_forward_args)))
+            stack.enter_context(
+                mock.patch.object(layer, "check_forward_args", _unless_packed(layer.check_forward_args))
+            )
         yield
 
 
 def _pool(kind: str, rank: int) -> Callable[..., Any]:
-    """`F.max_pool1d(x, x.size(2))` would fix the size, as a window must be static. An adaptive pool is the same."""
-    pool, adaptive = getattr(F, f"{kind}_pool{rank}d"), getattr(F, f"adaptive_{kind}_pool{rank}d")
+    """`F.max_pool1d(x, x.size(2))` would fix the size, as a window must be static. A reduction gives the same."""
+    pool, reduce = getattr(F, f"{kind}_pool{rank}d"), torch.mean if kind == "avg" else torch.amax
 
     def traceable(input: torch.Tensor, kernel_size: Any, *args: Any, **kwargs: Any) -> Any:
         window = list(kernel_size) if isinstance(kernel_size, (list, tuple)) else [kernel_size] * rank
         if len(window) == rank and any(isinstance(size, torch.SymInt) for size in window):
-            spans_axis = [statically_known_true(size == n) for size, n in zip(window, input.shape[-rank:], strict=True)]
-            if all(spans_axis) and len(args) <= 1 and kwargs.keys() <= {"stride"}:
-                return adaptive(input, 1)
+            whole = [axis for axis in range(-rank, 0) if statically_known_true(window[axis] == input.shape[axis])]
+            single = [axis for axis in range(-rank, 0) if statically_known_true(window[axis] == 1)]
+            options = dict(zip(["stride", "others"], args, strict=False)) | kwargs
+            stride = options.pop("stride", None)  # it has no effect along an axis that the window spans
+            if not options and len({*whole, *single}) == rank and (len(whole) == rank or stride in (None, 1)):
+                return reduce(input, whole, keepdim=True)
         return pool(input, kernel_size, *args, **kwargs)
 
     return traceable
 
 
-def _unless_packed(check: Callable[..., None]) -> Callable[..., None]:
+def _adaptive_avg_pool1d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    """Only the pools of more axes take a dynamic output size."""
+    size = output_size[0] if isinstance(output_size, (list, tuple)) else output_size
+    if isinstance(size, torch.SymInt):
+        return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, size)).squeeze(-2)
+    return torch.adaptive_avg_pool1d(input, output_size)
+
+
+def _unless_packed(validate: Callable[..., None]) -> Callable[..., None]:
     """For a packed sequence, the check reads the batch size from a tensor."""
-    return lambda layer, input, hidden, batch_sizes: check(layer, input, hidden, None) if batch_sizes is None else None
+    return lambda layer, input, hidden, batch_sizes: (
+        validate(layer, input, hidden, None) if batch_sizes is None else None
+    )
 
 
 def _pack(input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
     steps = input.transpose(0, 1) if batch_first else input
     longest = lengths.max().item()
-    assume(longest >= 1)
-    assume(longest <= steps.shape[0])
+    check(longest >= 1)
+    check(longest <= steps.shape[0])
     running = torch.arange(longest, device="cpu")[:, None] < lengths
     return steps[:longest][running], running.sum(1)
 
@@ -57,7 +74,7 @@ def _pad(
     data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, padding_value: float, total_length: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     batch = batch_sizes[0].item()
-    assume(batch >= 1)
+    check(batch >= 1)
     counts = F.pad(batch_sizes, (0, total_length - batch_sizes.shape[0]))[:, None]
     sequences = torch.arange(batch, device="cpu")
     running = sequences < counts

@@ -43,7 +43,9 @@ def attention(
     scale: float | Value | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    native = not dropout_p and not isinstance(scale, Value) and _fits_native(query, key, value, enable_gqa)
+    # ONNX Runtime's kernel takes the lowest finite number in a mask for -inf, which eager does not.
+    plain = not dropout_p and not isinstance(scale, Value) and (attn_mask is None or attn_mask.dtype == BOOL)
+    native = plain and _fits_native(query, key, value, enable_gqa)
     dtype = query.dtype if native else widened(query.dtype)
     bias, sighted = _bias(query, key, attn_mask, is_causal and not (native and attn_mask is None), dtype)
     if native:

@@ -94,7 +94,9 @@ def run_layers(
     return [sequence, *(_join(parts, 0) for parts in zip(*finals, strict=True))]
 
 
-def _native_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None) -> list[Value]:
+def _native_layer(
+    cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None
+) -> list[Value]:
     width = weights[0].hidden.static_size(1)
     rows = constant(np.concatenate([np.arange(width) + gate * width for gate in cell.gate_order]), INT64)
     matrix, recurrence, *biases = (
@@ -113,7 +115,9 @@ def _native_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[W
     return [reshape(permute(outputs, [0, 2, 1, 3]), [*sequence.sizes()[:2], 2 * width]), *final]
 
 
-def _looped_layer(cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None) -> list[Value]:
+def _looped_layer(
+    cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None
+) -> list[Value]:
     time = sequence.size(0)
 
     def one_way(direction: int) -> list[Value]:
