@@ -146,3 +146,8 @@ def tracing_with(correct: Callable[[Any, Any, Any, Any], Any]) -> contextlib.Abs
             return next((result for result in attempts if result is not NotImplemented), NotImplemented)
 
     return mock.patch.object(ProxyTorchDispatchMode, "__torch_dispatch__", dispatch)
+
+
+def causal_masks_undetected() -> contextlib.AbstractContextManager[Any]:
+    """`nn.Transformer` reads its mask's values, only to pick a kernel. The result is the same without that."""
+    return mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", lambda _, hint=None, size=None: hint is True)

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from exporter.torch_internals import check, native_functions, statically_known_true
+from exporter.torch_internals import causal_masks_undetected, check, native_functions, statically_known_true
 
 
 @contextlib.contextmanager
@@ -21,6 +21,7 @@ def traceable_layers() -> Iterator[None]:
         stack.enter_context(
             mock.patch.dict(vars(native_functions), _pack_padded_sequence=_pack, _pad_packed_sequence=_pad)
         )
+        stack.enter_context(causal_masks_undetected())
         for layer in (torch.nn.RNNBase, torch.nn.LSTM):
             stack.enter_context(
                 mock.patch.object(layer, "check_forward_args", _unless_packed(layer.check_forward_args))

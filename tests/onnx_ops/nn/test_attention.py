@@ -60,3 +60,11 @@ def test_the_fused_layers_of_eval_mode(norm_first):
 
     parameters = [torch.randn_like(tensor) for tensor in nn.TransformerEncoderLayer(8, 2, 16).parameters()]
     assert_exports(run, torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]]), *parameters)
+
+
+def test_a_decoder_with_a_causal_mask_as_input():
+    def inputs(length):
+        return torch.randn(length, 2, 8), torch.randn(4, 2, 8), nn.Transformer.generate_square_subsequent_mask(length)
+
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 16), 1)
+    assert_exports(decoder, *inputs(5), dynamic=[[0], None, [0, 1]], more=[inputs(3)])
