@@ -10,6 +10,7 @@ import argparse
 import importlib
 import importlib.metadata
 import importlib.util
+import io
 import os
 import sys
 import warnings
@@ -27,10 +28,14 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     options = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has no check mark, for one
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            return options.run(options) or 0
+            status = options.run(options) or 0
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         print("onnx-ops: interrupted", file=sys.stderr)
         return _INTERRUPTED

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from exporter.reports.report import Report
 
 
+_FOR_A_MODEL = ("target", "opset", "task", "dtype", "inputs", "size", "static", "dynamic", "revision")
+
+
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser(
         "coverage",
@@ -30,7 +33,7 @@ def add_parser(commands: Commands) -> None:
     add("-o", "--output", metavar="FILE", help="write the report to a .html, .md, .json or .txt file")
     add("--format", choices=["terminal", "json", "markdown", "html"], help="(default: by the suffix of FILE)")
     add("-k", metavar="WORD", help="without a model: only the operators whose names hold this")
-    add("--target", choices=["portable", "cpu", "cuda"], default="portable", help="(default: portable)")
+    add("--target", choices=["portable", "cpu", "cuda"], help="(default: portable)")
     add("--opset", type=int, metavar="N", help="from 18 to 24 (default: 21)")
     add_source_options(parser)
     parser.set_defaults(run=run)
@@ -45,6 +48,8 @@ def run(options: argparse.Namespace) -> int:
     if options.output:
         check_writable(Path(options.output))
     if options.source is None:
+        for name in (name for name in _FOR_A_MODEL if getattr(options, name)):
+            raise InvalidInputError(f"--{name} describes a model, but no SOURCE is given")
         _deliver(LibraryCoverage.recorded().matching(options.k or ""), format, options.output)
         return 0
     if options.k:
@@ -59,7 +64,7 @@ def _coverage_of(source: Source, options: argparse.Namespace) -> CoverageReport:
     from exporter.reports.coverage_report import merged
     from exporter.reports.model_coverage import coverage
 
-    choices = {"opset_version": options.opset, "target": options.target}
+    choices = {"opset_version": options.opset, "target": options.target or "portable"}
     reports = [coverage(part.model, part.args, kwargs=part.kwargs, **part.options, **choices) for part in source.parts]
     return merged(source.description, reports)
 

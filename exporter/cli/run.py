@@ -27,11 +27,13 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from exporter.files.atomic import check_not_among
     from exporter.files.tensors import check_tensor_destination, write_tensors
     from exporter.runtime.runner import load
 
     if options.output:
         check_tensor_destination(options.output)
+        check_not_among(options.output, options.inputs)
     runner = load(options.model, options.provider)
     outputs = runner.run(_read_feeds(options.inputs, [port.name for port in runner.interface.inputs]))
     if options.output:

@@ -7,7 +7,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -70,6 +70,12 @@ def check_writable(path: Path) -> None:
             raise PermissionError(errno.EACCES, "the file is read-only")
         if not is_stream(path) and not os.access(path.parent, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, "its folder is read-only")
+
+
+def check_not_among(output: str | os.PathLike[str], inputs: Iterable[str]) -> None:
+    for path in inputs:
+        if os.path.isfile(path) and os.path.isfile(output) and os.path.samefile(path, output):
+            raise ModelFileError(f"cannot write {output}: it is an input of this command, and would be lost")
 
 
 def is_stream(path: Path) -> bool:

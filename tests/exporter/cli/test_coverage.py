@@ -47,6 +47,7 @@ def test_without_a_model(capsys):
         ("absent.py:build", "there is no such file"),
         ("absent.py:build -o r.pdf", "cannot tell a report's format"),
         ("absent.py:build -o absent/r.md", "there is no folder"),
+        ("--dtype float16", "no SOURCE is given"),
         ("mine.py:gaps_source -k relu", "does not go with a model"),
         ("mine.py:gaps_source --opset 7", "opset 7 is not supported"),
     ],

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -33,3 +34,9 @@ def test_no_traceback_unless_asked_for(monkeypatch, capsys, error, status, messa
 def test_traceback_option():
     with pytest.raises(exporter.ModelFileError):
         cli.main(["--traceback", "run", "absent.onnx"])
+
+
+def test_an_output_stream_that_is_not_unicode(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
+    assert cli.main(["coverage", "--format", "markdown"]) == 0
+    assert rb"\u2713 ok" in written.getvalue()

@@ -61,6 +61,7 @@ def test_bfloat16_outputs_need_safetensors(capsys, tmp_path):
         ("m.onnx doubles.npz", "expected float32[n], got float64[3]"),
         ("m.onnx inputs.csv", "must end in .npz or .safetensors"),
         ("m.onnx ab.npz ab.npz", "input 'a' is given twice"),
+        ("m.onnx ab.npz -o ./ab.npz", "it is an input of this command"),
         ("m.onnx ab.npz -o absent/out.npz", "there is no folder"),
     ],
 )
