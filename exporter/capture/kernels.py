@@ -25,6 +25,8 @@ def faithful_kernels() -> Iterator[None]:
         **dict.fromkeys((aten.histogramdd.default, aten.histogramdd.int_bins), _histogramdd),
         aten.histogramdd.TensorList_bins: _histogramdd,
         **LAYER_SHAPES,
+        aten.take_along_dim.default: _take_along_dim,
+        aten.one_hot.default: _one_hot,
         aten.dropout.default: _dropout,
         aten.istft.default: _istft,
         aten.as_strided_scatter.default: _as_strided_scatter,
@@ -69,7 +71,7 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
 
 def _histogramdd(self: torch.Tensor, bins: Any, *_: Any, **__: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Shapes alone. PyTorch has no fake implementation."""
-    each = [bins] * self.shape[-1] if isinstance(bins, int) else bins
+    each = [bins] * int(self.shape[-1]) if isinstance(bins, int) else bins
     counts = [count if isinstance(count, int) else count.shape[0] - 1 for count in each]
     return self.new_empty(counts), [self.new_empty(count + 1) for count in counts]
 
@@ -77,3 +79,18 @@ def _histogramdd(self: torch.Tensor, bins: Any, *_: Any, **__: Any) -> tuple[tor
 def _histogram(self: torch.Tensor, bins: Any = 100, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
     totals, (edges,) = _histogramdd(self, [bins])
     return totals, edges
+
+
+def _take_along_dim(self: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    """Shapes alone. PyTorch's version fixes them all."""
+    if dim is None:
+        return self.new_empty(indices.numel())
+    shape = list(self.shape)
+    shape[dim] = 1
+    return self.new_empty(torch.broadcast_shapes(shape, indices.shape))
+
+
+def _one_hot(self: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Shapes alone. PyTorch's version cannot leave the number of classes to the data."""
+    count = self.max().item() if num_classes == -1 else num_classes
+    return self.new_empty((*self.shape, count))

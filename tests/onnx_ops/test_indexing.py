@@ -102,7 +102,7 @@ def test_bags_with_padding_and_empty_ones(mode):
 
 def test_repeats_that_the_data_gives():
     def repeat(x, counts):
-        return x.repeat_interleave(counts, dim=1), x.repeat_interleave(counts[:1]), F.one_hot(counts, 4)
+        return x.repeat_interleave(counts, dim=1), x.repeat_interleave(counts[:1]), F.one_hot(counts)
 
     x = torch.randn(2, 3)
     assert_exports(repeat, x, torch.tensor([2, 0, 1]), more=[(x, torch.tensor([0, 0, 0])), (x, torch.tensor([0, 3, 0]))])
@@ -112,7 +112,7 @@ def test_rearranging_dynamic_axes():
     def rearrange(x):
         rolled = x.roll((7, -x.shape[0] // 2), (0, 1)), x.roll(3)
         built = x.repeat(2, 1, x.shape[0]), x.repeat_interleave(2, 0), x.tril(x.shape[0] - 4), x.diag_embed(1)
-        return rolled, built, x.flip(0, 1), x.chunk(2, 1), x.tensor_split(3)
+        return rolled, built, x.flip(0, 1), x.chunk(2, 1), x.take_along_dim(x[:1].argsort(), 1)
 
     assert_exports(rearrange, torch.randn(5, 6), dynamic=[[0, 1]], more=[(torch.randn(7, 9),)])
 

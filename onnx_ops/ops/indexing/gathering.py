@@ -2,7 +2,7 @@
 
 import functools
 
-from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, flatten, full_like, lowers, op, reshape
+from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, expand, flatten, full_like, lowers, op, reshape
 
 
 def at_least_1d(value: Value) -> Value:
@@ -46,3 +46,13 @@ def gather(self: Value, dim: int, index: Value, *, sparse_grad: bool = False) ->
 @lowers(aten.take, complex=PARTWISE)
 def take(self: Value, index: Value) -> Value:
     return take_slices(flatten(self), 0, index)
+
+
+@lowers(aten.take_along_dim, complex=PARTWISE)
+def take_along_dim(self: Value, indices: Value, dim: int | None) -> Value:
+    if dim is None or not self.rank:
+        return take(self, flatten(indices) if dim is None else indices)
+    axis = axis_of(self, dim)
+    sizes = broadcast_sizes(self, indices)  # but for the axis itself
+    source, places = (expand(part, [*sizes[:axis], part.size(axis), *sizes[axis + 1 :]]) for part in (self, indices))
+    return gather(source, axis, places)
