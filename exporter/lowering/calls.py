@@ -49,6 +49,8 @@ class Calls:
             named = autocast.with_casts(target, named, expected, self.autocast, self.captured.fake_mode)
         if handler := effects.handler_for(target, named, self.table):
             return handler(self, target, named, expected)
+        if target is aten.sym_storage_offset.default:  # asserted on after a data-dependent slice, and seldom used
+            return expected
         if not any(isinstance(leaf, torch.Tensor) or self._is_unknown(leaf) for leaf in leaves(expected)):
             return expected
         return self.compute(target, named, expected)

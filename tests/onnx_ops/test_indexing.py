@@ -130,3 +130,11 @@ def test_rearranging_dynamic_axes():
 def test_common_ops_take_their_conventional_form(function, nodes):
     exported = exporter.export(function, (torch.randn(3, 3), torch.tensor([2, 0, 1])))
     assert [node.op_type for node in exported.model.graph] == nodes
+
+
+def test_cuts_at_places_that_the_data_gives():
+    def cut(x, bounds):
+        return x[bounds[0].item() : bounds[1].item()] * 2, x.tensor_split(bounds)
+
+    x = torch.randn(5, 2)
+    assert_exports(cut, x, torch.tensor([1, 3]), more=[(x, torch.tensor([-4, 9]))])
