@@ -27,6 +27,7 @@ class Trace:
     function: Callable[..., Any]
     call: ExampleCall
     rewrap_weights: Callable[[], None] = lambda: None
+    is_over: bool = False
     results: Nest = dataclasses.field(default_factory=lambda: Nest(None))
     outputs: list[Path] = dataclasses.field(default_factory=list)
     reassigned: list[str] = dataclasses.field(default_factory=list)  # each adds its old and new tensor as outputs
@@ -58,6 +59,7 @@ class FlatModel(torch.nn.Module):
         flat = (*outputs.values(), *(tensor for pair in updates.values() for tensor in pair))
         if any(map(is_traceable_wrapper_subclass, flat)):
             raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
+        trace.is_over = True
         return flat
 
 

@@ -16,7 +16,9 @@ from exporter.capture.flat_model import FlatModel
 from exporter.capture.kernels import faithful_kernels
 from exporter.capture.sources import current_source, source_in_stack_trace
 from exporter.capture.strides import StrideCorrection
-from exporter.torch_internals import guards_located_by, size_oblivious, tracing_with
+from exporter.torch_internals import guards_located_by, size_oblivious, TracedCall, intercepting_traced_calls, without_unread_bookkeeping, is_traceable_wrapper_subclass
+from onnx_ops.core.arguments import leaves
+from exporter.capture.recall import Recall
 
 SOURCE = "onnx_ops.source"  # the key of a node's source line in its `meta`
 
@@ -27,14 +29,32 @@ def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.expor
         torch.no_grad(),
         quiet(),
         faithful_kernels(),
-        tracing_with(StrideCorrection()),
+        intercepting_traced_calls(_Recording().handle),
+        without_unread_bookkeeping(lambda: model.trace.is_over),
         guards_located_by(current_source),
         size_oblivious(call.has_tiny_axis and not enlarged),
         _noting_sources(),
     ):
-        leaves = tuple(one.stand_in(enlarged=enlarged) for one in call.inputs)
+        stand_ins = tuple(one.stand_in(enlarged=enlarged) for one in call.inputs)
         shapes = (tuple(map(_dynamic_shape, call.inputs)),) if any(one.axes for one in call.inputs) else None
-        return torch.export.export(model, leaves, dynamic_shapes=shapes, strict=False)
+        return torch.export.export(model, stand_ins, dynamic_shapes=shapes, strict=False)
+
+
+class _Recording:
+    def __init__(self) -> None:
+        self._recall, self._correct = Recall(), StrideCorrection()
+
+    def handle(self, call: TracedCall) -> Any:
+        question = self._recall.question(call.mode.tracer, call.target, call.args, call.kwargs)
+        if (results := self._recall.answer(question, call.args, call.kwargs)) is not None:
+            return call.record_with(results)
+        if any(map(is_traceable_wrapper_subclass, leaves([call.args, call.kwargs]))):
+            return call.run_as_eager_does()
+        results = call.record()
+        with call.mode:
+            results = self._correct(call.target, call.args, call.kwargs, results)
+        self._recall.remember(question, call.args, call.kwargs, results)
+        return results
 
 
 def _dynamic_shape(one: Input) -> Any:
@@ -57,6 +77,8 @@ def _noting_sources() -> Iterator[None]:
         node = create_node(*args, **kwargs)
         if node.op == "call_function":
             node.meta[SOURCE] = source_in_stack_trace(node.stack_trace or "") or current_source()
+            if stack := node.meta.get("nn_module_stack"):  # later passes are slow on the whole stack
+                node.meta["nn_module_stack"] = dict([next(reversed(stack.items()))])
         return node
 
     with (

@@ -83,6 +83,19 @@ def _shape(node: ir.Node, source: ir.Value) -> ir.Value | None:
     return new_constant(np.array(sizes, np.int64)) if all(isinstance(size, int) for size in sizes) else None
 
 
+def _arithmetic(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    first, second = (elements(value) if value is not None and value.shape == () else None for value in node.inputs)
+    is_float = source.dtype is not None and source.dtype.is_floating_point()
+    if node.op_type == "Div" and is_float and first == 1:  # ONNX Runtime fuses this form wrongly with a Mul
+        node.op_type = "Reciprocal"
+        node.replace_input_with(0, node.inputs[1])
+        node.resize_inputs(1)
+        return None
+    if node.op_type in ("Mul", "Div"):
+        return source if second == 1 else node.inputs[1] if first == 1 and node.op_type == "Mul" else None
+    return source if second == 0 and not is_float else None  # -0.0 + 0.0 is 0.0
+
+
 def _concat(node: ir.Node, source: ir.Value) -> ir.Value | None:
     return source if len(node.inputs) == 1 else None
 
@@ -94,5 +107,6 @@ _RULES: dict[str, Callable[[ir.Node, ir.Value], ir.Value | None]] = {
     "Expand": lambda node, source: source if _same_shape(source, node.outputs[0]) else None,
     "Shape": _shape,
     "Transpose": _transpose,
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _arithmetic),
     **dict.fromkeys(_KEEP_ORDER, _reshape),
 }

@@ -80,7 +80,8 @@ class Value(ir.Value):
         return self
 
     def __bool__(self) -> bool:
-        if self.is_number or self.dtype == BOOL:
+        is_recording = hasattr(evaluator.default(), "size_of")  # afterwards, onnx_ir tests values for None this way
+        if is_recording and (self.is_number or self.dtype == BOOL):
             raise Unsupported("the lowering would have to branch on a value that is known only at run time")
         return True
 
