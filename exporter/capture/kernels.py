@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
 from exporter.capture.index_shapes import INDEX_SHAPES
 from exporter.capture.layer_shapes import LAYER_SHAPES
 from exporter.capture.layers import traceable_layers
-from exporter.torch_internals import example_size, kernel_replaced
+from exporter.torch_internals import FakeTensor, example_size, kernel_replaced
 from onnx_ops.core.arguments import bind
 
 aten = torch.ops.aten
@@ -28,9 +29,14 @@ def faithful_kernels() -> Iterator[None]:
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(traceable_layers())
+        stack.enter_context(mock.patch.object(FakeTensor, "data", property(torch.Tensor.detach, _set_data), create=True))
         for target, kernel in kernels.items():
             stack.enter_context(kernel_replaced(target, kernel))
         yield
+
+
+def _set_data(*_: Any) -> None:
+    raise RuntimeError("an assignment to `.data` cannot be traced; use `copy_`, or bind a new name")
 
 
 def _dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:

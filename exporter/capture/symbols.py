@@ -76,9 +76,13 @@ class Symbols:
     def fixed_axes(self) -> Iterator[tuple[str, int, str]]:
         """The axes that had to be dynamic but are not: a description, the size, and the line that fixed it."""
         for one, index, axis, size in self._dynamic:
-            if not axis.may_be_fixed and (expression := expression_of(size)).is_number:
-                name = f" ({axis.name!r})" if axis.name else ""
+            expression, name = expression_of(size), f" ({axis.name!r})" if axis.name else ""
+            if axis.may_be_fixed:
+                continue
+            if expression.is_number:
                 yield f"axis {index}{name} of input {one.name!r}", int(expression), self._replaced_at(size)
+            elif guard := next((guard for guard in self.shape_env.guards if _pins(guard.expr, expression)), None):
+                yield f"axis {index}{name} of input {one.name!r}", one.size(index), str(guard.sloc)
 
     def check_still_dynamic(self) -> None:
         for axis, size, source in self.fixed_axes():
@@ -111,6 +115,12 @@ class Symbols:
     def _rename(self, symbol: re.Match[str]) -> str:
         name = self._names.get(symbol[0], f"size_{symbol[0]}")
         return name if name.isidentifier() else f"({name})"
+
+
+def _pins(condition: Any, size: Any) -> bool:
+    """PyTorch leaves a symbol in place when a guard such as `2 * n == 2` pins it to 0 or 1."""
+    is_equation = condition.is_Equality and condition.free_symbols == {size}
+    return bool(is_equation and (condition.lhs - condition.rhs).is_polynomial(size))
 
 
 def _is_routine(condition: Any) -> bool:

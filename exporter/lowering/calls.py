@@ -13,12 +13,12 @@ from exporter.capture.capturing import Captured
 from exporter.capture.symbols import SYMBOLIC
 from exporter.lowering import alias_or_copy, autocast, custom, effects, geometry
 from exporter.lowering.addressing import strided_view
-from exporter.lowering.decomposition import decompose
+from exporter.lowering.decomposition import decompose, ways_to_decompose
 from exporter.lowering.memory import Alias
 from exporter.lowering.results import conform
 from exporter.lowering.sizes import Sizes
 from exporter.lowering.views import view_of
-from exporter.torch_internals import decompositions_of, is_composite, share_storage
+from exporter.torch_internals import is_composite, share_storage
 from onnx_ops.core import Unsupported
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 from onnx_ops.core.dtypes import from_torch
@@ -39,6 +39,7 @@ class Calls:
         self.sizes = Sizes(recorder, captured.symbols)
         self.route = "library"  # how the latest call of the program was lowered
         self.source = ""
+        self.weights: set[Alias] = set()
         self.autocast: dict[str, torch.dtype] = {}  # by device type
         self._decomposing: collections.Counter[OpOverload] = collections.Counter()
 
@@ -47,6 +48,8 @@ class Calls:
         named = bind(target, args, kwargs)
         if self.autocast and not self._decomposing.total():
             named = autocast.with_casts(target, named, expected, self.autocast, self.captured.fake_mode)
+        if torch.Tag.inplace_view in target.tags and target is not aten.detach_.default and named["self"] in self.weights:
+            raise Unsupported("it changes a weight's shape or strides in place, which the next call would see")
         if handler := effects.handler_for(target, named, self.table):
             return handler(self, target, named, expected)
         if target is aten.sym_storage_offset.default:  # asserted on after a data-dependent slice, and seldom used
@@ -95,7 +98,7 @@ class Calls:
         failure = None
         self._decomposing[target] += 1
         try:
-            for way in decompositions_of(target) if self._decomposing[target] <= _DEEPEST_RECURSION else ():
+            for way in ways_to_decompose(target) if self._decomposing[target] <= _DEEPEST_RECURSION else ():
                 try:
                     results = decompose(way, *unbind(target, named), self.captured.fake_mode, self.lower)
                 except Unsupported as error:

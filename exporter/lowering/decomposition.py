@@ -9,7 +9,7 @@ import torch
 
 from exporter.lowering.memory import Alias
 from exporter.lowering.tensors import constant_of
-from exporter.torch_internals import FakeTensor, TorchDispatchMode, computing_fakes
+from exporter.torch_internals import FakeTensor, TorchDispatchMode, computing_fakes, decompositions_of
 from onnx_ops.core import Unsupported
 from onnx_ops.core.arguments import leaves, map_leaves
 from onnx_ops.torch_internals import OpOverload
@@ -56,6 +56,19 @@ class _Notes(TorchDispatchMode):
         if not isinstance(leaf, torch.Tensor):
             return leaf
         return self._tensors.setdefault(id(leaf), (leaf, _Tensor(leaf)))[1]
+
+
+def ways_to_decompose(target: OpOverload) -> list[Callable[..., Any]]:
+    name = target.overloadpacket.__name__.removeprefix("_foreach_")
+    if name == target.overloadpacket.__name__ or not hasattr(torch.ops.aten, name):
+        return decompositions_of(target)
+
+    def one_by_one(*args: Any, **kwargs: Any) -> list[Any]:
+        count = len(next(argument for argument in args if isinstance(argument, list)))
+        columns = [argument if isinstance(argument, list) else [argument] * count for argument in args]
+        return [getattr(torch.ops.aten, name)(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+    return [one_by_one]
 
 
 def decompose(

@@ -121,7 +121,9 @@ class _Attempt:
             return None
         taken = [one.name for one in self.captured.inputs] + self.captured.output_names
         name = f"state.{source.name}" if source.name in taken else source.name
-        return self._guarded(f"weight {source.name!r}", lambda: self.weights.alias_of(source, fake, name), fake)
+        alias = self._guarded(f"weight {source.name!r}", lambda: self.weights.alias_of(source, fake, name), fake)
+        self.calls.weights.add(alias)
+        return alias
 
     def _input(self, one: Input, fake: Any) -> Any:
         shape = self.captured.symbols.input_shape(one, fake)

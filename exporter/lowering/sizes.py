@@ -121,12 +121,14 @@ class Sizes:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """What a subgraph computes cannot be read outside it."""
-        outer = dict(self._readers), dict(self._recorder.size_sources)
+        """A body's symbols mean nothing outside it, and other things the next time that it is lowered."""
+        recorder = self._recorder
+        outer = dict(self._readers), dict(recorder.size_sources), recorder.memo
+        recorder.memo = recorder.memo.new_child()
         try:
             yield
         finally:
-            self._readers, self._recorder.size_sources = outer
+            self._readers, recorder.size_sources, recorder.memo = outer
 
     def _learn(self, expression: Any, read: Callable[[], Any]) -> None:
         unknown = expression.free_symbols - self._readers.keys()

@@ -1,0 +1,129 @@
+import collections
+import dataclasses
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import exporter
+from exporter.origin import Origin
+from tests.support import assert_exports, assert_same, ramp
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    values: torch.Tensor
+    scale: float
+
+
+Pair = collections.namedtuple("Pair", ["low", "high"])
+
+
+def names(values):
+    return [value.name for value in values]
+
+
+def test_nested_arguments_and_results():
+    def program(batch, pair, nothing, *, options):
+        return {"sum": batch.values * batch.scale + options["shift"], "rest": [pair.high - pair.low, nothing, "text", 3]}
+
+    args, kwargs = (Batch(ramp(2), 0.5), Pair(ramp(3), ramp(3) * 2), None), {"options": {"shift": ramp(1)}}
+    shapes = {"batch": {"values": {0: "n"}}}
+    exported = exporter.export(program, args, kwargs=kwargs, dynamic_shapes=shapes)
+    assert names(exported.model.graph.inputs) == ["batch_values", "pair_0", "pair_1", "options_shift"]
+    assert names(exported.model.graph.outputs) == ["sum", "rest_0", "rest_3"]
+    args = (Batch(ramp(5), 0.5), *args[1:])
+    assert_same(exported(*args, **kwargs), program(*args, **kwargs))
+
+
+def test_a_dataclass_result():
+    assert exporter.export(lambda x: Batch(x + 1, 2.0), ramp(2))(ramp(2))["values"].tolist() == [2, 3]
+
+
+def test_outputs_that_are_inputs_weights_or_repeats():
+    layer = nn.Linear(2, 2)
+    assert_exports(lambda x: (x, layer.weight, (y := x + 1), y, torch.ones(2)), ramp(2), verify=True)
+
+
+def test_a_model_without_inputs():
+    assert_exports(lambda: torch.arange(3) * 2, verify=True)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, *, shift):
+        self.calls += 1
+        y = self.layer(x)
+        y[:, 0].add_(shift)
+        return y.t().reshape(-1) * self.calls
+
+
+@pytest.mark.parametrize("form", ["as captured", "saved", "functionalized"])
+def test_an_exported_program_keeps_its_axes_state_and_lines(form):
+    model, kwargs = Counting().eval(), {"shift": ramp(1)}
+    program = torch.export.export(model, (ramp(2, 3),), kwargs, dynamic_shapes={"x": {0: Dim("n")}, "shift": None})
+    if form == "functionalized":
+        program = program.run_decompositions()
+    if form == "saved":
+        torch.export.save(program, file := io.BytesIO())
+        program = torch.export.load(io.BytesIO(file.getvalue()))
+    exported = exporter.export(program)
+    assert_same([exported(ramp(4, 3), **kwargs) for _ in range(2)], [model(ramp(4, 3), **kwargs) for _ in range(2)])
+    origin = Origin.of(next(node for node in exported.model.graph if node.op_type == "Gemm"))
+    assert origin.module == "layer"
+    assert origin.source
+
+
+def test_a_branch_on_data_gets_the_line_and_a_remedy():
+    def program(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(exporter.CaptureError, match=r"(?s)x if x\.sum\(\) > 0.*torch\.cond") as caught:
+        exporter.export(program, (ramp(2),))
+    assert len(str(caught.value).splitlines()) == 3
+
+
+def test_a_failed_capture_leaves_the_module_as_it_was():
+    class Failing(Counting):
+        def forward(self, x):
+            self.calls = self.calls + 1
+            self.extra = x
+            raise KeyError("gone")
+
+    model = Failing().eval()
+    calls = model.calls
+    with pytest.raises(exporter.CaptureError, match="KeyError"):
+        exporter.export(model, (ramp(2),))
+    assert model.calls is calls
+    assert not hasattr(model, "extra")
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "message"),
+    [
+        ("bert", (), "must be an nn.Module"),
+        (nn.Linear, (), "must be an nn.Module"),
+        (lambda x: x, (), "do not fit"),
+        (lambda x: x, (torch.eye(2).to_sparse(),), "dense"),
+    ],
+)
+def test_what_is_not_a_model_with_inputs(model, args, message):
+    with pytest.raises(exporter.InvalidInputError, match=message):
+        exporter.export(model, args)
+
+
+def test_weights_without_data_are_refused():
+    with pytest.raises(exporter.UnsupportedError, match="no data"):
+        exporter.export(nn.Linear(2, 2, device="meta").eval(), (torch.empty(2, device="meta"),))
+
+
+def test_an_export_under_inference_mode_and_autocast():
+    model = nn.Linear(3, 3).eval()
+    with torch.inference_mode(), torch.autocast("cpu", dtype=torch.bfloat16):
+        assert_exports(model, ramp(2, 3))

@@ -1,0 +1,108 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import exporter
+from exporter.interface import Axis, Interface
+from tests.support import assert_exports, assert_same, ramp
+
+
+def shapes(values):
+    return [[str(dim) if not isinstance(dim, int) else dim for dim in value.shape] for value in values]
+
+
+def test_the_users_names_reach_the_file():
+    rows = Dim("rows", max=64)
+    exported = assert_exports(lambda x, y: (x @ y.t(), torch.cat([x, y])), ramp(2, 3), ramp(4, 3), dynamic=[{0: rows}, {0: "n"}])
+    assert shapes(exported.model.graph.inputs) == [["rows", 3], ["n", 3]]
+    assert shapes(exported.model.graph.outputs)[0] == ["rows", "n"]
+    assert shapes(exported.model.graph.outputs)[1][0] in ("rows + n", "n + rows")
+    assert Interface.of(exported.model).axes == (Axis("rows", 0, 64), Axis("n"))
+
+
+def test_dynamic_axes_names_inputs_and_outputs():
+    axes = {"a": {0: "batch"}, "b": [1], "out": {0: "twice"}}
+    exported = exporter.export(
+        lambda x, y: x.repeat(2, 1) * y.sum(), (ramp(2, 3), ramp(2, 3)), input_names=["a", "b"], output_names=["out"], dynamic_axes=axes
+    )
+    assert shapes([*exported.model.graph.inputs, *exported.model.graph.outputs]) == [["batch", 3], [2, "b_dim1"], ["twice", 3]]
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_tiny_example_leaves_its_axis_dynamic(size):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(16, 2))
+    assert_exports(model, torch.randn(size, 3, 4, 4), dynamic=[{0: Dim("batch")}], more=[(torch.randn(3, 3, 4, 4),)])
+
+
+def test_tiny_examples_whose_axes_add_up():
+    def step(past, new, mask):
+        return torch.cat([past, new]) * mask
+
+    more = [(ramp(3), ramp(2), ramp(5)), (ramp(3), ramp(1), ramp(4))]
+    assert_exports(step, ramp(0), ramp(1), ramp(1), dynamic=[{0: "past"}, {0: "new"}, {0: "total"}], more=more, verify=True)
+
+
+def test_derived_axes():
+    half = Dim("half")
+    dynamic = [{0: half}, {0: 2 * half + 1}]
+    assert_exports(lambda x, y: y[1:].view(-1, 2).sum(1) + x, ramp(3), ramp(7), dynamic=dynamic, more=[(ramp(5), ramp(11))], verify=True)
+    assert_exports(lambda y: y.view(2, -1), ramp(6), dynamic=[{0: 2 * half}], more=[(ramp(10),)], verify=True)
+
+
+def test_a_dynamic_int_argument():
+    exported = exporter.export(lambda x, n: x.repeat(n), (ramp(2), 3), dynamic_shapes=[None, Dim.DYNAMIC])
+    assert_same(exported(ramp(2), 5), ramp(2).repeat(5))
+
+
+@pytest.mark.parametrize("dim", ["batch", Dim("batch"), Dim.DYNAMIC])
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_axis_that_the_code_fixes_is_named_with_the_line(dim, size):
+    def program(x):
+        y = x + 1
+        return y.view(size * 2)
+
+    with pytest.raises(exporter.CaptureError, match=r"(?s)axis 0 .*input 'x'.*y\.view\(size \* 2\)"):
+        exporter.export(program, (ramp(size, 2),), dynamic_shapes=[{0: dim}])
+
+
+def test_an_automatic_axis_may_be_fixed():
+    exported = exporter.export(lambda x: x.view(6), (ramp(3, 2),), dynamic_shapes=[{0: Dim.AUTO}])
+    assert shapes(exported.model.graph.inputs) == [[3, 2]]
+
+
+def branches_on_a_size(x):
+    return x * 2 if x.shape[0] > 4 else x * 3
+
+
+def test_a_branch_on_a_size_is_stored_as_an_assumption():
+    exported = exporter.export(branches_on_a_size, (ramp(6),), dynamic_shapes=[{0: "n"}], verify=False)
+    (assumption,) = Interface.of(exported.model).assumptions
+    assert assumption.condition == "n > 4"
+    assert "if x.shape[0] > 4" in assumption.source
+
+
+def test_a_branch_on_a_size_fails_validation_unless_the_range_settles_it():
+    with pytest.raises(exporter.ValidationError, match="n > 4"):
+        exporter.export(branches_on_a_size, (ramp(6),), dynamic_shapes=[{0: "n"}])
+    assert_exports(branches_on_a_size, ramp(6), dynamic=[{0: Dim("n", min=5)}], verify=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dynamic_shapes": [None]}, "one entry for each"),
+        ({"dynamic_shapes": {"z": None}}, "'z'"),
+        ({"dynamic_shapes": [{2: "n"}, None]}, "has 1 axes"),
+        ({"dynamic_shapes": [{0: 1.5}, None]}, "must be a Dim"),
+        ({"dynamic_shapes": [{0: Dim("n", min=5)}, None]}, "example has 2"),
+        ({"dynamic_shapes": [{0: "n"}, {0: "n"}]}, "size 2 in 'x' but 3 in 'y'"),
+        ({"dynamic_axes": {"z": [0]}}, "'z'"),
+        ({"input_names": ["a", "a"]}, "already has"),
+        ({"input_names": ["a", "b", "c"]}, "3 names"),
+        ({"output_names": "out"}, "list of names"),
+    ],
+)
+def test_specs_that_do_not_fit_the_arguments(options, message):
+    with pytest.raises(exporter.InvalidInputError, match=message):
+        exporter.export(lambda x, y: x.sum() + y, (ramp(2), ramp(3)), **options)

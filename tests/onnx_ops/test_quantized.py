@@ -1,0 +1,53 @@
+import pytest
+import torch
+import torch.ao.quantization.fx._decomposed
+
+from tests.support import assert_exports, op_counts
+
+quantized = torch.ops.quantized_decomposed
+RANGES = [(-128, 127, torch.int8), (-8, 7, torch.int8), (0, 255, torch.uint8), (0, 127, torch.uint8)]
+
+
+@pytest.mark.parametrize("limits", RANGES)
+def test_per_tensor_and_per_channel_become_the_native_ops(limits):
+    def program(x, scales, zeros):
+        whole = quantized.quantize_per_tensor(x, 0.013, 3, *limits)
+        rows = quantized.quantize_per_channel(x, scales, zeros, 1, *limits)
+        back = quantized.dequantize_per_tensor(whole, 0.013, 3, *limits, out_dtype=torch.float16)
+        return whole, rows, back, quantized.dequantize_per_channel(rows, scales, zeros, 1, *limits)
+
+    counts = op_counts(assert_exports(program, torch.randn(4, 3, 5), torch.rand(3) / 30, torch.tensor([0, 2, 5])))
+    assert (counts["QuantizeLinear"], counts["DequantizeLinear"]) == (2, 2)
+
+
+@pytest.mark.parametrize("choose", [quantized.choose_qparams, quantized.choose_qparams_symmetric])
+@pytest.mark.parametrize("limits", [RANGES[0], RANGES[2]])
+def test_parameters_chosen_at_run_time(choose, limits):
+    def program(x):
+        scale, zero = choose.tensor(x, *limits[:2], 1e-7, limits[2])
+        codes = quantized.quantize_per_tensor.tensor(x, scale, zero, *limits)
+        return scale.float(), zero, quantized.dequantize_per_tensor.tensor(codes, scale, zero, *limits)
+
+    assert_exports(program, torch.randn(4, 5))
+
+
+def test_tokens_groups_and_wide_codes():
+    def program(x, scales, zeros):
+        by_token = quantized.quantize_per_token(x, scales[:, :1], zeros[:, :1], *RANGES[0])
+        by_group = quantized.quantize_per_channel_group(x, scales, zeros, *RANGES[1], 4)
+        wide = quantized.quantize_per_tensor(x, 1e-3, 7, -(2**15), 2**15 - 1, torch.int16)
+        return (
+            quantized.dequantize_per_token(by_token, scales[:, :1], zeros[:, :1], *RANGES[0], torch.float32),
+            quantized.dequantize_per_channel_group(by_group, scales, zeros, *RANGES[1], 4, torch.float32),
+            quantized.dequantize_per_tensor(wide, 1e-3, 7, -(2**15), 2**15 - 1, torch.int16),
+        )
+
+    assert_exports(program, torch.randn(3, 8), torch.rand(3, 2) / 4, torch.randint(-2, 3, (3, 2)))
+
+
+def test_fake_quantization():
+    def program(x, scales, zeros):
+        whole = torch.fake_quantize_per_tensor_affine(x, 0.1, 2, 0, 15)
+        return whole, torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -128, 127)
+
+    assert_exports(program, torch.randn(3, 8), torch.rand(3) / 9, torch.tensor([0, 1, -3], dtype=torch.int32))
