@@ -70,8 +70,8 @@ def _captured_again(trials: Trials) -> Captured:
 
 def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) -> Blame:
     is_fusion = stage == "runtime optimizations"
-    probe = Probe(model, trials.runner.signature.checked(trials.latest.feeds()), trials.runner.provider, is_fusion)
-    locator = Locator(Steps(captured, trials.latest), probe, trials.tolerance)
+    probe = Probe(model.clone(), trials.runner.signature.checked(trials.latest.feeds()), trials.runner.provider, is_fusion)
+    locator = Locator(Steps(captured, trials.latest), probe, trials.tolerance, is_optimized=stage != "lowering")
     departure = locator.first_fused_departure() if is_fusion else locator.first_departure()
     if departure is None:
         # The graph does what the captured program does, so it is the program that differs from the model.

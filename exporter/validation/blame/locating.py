@@ -16,6 +16,8 @@ from exporter.validation.blame.steps import Steps
 from exporter.validation.comparison import Tolerance
 from exporter.validation.report import Check
 
+_ABSENT = "its result is nowhere in the graph"
+
 
 @dataclasses.dataclass(frozen=True)
 class Departure:
@@ -28,8 +30,8 @@ class Departure:
 
 
 class Locator:
-    def __init__(self, steps: Steps, probe: Probe, tolerance: Tolerance) -> None:
-        self._steps, self._probe, self._tolerance = steps, probe, tolerance
+    def __init__(self, steps: Steps, probe: Probe, tolerance: Tolerance, *, is_optimized: bool) -> None:
+        self._steps, self._probe, self._tolerance, self._is_optimized = steps, probe, tolerance, is_optimized
         values = ir.convenience.create_value_mapping(probe.model.graph, include_subgraphs=False)
         named = {step: step for step in steps.nodes if step in values and self._is_result_of(step, values[step])}
         outputs = dict(zip(steps.outputs, (str(value.name) for value in probe.model.graph.outputs), strict=False))
@@ -41,7 +43,7 @@ class Locator:
     def first_departure(self) -> Departure | None:
         if not self._is_ours:
             return self._by_value()
-        return self._among(list(self._holders)) or self._lost_write("output", list(self._holders.values()))
+        return self._among(list(self._holders)) or self._unseen_cause("output", list(self._holders.values()))
 
     def first_fused_departure(self) -> Departure | None:
         """Asking for a value keeps ONNX Runtime from fusing across it, so ask for as many as leave the fault in."""
@@ -68,28 +70,31 @@ class Locator:
         found = Departure(
             self._steps.origin(step), check.problem, self._holders[step], expected, check.tolerance, earlier
         )
-        write = self._lost_write(step, [found.value])
-        return dataclasses.replace(found, origin=write.origin, problem=write.problem) if write else found
+        cause = self._unseen_cause(step, [found.value])
+        return dataclasses.replace(found, origin=cause.origin, problem=cause.problem) if cause else found
 
-    def _lost_write(self, reader: str, targets: Sequence[str]) -> Departure | None:
-        """A write whose own result is right, but which a later step does not see through another view."""
-        if not (writes := self._steps.writes_read_by(reader)):
+    def _unseen_cause(self, reader: str, targets: Sequence[str]) -> Departure | None:
+        """A fault behind a step that no named value shows: a write that a view misses, or an op left out."""
+        writes = self._steps.writes_read_by(reader)
+        unnamed = [] if self._is_optimized else self._steps.between(self._holders, reader)
+        suspects = {step: step for step in unnamed if not self._steps.nodes[step].meta["val"].is_complex()} | writes
+        if not suspects:
             return None
-        piece, _ = self._probe.cut(targets, {})
-        computed, _ = self._probe.compute_until_error(tensor_names(piece.graph))
-        haystack = Haystack(computed.values())
-        for operand, expected in self._steps.values(writes).items():
-            if expected not in haystack:
-                return Departure(
-                    self._steps.origin(writes[operand]), "another view of the tensor does not see this write"
-                )
+        expected, graph = self._steps.values(suspects), self._probe.cut(targets, {})[0].graph
+        sizes = {tensor.numel() for tensor in expected.values()}
+        weights = [name for name, one in graph.initializers.items() if one.const_value and one.const_value.size in sizes]
+        computed, _ = self._probe.compute_until_error(weights + tensor_names(graph))
+        haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
+        for name, step in suspects.items():
+            if expected[name] not in haystack:
+                return Departure(self._steps.origin(step), "a view misses this write" if name in writes else _ABSENT)
         return None
 
     def _by_value(self) -> Departure | None:
         computed, _ = self._probe.compute_until_error(tensor_names(self._probe.model.graph))
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
         step = first_lost(self._steps.nodes, self._steps.values(self._steps.nodes), haystack)
-        return Departure(self._steps.origin(step), "its result is nowhere in the file's graph") if step else None
+        return Departure(self._steps.origin(step), _ABSENT) if step else None
 
     def _is_result_of(self, step: str, value: ir.Value) -> bool:
         node, origin = value.producer(), self._steps.origin(step)

@@ -61,7 +61,7 @@ class Steps:
 
     def writes_read_by(self, step: str) -> dict[str, str]:
         """For each operand of a step that was written to after it was made: the step that last wrote to it."""
-        reader = _call_of(self.nodes.get(step, self._all[-1]))
+        reader = self._call_named(step)
         writers = [node for node in self.nodes.values() if is_write(node) and node < reader]
         return {
             f"{reader.name}:{operand.name}": writer.name
@@ -69,6 +69,17 @@ class Steps:
             for writer in writers
             if writer > operand and _storage_of(operand) is _storage_of(writer) is not None
         }
+
+    def between(self, checked: Collection[str], step: str) -> list[str]:
+        """The steps that lead from the checked ones to this one, in order."""
+        found = set(self._call_named(step).all_input_nodes)
+        for node in reversed(self._all):
+            if node in found and _name_of(node) not in checked:
+                found.update(node.all_input_nodes)
+        return [name for name, node in self.nodes.items() if node in found and name not in checked]
+
+    def _call_named(self, step: str) -> torch.fx.Node:
+        return self._all[-1] if step == "output" else _call_of(self.nodes[step])
 
     def _run(self, names: Collection[str], *how: Any, **options: Any) -> Outcome:
         def replay(*args: Any, **kwargs: Any) -> list[Any]:
