@@ -12,7 +12,7 @@ import torch
 
 from exporter.capture.capturing import ONE_AT_A_TIME
 from exporter.capture.flat_model import modules_of
-from exporter.capture.nesting import Nest
+from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
 from exporter.validation.comparison import identical
@@ -21,6 +21,9 @@ from exporter.validation.isolation import Snapshot, plain_eager, private_randomn
 from exporter.validation.watching import Arithmetic, Watcher, as_written
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
+
+_RESULTS = (torch.Tensor, int, float, complex)
+_NUMBERS = {float: torch.float64, complex: torch.complex128}
 
 
 @dataclasses.dataclass
@@ -42,9 +45,6 @@ class Outcome:
             self.numbers.add(key)
             value = torch.tensor(value, dtype=_NUMBERS.get(type(value)), device="cpu")
         self.values[key] = plain(value)
-
-
-_NUMBERS = {float: torch.float64, complex: torch.complex128}
 
 
 class Eager:
@@ -81,19 +81,29 @@ class Eager:
         watcher.adopt([*own.leaves.values(), *(leaf for _, leaf in Nest.of((args, kwargs)).leaves())])
         with watcher:
             returned = self.model(*args, **kwargs)
-        leaves = [
-            leaf for _, leaf in Nest.of(returned).leaves() if isinstance(leaf, torch.Tensor | int | float | complex)
-        ]
-        names = [port.name for port in self.interface.outputs]
-        results = {names[place] if place < len(names) else f"result {place}": leaf for place, leaf in enumerate(leaves)}
+        results = self._named({path: leaf for path, leaf in Nest.of(returned).leaves() if isinstance(leaf, _RESULTS)})
         for (name, before), after in zip(inputs.tensors.items(), own.tensors.values(), strict=True):
             if name in self.interface.mutated_inputs or not identical(plain(before), plain(after)):
                 results[name + UPDATED] = after
         for port in self.interface.state:
-            buffer = functools.reduce(
-                lambda owner, part: getattr(owner, part, None), port.name.split("."), self._modules
-            )
+            buffer = functools.reduce(_member, port.name.split("."), self._modules)
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():
             outcome.add(name, value, watcher.is_random(value))
+
+    def _named(self, results: dict[Path, Any]) -> dict[str, Any]:
+        """In order; but another exporter's file may have picked its outputs by key from a dict."""
+        names = [port.name for port in self.interface.outputs]
+        by_key = {".".join(map(str, path)): leaf for path, leaf in results.items()}
+        if self.interface.results is None and by_key.keys() >= set(names) and not any(map(str.isdigit, names)):
+            return {name: by_key[name] for name in names}
+        names += [f"result {place}" for place in range(len(names), len(results))]
+        return dict(zip(names, results.values(), strict=False))
+
+
+def _member(owner: Any, name: str) -> Any:
+    if isinstance(owner, list | dict):
+        members = owner.items() if isinstance(owner, dict) else enumerate(owner)
+        return next((member for key, member in members if str(key) == name), None)
+    return getattr(owner, name, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 _CHEAP = 1 << 22  # elements in the largest result of a run that is worth an extra trial
 _AFFORDABLE = 1 << 26  # the same, for a trial that breaks an assumption
+_SHORT = 1025  # up to this size, a cost that grows with its square, as attention's does, is still small
 _MOST_AXES_ALONE = 6
 _MOST_BROKEN_ASSUMPTIONS = 8
 _NEIGHBOURS = 32
@@ -60,8 +62,15 @@ class DynamicAxes:
         doubled = self._moved(names, lambda size, place: 2 * size + 2 * place + 2)
         if largest_result * self._growth(doubled) <= _CHEAP:
             goals.append([doubled])
-        breaking = filter(None, (self._breaking(assumption, largest_result) for assumption in self._assumptions))
-        return goals + list({str(goal): goal for goal in breaking}.values())[:_MOST_BROKEN_ASSUMPTIONS]
+        breaking = [
+            [sizes for sizes in self._breaking(assumption) if self._is_affordable(sizes, largest_result)]
+            for assumption in self._assumptions
+        ]
+        return goals + list({str(goal): goal for goal in breaking if goal}.values())[:_MOST_BROKEN_ASSUMPTIONS]
+
+    def breakable(self) -> list[Assumption]:
+        """The assumptions that the declared ranges do not guarantee."""
+        return [assumption for assumption in self._assumptions if self._breaking(assumption)]
 
     def alone(self, name: str) -> list[Sizes]:
         """Other sizes of one axis, and then of all that equal it: a file need not say that they belong together."""
@@ -110,19 +119,22 @@ class DynamicAxes:
                 sizes[name] = size
         return sizes
 
-    def _breaking(self, assumption: Assumption, largest_result: int) -> list[Sizes]:
-        """The nearest sizes at which an assumption is false."""
+    def _breaking(self, assumption: Assumption) -> list[Sizes]:
+        """Declared sizes at which an assumption is false, the nearest first."""
         condition = assumption.condition
-        found = [
+        found = (
             self.example | {name: size}
             for name in names_in(condition)
             if name in self.example
-            for size in _around([self.example[name], 1, *map(int, re.findall(r"\b\d{1,9}\b", condition))])
-            if evaluate(condition, self.example | {name: size}) is False
-        ]
-        affordable = (sizes for sizes in found if largest_result * self._growth(sizes) ** 2 <= _AFFORDABLE)
-        nearest = sorted(filter(self.shapes_at, affordable), key=self._distance)
-        return nearest[:3] + [sizes for sizes in nearest[3:] if 1 in sizes.values()][:2]  # a size of 1 may broadcast
+            for size in _around([self.example[name], 1, *map(int, re.findall(r"\b\d{1,7}\b", condition))])
+        )
+        nearest = sorted((sizes for sizes in found if evaluate(condition, sizes) is False), key=self._distance)
+        broadcasting = [sizes for sizes in nearest if any(sizes[name] == 1 != self.example[name] for name in sizes)]
+        return [*itertools.islice(filter(self.shapes_at, nearest), 3), *filter(self.shapes_at, broadcasting)]
+
+    def _is_affordable(self, sizes: Sizes, largest_result: int) -> bool:
+        exponent = 1 if max(sizes.values()) <= _SHORT else 2
+        return largest_result * self._growth(sizes) ** exponent <= _AFFORDABLE
 
     def _allows(self, name: str, size: int) -> bool:
         axis = self._declared.get(name, Axis(name))

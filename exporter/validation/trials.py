@@ -8,11 +8,11 @@ from exporter.runtime.conditions import broken
 from exporter.runtime.runner import Runner
 from exporter.runtime.signature import listed
 from exporter.validation.comparison import Tolerance
-from exporter.validation.eager import Eager, Outcome
+from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
+from exporter.validation.reference import Reference
 from exporter.validation.report import Trial, ValidationReport
 from exporter.validation.sizes import DynamicAxes, Sizes
-from exporter.validation.trial import run_trial
 
 _CAVEATS = {
     "random": "random, so checked for shape and dtype alone",
@@ -27,34 +27,32 @@ class Trials:
 
     def __init__(self, eager: Eager, runner: Runner, example: Inputs, tolerance: Tolerance) -> None:
         runner.signature.checked(example.feeds())
-        self.eager, self.runner, self.tolerance = eager, runner, tolerance
-        self.example = self.latest = example
-        shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
-        self._axes = DynamicAxes(runner.interface, runner.signature, shapes)
+        self.eager, self.runner, self.example = eager, runner, example
         self.done: list[Trial] = []
         self._refused: list[Sizes] = []
+        shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
+        self._axes = DynamicAxes(runner.interface, runner.signature, shapes)
+        self.latest = Reference(eager, example, eager.run_example(example), tolerance)
 
     def run(self) -> ValidationReport:
-        for sizes, inputs, expected in self._cases():
-            self.latest = inputs
-            checks = run_trial(self.eager, self.runner, inputs, expected, self.tolerance)
+        for sizes, reference in self._cases():
+            self.latest = reference
             unmet = broken(self.runner.interface.assumptions, sizes)
             breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
-            self.done.append(Trial(sizes, tuple(checks), not self.done, breaks))
+            self.done.append(Trial(sizes, tuple(reference.check(self.runner)), not self.done, breaks))
             if self.done[-1].failures:
                 return ValidationReport("failed", self.runner.provider, tuple(self.done), len(self._refused))
         return ValidationReport("passed", self.runner.provider, tuple(self.done), len(self._refused), self._notes())
 
-    def _cases(self) -> Iterator[tuple[Sizes, Inputs, Outcome]]:
-        expected = self.eager.run_example(self.example)
-        yield self._axes.example, self.example, expected
-        for goal in self._axes.goals(expected.largest_result):
+    def _cases(self) -> Iterator[tuple[Sizes, Reference]]:
+        yield self._axes.example, self.latest
+        for goal in self._axes.goals(self.latest.outcome.largest_result):
             yield from self._first_accepted(goal)
         for name in self._axes.example:
             if name in self._unvaried():
                 yield from self._first_accepted(self._axes.alone(name))
 
-    def _first_accepted(self, candidates: Sequence[Sizes]) -> Iterator[tuple[Sizes, Inputs, Outcome]]:
+    def _first_accepted(self, candidates: Sequence[Sizes]) -> Iterator[tuple[Sizes, Reference]]:
         for sizes in candidates:
             shapes = self._axes.shapes_at(sizes)
             if shapes is None or sizes == self._axes.example or sizes in self._refused:
@@ -64,10 +62,10 @@ class Trials:
             for cautious in (False, True):
                 inputs = self.example.resized(shapes, cautious)
                 try:
-                    expected = self.eager.run(inputs)
+                    outcome = self.eager.run(inputs)
                 except Exception:  # whatever the model raises, these inputs are not valid for it
                     continue
-                yield sizes, inputs, expected
+                yield sizes, Reference(self.eager, inputs, outcome, self.latest.tolerance)
                 return
             self._refused.append(sizes)
 
@@ -81,4 +79,8 @@ class Trials:
         notes = [f"{listed(names[basis], 3)}: {caveat}" for basis, caveat in _CAVEATS.items() if names[basis]]
         if unvaried := self._unvaried():
             notes.append(f"found no other size of {listed(unvaried, 3)} that eager PyTorch accepts")
+        tried = [*self._refused, *(trial.sizes for trial in self.done)]
+        tested = {one for sizes in tried for one in broken(self.runner.interface.assumptions, sizes)}
+        if untested := [one.condition for one in self._axes.breakable() if one not in tested]:
+            notes.append(f"the capture assumed {listed(untested, 3)}, and no size beyond that was tried")
         return tuple(notes)

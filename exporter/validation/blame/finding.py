@@ -20,7 +20,6 @@ from exporter.validation.blame.steps import Steps
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.isolation import private_randomness
 from exporter.validation.report import Blame, Stage
-from exporter.validation.trial import run_trial
 from exporter.validation.trials import Trials
 
 
@@ -44,11 +43,10 @@ def find_blame(trials: Trials, model: ir.Model, making: Making | None) -> Blame:
 
 def _stage_of(trials: Trials, model: ir.Model, making: Making | None) -> tuple[Stage, ir.Model]:
     """The first stage whose model is wrong, and that model."""
-    inputs, expected = trials.latest, trials.eager.run(trials.latest)
 
     def is_right(model: ir.Model) -> bool:
         runner = Runner(model, trials.runner.provider, exact=True, graph_optimizations=False)
-        return not any(check.problem for check in run_trial(trials.eager, runner, inputs, expected, trials.tolerance))
+        return not any(check.problem for check in trials.latest.check(runner))
 
     if is_right(model):
         return "runtime optimizations", model
@@ -62,7 +60,7 @@ def _captured_again(trials: Trials) -> Captured:
     """With the dynamic axes of our own file, so that the steps get the names that its values have."""
     interface, slots = trials.runner.interface, trials.runner.signature.slots
     if interface.arguments is None:
-        return capture(trials.eager.model, *trials.latest.arguments())
+        return capture(trials.eager.model, *trials.latest.inputs.arguments())
     names = [name for name in trials.example.places if name in trials.example.tensors]
     axes = {name: {at: dim for at, dim in enumerate(slots[name].shape or ()) if isinstance(dim, str)} for name in names}
     return capture(trials.eager.model, *trials.example.arguments(), input_names=names, dynamic_axes=axes)
@@ -70,8 +68,9 @@ def _captured_again(trials: Trials) -> Captured:
 
 def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) -> Blame:
     is_fusion = stage == "runtime optimizations"
-    probe = Probe(model.clone(), trials.runner.signature.checked(trials.latest.feeds()), trials.runner.provider, is_fusion)
-    locator = Locator(Steps(captured, trials.latest), probe, trials.tolerance, is_optimized=stage != "lowering")
+    inputs, runner = trials.latest.inputs, trials.runner
+    probe = Probe(model.clone(), runner.signature.checked(inputs.feeds()), runner.provider, is_fusion)
+    locator = Locator(Steps(captured, inputs), probe, trials.latest.tolerance, is_optimized=stage != "lowering")
     departure = locator.first_fused_departure() if is_fusion else locator.first_departure()
     if departure is None:
         # The graph does what the captured program does, so it is the program that differs from the model.
@@ -88,9 +87,7 @@ def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) 
 
 def _at_an_output(trials: Trials) -> Departure:
     check = next(check for check in trials.done[-1].failures if check.call == 1)
-    return Departure(
-        Origin(), check.problem, check.name, trials.eager.run(trials.latest).values[1, check.name], check.tolerance
-    )
+    return Departure(Origin(), check.problem, check.name, trials.latest.outcome.values[1, check.name], check.tolerance)
 
 
 def _reproduction(probe: Probe, departure: Departure, description: str) -> str:

@@ -82,7 +82,9 @@ class Locator:
             return None
         expected, graph = self._steps.values(suspects), self._probe.cut(targets, {})[0].graph
         sizes = {tensor.numel() for tensor in expected.values()}
-        weights = [name for name, one in graph.initializers.items() if one.const_value and one.const_value.size in sizes]
+        weights = [
+            name for name, one in graph.initializers.items() if one.const_value and one.const_value.size in sizes
+        ]
         computed, _ = self._probe.compute_until_error(weights + tensor_names(graph))
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
         for name, step in suspects.items():

@@ -17,9 +17,9 @@ from exporter.lowering.walk import origin_of
 from exporter.origin import Origin
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Outcome
+from exporter.validation.evidence import explain, rerun
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import Check
-from exporter.validation.trial import explain
 
 _SUSPECTS = 64  # differing steps that share one search for innocent causes
 
@@ -53,7 +53,7 @@ class Steps:
         differing = _differing(actual, expected, tolerance)
         while suspects := dict(itertools.islice(differing, _SUSPECTS)):
             names = [name for _, name in suspects]
-            explain(suspects, functools.partial(self._run, names), expected, tolerance)
+            explain(suspects, functools.partial(rerun, functools.partial(self._run, names), tolerance), expected)
             for (_, name), comparison in suspects.items():
                 if comparison.wrong_elements:
                     return comparison.check(name)

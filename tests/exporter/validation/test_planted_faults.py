@@ -38,7 +38,7 @@ def without_causality(right, named):
 
 
 def over_another_axis(_, named):
-    return op.LayerNormalization(named["input"], named["weight"], named["bias"], axis=1)
+    return op.LayerNormalization(named["input"], named["weight"], named["bias"], axis=1)[0]
 
 
 def mixing_the_batch(x):
@@ -58,12 +58,12 @@ FAULTS = {
     "a dropped bias": ("bert", "linear", "1.intermediate.dense", with_arguments(bias=None)),
     "a transposed weight": ("bert", "linear", "0.attention.self.value", with_changed("weight", op.Transpose)),
     "positions off by one": ("bert", "embedding", "position_embeddings", with_changed("indices", lambda i: i + 1)),
-    "an error of a thousandth": ("bert", "gelu", "transform_act_fn", afterwards(lambda x: x * 1.001)),
+    "an error of a thousandth": ("bert", "linear", "predictions.decoder", afterwards(lambda x: x * 1.001)),
     "one NaN": ("minilm", "gelu", "1.intermediate.intermediate_act_fn", first_element_as(math.nan)),
     "one wrong element": ("minilm", "linear", "0.output.dense", first_element_as(0.5)),
     "a wrong activation at the end": ("minilm", "tanh", "pooler.activation", lambda _, named: op.Erf(named["self"])),
     "a fault at a batch of one": ("minilm", "linear", "1.output.dense", wrong_when(lambda x: op.Equal(x.size(0), 1))),
-    "a fault at longer inputs": ("minilm", "add", "0.attention.output", wrong_when(lambda x: x.size(1) > 16)),
+    "a fault at longer inputs": ("minilm", "gelu", "intermediate_act_fn", wrong_when(lambda x: x.size(1) > 16)),
     "a size baked in": ("minilm", "linear", "0.attention.output.dense", afterwards(with_the_example_length)),
     "a look into the future": ("gpt2", ATTENTION, "h.1.attn", without_causality),
     "a strict comparison": ("gpt2", "le", "transformer", lambda _, named: op.Less(named["self"], named["other"])),
@@ -96,7 +96,7 @@ FAULTS = {
     "rows of a batch mixed": ("vit", "layer_norm", "1.layernorm_before", afterwards(mixing_the_batch)),
     "a dropped scale": ("vit", "layer_norm", "0.layernorm_after", with_arguments(weight=None)),
 }
-QUICK = ("a dropped mask", "a size baked in", "pieces in a wrong order", "a lost write", "a wrong token picked")
+QUICK = ("a size baked in", "pieces in a wrong order", "a lost write")
 
 
 @pytest.mark.parametrize(

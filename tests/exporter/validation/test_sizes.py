@@ -134,3 +134,10 @@ def test_new_rows_differ_and_stay_in_range():
 )
 def test_the_layout_survives(example, shape, strides):
     assert grown(example, *shape).stride() == strides
+
+
+def test_an_assumption_too_costly_to_break_is_reported():
+    text = "g (float[n] x) => (float[n] y) { y = Neg(x) }"
+    interface = Interface((Port("x"),), (Port("y"),), axes=(Axis("n"),), assumptions=(Assumption("n <= 1000000"),))
+    report = exporter.validate(torch.neg, model_from(text, interface), torch.randn(4))
+    assert "assumed 'n <= 1000000', and no size beyond that was tried" in report.summary()

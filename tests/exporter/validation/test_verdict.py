@@ -218,3 +218,9 @@ def test_bad_input_is_named(model, args, options, message):
     file = model_from("g (float[2] x) => (float[2] y) { y = Neg(x) }")
     with pytest.raises(exporter.InvalidInputError, match=message):
         exporter.validate(model, file, args, **options)
+
+
+def test_a_foreign_file_may_pick_outputs_by_key():
+    file = model_from("g (float[2] x) => (float[2] logits) { logits = Neg(x) }")
+    assert exporter.validate(lambda x: {"loss": x.sum(), "logits": -x}, file, torch.randn(2)).passed
+    rejection(lambda x: {"negated": -x, "logits": x}, file, torch.randn(2))

@@ -1,0 +1,63 @@
+"""`onnx-ops validate`: compare an ONNX file with the PyTorch model that it stands for."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from exporter.cli import Commands, add_provider_option
+from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
+from exporter.errors import ValidationError
+
+if TYPE_CHECKING:
+    from exporter.hub.parts import Part
+    from exporter.validation.report import ValidationReport
+
+_EXIT_STATUS = {"failed": 1, "not run": 3, "passed": 0}  # the worst first
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "validate",
+        help="compare an ONNX file with eager PyTorch, and find the op where they part",
+        description="Compare an ONNX file, whoever exported it, with eager PyTorch at the example and at other sizes. "
+        "The status is 1 on a mismatch, and 3 if only CUDA can run the file and there is no GPU.",
+    )
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.add_argument("model", metavar="MODEL", help="the ONNX file, or the folder of an export")
+    add_provider_option(parser)
+    parser.add_argument("--rtol", type=float, help="a relative tolerance, in place of the measured one")
+    parser.add_argument("--atol", type=float, help="an absolute tolerance, in place of the measured one")
+    parser.add_argument("--json", action="store_true", help="print a list of reports, one for each graph, as JSON")
+    add_source_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from exporter.files.reading import read_model
+    from exporter.hub.companions import encoder_beside, find_main_graph
+    from exporter.reports.text import printable
+
+    main = find_main_graph(Path(options.model))
+    read_model(main)  # refuse a bad file before any download
+    parts = {encoder_beside(main) if part.role == "encoder" else main: part for part in load_source(options).parts}
+    reports = {path: _report(part, path, options) for path, part in parts.items()}
+    if options.json:
+        print(json.dumps([{"file": str(path), **report.to_dict()} for path, report in reports.items()], indent=2))
+    else:
+        print(printable("\n".join(f"{path}: {report}" for path, report in reports.items())))
+    statuses = {report.status for report in reports.values()}
+    return next(code for status, code in _EXIT_STATUS.items() if status in statuses)
+
+
+def _report(part: Part, path: Path, options: argparse.Namespace) -> ValidationReport:
+    from exporter.validation.verdict import validate
+
+    try:
+        return validate(
+            part.model, path, part.args, options.provider, kwargs=part.kwargs, rtol=options.rtol, atol=options.atol
+        )
+    except ValidationError as error:
+        return error.report
