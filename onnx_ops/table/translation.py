@@ -25,6 +25,9 @@ from onnx_ops.torch_internals import (
     torchlib_functions,
 )
 
+# These decompose to a check that raises, which `torch.onnx.export` cannot translate.
+_KEPT_WHOLE = frozenset(f"aten::linalg_{name}" for name in ("cholesky", "inv", "ldl_factor", "lu_factor", "solve"))
+
 
 def build_table() -> dict[Callable[..., Any], Callable[..., Any]]:
     names = (f"onnx_ops_{number}" for number in itertools.count())
@@ -45,7 +48,7 @@ def _is_ours(target: OpOverload) -> bool:
     """An entry stops an op from being decomposed, yet is never offered its complex calls; so those ops get none."""
     if not is_dispatched(target) or not schema_of(target).returns or schema_of(target).is_mutable:
         return False
-    return target.name() in torchlib_functions(OPSETS[0]) or not is_decomposable(target)
+    return target.name() in _KEPT_WHOLE or target.name() in torchlib_functions(OPSETS[0]) or not is_decomposable(target)
 
 
 def _translation(target: OpOverload, names: Iterator[str]) -> Callable[..., Any]:

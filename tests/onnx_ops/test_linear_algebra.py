@@ -119,3 +119,8 @@ def test_extreme_magnitudes_neither_overflow_nor_vanish(scale):
 def test_general_eigenvalues_are_refused_by_name():
     with pytest.raises(exporter.UnsupportedError, match="linalg_eig"):
         exporter.export(lambda a: linalg.eig(a).eigenvalues, (torch.randn(3, 3),))
+
+
+def test_the_exponential_of_half_matrices_is_refused():
+    with pytest.raises(exporter.UnsupportedError, match="compute it in float32"):
+        exporter.export(linalg.matrix_exp, (torch.randn(3, 3).half(),))

@@ -2,14 +2,22 @@
 
 import math
 
-from onnx_ops.core import DOUBLE, INT64, Size, aten, constant, op
-from onnx_ops.ops.linalg.matrices import Matrix, greatest, identity, iterate, lowers_in_float64, taxicab, total, where
+from onnx_ops.core import AS_WELL, DOUBLE, INT64, Size, Unsupported, aten, constant, lowers, op
+from onnx_ops.core.dtypes import HALVES
+from onnx_ops.ops.linalg.matrices import Matrix, greatest, identity, in_float64, iterate, taxicab, total, where
 
 _TAYLOR_TERMS = 18  # 1 / 19! is below float64's rounding
 
 
-@lowers_in_float64(aten.linalg_matrix_exp)
+@lowers(aten.linalg_matrix_exp, complex=AS_WELL)
 def matrix_exp(matrix: Matrix) -> Matrix:
+    if matrix.dtype in HALVES and matrix.dims[-1] not in (0, 1):
+        raise Unsupported("in float16 and bfloat16 eager itself gives NaN; compute it in float32")
+    return _exponential(matrix)
+
+
+@in_float64
+def _exponential(matrix: Matrix) -> Matrix:
     """Halve the matrix until its norm is 1 at most, sum the series, and square the result as often."""
     norm = greatest(total(taxicab(matrix), -2), -1)
     halvings = op.Ceil(op.Log(where((norm > 1) & (norm < math.inf), norm, 1)) / math.log(2))

@@ -64,6 +64,11 @@ def ldl_factor_ex(matrix: Matrix, *, hermitian: bool, check_errors: bool) -> lis
     return [triangle(packed, upper=False), pivots.to(INT32), first_true(is_zero(diagonal(packed)) & (pivots > 0))]
 
 
+@lowers_in_float64(aten.linalg_ldl_factor)
+def ldl_factor(matrix: Matrix, *, hermitian: bool) -> list[Matrix]:
+    return ldl_factor_ex(matrix, hermitian=hermitian, check_errors=False)[:2]
+
+
 def _choose_pivot(matrix: Matrix, k: Size) -> tuple[Value, Value]:
     """The row to swap in, and whether it makes a 2 x 2 block with row k."""
     rows, sizes = grid(matrix)[0], taxicab(matrix)

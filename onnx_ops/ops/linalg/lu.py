@@ -84,6 +84,11 @@ def lu_factor_ex(matrix: Matrix, *, pivot: bool, check_errors: bool = False) -> 
     return [packed, _lapack_pivots(pivots), _info(packed)]
 
 
+@lowers_in_float64(aten.linalg_lu_factor)
+def lu_factor(matrix: Matrix, *, pivot: bool) -> list[Matrix]:
+    return lu_factor_ex(matrix, pivot=pivot)[:2]
+
+
 @lowers_in_float64(aten._lu_with_info)
 def lu_with_info(matrix: Matrix, pivot: bool, check_errors: bool) -> list[Matrix]:
     return lu_factor_ex(matrix, pivot=pivot)

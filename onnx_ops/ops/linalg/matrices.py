@@ -33,7 +33,7 @@ from onnx_ops.core import (
 )
 from onnx_ops.core.arguments import leaves, map_leaves
 from onnx_ops.core.complex import partwise
-from onnx_ops.core.dtypes import COMPLEX128, PART_OF, is_inexact
+from onnx_ops.core.dtypes import COMPLEX128, is_inexact
 
 Matrix: TypeAlias = Any  # a Value or a Complex; the two mix freely in arithmetic
 Function: TypeAlias = Callable[..., Any]
@@ -42,16 +42,20 @@ Function: TypeAlias = Callable[..., Any]
 _MOST_UNROLLED_STEPS = 4
 
 
+def in_float64(function: Function) -> Function:
+    """Compute in float64, so that a long chain of steps adds no error, and round to the first argument's precision."""
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        return _with_precision(function(*_with_precision(args, DOUBLE), **kwargs), real(args[0]).dtype)
+
+    return widened
+
+
 def lowers_in_float64(*targets: Any) -> Callable[[Function], Function]:
-    """Like `lowers`, but the op computes in float64, so that its long chains of steps add no error of their own."""
+    """Register a function for real and complex calls. Other lowerings call it as it is, being in float64 already."""
 
     def register(function: Function) -> Function:
-        def lowering(*args: Any, **kwargs: Any) -> Any:
-            precision = PART_OF.get(args[0].dtype, args[0].dtype)
-            results = function(*_with_precision(args, DOUBLE), **kwargs)
-            return _with_precision(results, precision)
-
-        lowers(*targets, complex=AS_WELL)(lowering)
+        lowers(*targets, complex=AS_WELL)(in_float64(function))
         return function
 
     return register

@@ -12,6 +12,7 @@ from onnx_ops.core import (
     INT64,
     DType,
     Scalar,
+    Size,
     Unsupported,
     Value,
     aten,
@@ -23,8 +24,9 @@ from onnx_ops.core import (
     op,
 )
 from onnx_ops.core.complex import partwise
+from onnx_ops.core.dtypes import HALVES
 from onnx_ops.ops.linalg.matmul import linear, matmul, scaled_sum
-from onnx_ops.ops.linalg.matrices import Matrix, as_column, conj, total, transpose
+from onnx_ops.ops.linalg.matrices import Matrix, as_column, conj, iterate, total, transpose
 
 
 @lowers(aten.vdot, complex=AS_WELL)
@@ -37,9 +39,18 @@ def outer(self: Matrix, other: Matrix) -> Matrix:
     return as_column(self) & other if self.dtype == BOOL else as_column(self) * other
 
 
-@lowers(aten.addbmm, widen=True, complex=AS_WELL)
+@lowers(aten.addbmm, complex=AS_WELL)
 def addbmm(self: Matrix, batch1: Matrix, batch2: Matrix, *, beta: Scalar, alpha: Scalar) -> Matrix:
-    return scaled_sum(self, total(matmul(batch1, batch2), 0, keepdims=False), beta, alpha)
+    if self.dtype not in HALVES:
+        return scaled_sum(self, total(matmul(batch1, batch2), 0, keepdims=False), beta, alpha)
+    products = batch1.to(FLOAT) @ batch2.to(FLOAT)
+
+    def accumulate(index: Size, running: Value) -> list[Value]:
+        """Eager rounds after each product, which shows where they cancel."""
+        return [(running + op.Gather(products, index) * alpha).to(self.dtype).to(FLOAT)]
+
+    start = scaled_sum(self.to(FLOAT), full(products.sizes()[1:], 0, FLOAT), beta, 1)
+    return iterate(products.size(0), [start], accumulate)[0].to(self.dtype)
 
 
 @lowers(aten.linalg_cross, widen=True, complex=AS_WELL)

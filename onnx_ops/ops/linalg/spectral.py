@@ -15,7 +15,6 @@ from onnx_ops.core import (
     Value,
     arange,
     aten,
-    cast,
     constant,
     largest,
     loop,
@@ -24,7 +23,7 @@ from onnx_ops.core import (
     op,
 )
 from onnx_ops.core.complex import partwise
-from onnx_ops.core.dtypes import COMPLEX128, PART_OF, to_torch
+from onnx_ops.core.dtypes import to_torch
 from onnx_ops.ops.linalg.householder import qr
 from onnx_ops.ops.linalg.matrices import (
     Matrix,
@@ -38,6 +37,7 @@ from onnx_ops.ops.linalg.matrices import (
     grid,
     hermitian_from,
     identity,
+    in_float64,
     iterate,
     leading,
     lowers_in_float64,
@@ -146,24 +146,19 @@ def polar(matrix: Matrix) -> list[Matrix]:
     return [left @ right, adjoint(right) @ (right * as_column(values))]
 
 
-def _default_rtol(matrix: Matrix) -> Any:
-    return constant(largest(*matrix.sizes()[-2:]), DOUBLE) * torch.finfo(to_torch(matrix.dtype)).eps
-
-
-def _pseudoinverse(matrix: Matrix, atol: Any, rtol: Any) -> tuple[Matrix, Value, Value]:
-    """In float64, with the singular values and which of them count."""
-    left, values, right = svd(matrix)
-    kept = values > op.Max(narrow(values, -1, 0, 1) * rtol, atol)
-    return (adjoint(right) * as_row(where(kept, 1 / values, 0))) @ adjoint(left), values, kept
-
-
-def _widened(matrix: Matrix) -> Matrix:
-    return cast(matrix, COMPLEX128 if matrix.dtype in PART_OF else DOUBLE)
-
-
 @lowers(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float, complex=AS_WELL)
 def pinv(matrix: Matrix, *, atol: Any, rtol: Any, hermitian: bool) -> Matrix:
     absolute = as_column(constant(0 if atol is None else atol, DOUBLE))
-    relative = where(absolute > 0, 0, _default_rtol(matrix)) if rtol is None else as_column(constant(rtol, DOUBLE))
-    wide = _widened(matrix)
-    return cast(_pseudoinverse(hermitian_from(wide) if hermitian else wide, absolute, relative)[0], matrix.dtype)
+    if rtol is None:
+        rounding = constant(largest(*matrix.sizes()[-2:]), DOUBLE) * torch.finfo(to_torch(matrix.dtype)).eps
+        relative = where(absolute > 0, 0, rounding)
+    else:
+        relative = as_column(constant(rtol, DOUBLE))
+    return _pseudoinverse(hermitian_from(matrix) if hermitian else matrix, absolute, relative)
+
+
+@in_float64
+def _pseudoinverse(matrix: Matrix, atol: Value, rtol: Value) -> Matrix:
+    left, values, right = svd(matrix)
+    kept = values > op.Max(narrow(values, -1, 0, 1) * rtol, atol)
+    return (adjoint(right) * as_row(where(kept, 1 / values, 0))) @ adjoint(left)

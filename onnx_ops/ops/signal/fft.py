@@ -17,8 +17,8 @@ from onnx_ops.core import (
     Value,
     arange,
     aten,
-    constant,
     emit,
+    full_like,
     largest,
     lowers,
     narrow,
@@ -30,6 +30,7 @@ from onnx_ops.core import (
 )
 from onnx_ops.core.complex import partwise
 from onnx_ops.core.dtypes import default_float
+from onnx_ops.ops.linalg.matrices import real
 
 
 class Form(enum.Enum):
@@ -44,7 +45,7 @@ def transform(
     signal: Any, dims: Sequence[int], sizes: Sequence[Size], form: Form, *, inverse: bool, power: float
 ) -> Any:
     """Transform along `dims`, cut or padded to `sizes`, and divide by the number of points to this power."""
-    axes, dtype = [dim % signal.rank for dim in dims], _parts_of(signal).dtype
+    axes, dtype = [dim % signal.rank for dim in dims], real(signal).dtype
     # For other lengths than powers of two, ONNX Runtime's float32 DFT loses digits: 1% at 16,000 points.
     if not all(isinstance(size, int) and size.bit_count() == 1 for size in sizes):
         signal = partwise(Value.to, signal, DOUBLE)
@@ -61,23 +62,20 @@ def transform(
     return partwise(Value.to, signal, dtype)
 
 
-def _parts_of(signal: Tensor) -> Value:
-    return signal.real if isinstance(signal, Complex) else signal
-
-
 def _dft(signal: Tensor, axis: int, inverse: bool, halve: bool = False) -> Complex:
-    pairs = signal.to_pairs() if isinstance(signal, Complex) else op.Unsqueeze(signal, [-1])
-    sizes: list[Any] = list(signal.dims)
-    options = {"inverse": 1} if inverse else {"onesided": 1} if halve else {}
     if signal.rank == 1:  # DFT wants a batch
-        return _dft(partwise(op.Unsqueeze, signal, [0]), 1, inverse, halve).map(lambda part: op.Squeeze(part, [0]))
-    (spectrum,) = (
-        emit("DFT", pairs, None, axis, **options) if opset_version() >= 20 else emit("DFT", pairs, axis=axis, **options)
-    )
+        return partwise(op.Squeeze, _dft(partwise(op.Unsqueeze, signal, [0]), 1, inverse, halve), [0])
+    pairs = signal.to_pairs() if isinstance(signal, Complex) else op.Unsqueeze(signal, [-1])
+    options = {"inverse": 1} if inverse else {"onesided": 1} if halve else {}
+    if opset_version() >= 20:
+        (spectrum,) = emit("DFT", pairs, None, axis, **options)
+    else:
+        (spectrum,) = emit("DFT", pairs, axis=axis, **options)
+    sizes: list[Any] = [*signal.dims, 2]
     if halve:
         sizes[axis] = signal.size(axis) // 2 + 1
         spectrum = op.Slice(spectrum, [0], [sizes[axis]], [axis]) if inverse else spectrum
-    return Complex.from_pairs(spectrum.shaped([*sizes, 2]))
+    return Complex.from_pairs(spectrum.shaped(sizes))
 
 
 def resized(value: Value, axis: int, size: Size) -> Value:
@@ -107,7 +105,7 @@ def fft(self: Tensor, size: Any, dim: Any, norm: str | None, *, form: Form, inve
     dims = range(-(self.rank if size is None else len(size)), 0) if dim is None else dim
     sizes = [self.size(axis) if n == -1 else n for axis, n in zip(dims, size or [-1] * len(dims), strict=True)]
     if not dims:
-        return self if isinstance(self, Complex) else Complex(self, op.Expand(constant(0, self.dtype), op.Shape(self)))
+        return self if isinstance(self, Complex) else Complex(self, full_like(self, 0))
     if form is Form.FROM_HALF and (size is None or size[-1] == -1):
         sizes[-1] = (sizes[-1] - 1) * 2
     power = 0.5 if norm == "ortho" else inverse != (norm == "forward")
