@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.metadata
-import importlib.util
 import io
 import os
 import sys
@@ -57,8 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show where in the code an error came from")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"exporter.cli.{name}"):
-            importlib.import_module(f"exporter.cli.{name}").add_parser(commands)
+        importlib.import_module(f"exporter.cli.{name}").add_parser(commands)
     return parser
 
 

@@ -15,7 +15,7 @@ def test_help_imports_no_heavy_library():
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "onnx", "onnxruntime", "transformers"}
-    assert "run an ONNX file" in result.stdout
+    assert all(f"    {name} " in result.stdout for name in cli.COMMANDS)
 
 
 @pytest.mark.parametrize(
