@@ -25,6 +25,7 @@ class Column:
     style: Literal["text", "code", "source", "number", "mark"] = "text"
     group: str = ""
     only_for: str = ""  # a filter's choice: its other choices hide this column
+    short: str = ""  # its header in a narrow terminal
 
 
 @dataclasses.dataclass(frozen=True)

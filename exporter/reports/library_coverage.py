@@ -18,7 +18,15 @@ from exporter.reports.text import counted
 _STATIC, _DYNAMIC, _PEER, _TABLE = "static", "dynamic", "torch.onnx.export", "torch.onnx.export with our table"
 _MODES = {"": _STATIC, "/dynamic": _DYNAMIC, "/torch.onnx": _PEER, "/table": _TABLE}  # by a column's suffix
 _OWN = (_STATIC, _DYNAMIC)
-_DTYPE_ORDER = ("float32", "float16", "bfloat16", "float64", "int64", "bool", "complex64")
+_DTYPES = {
+    "float32": "f32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float64": "f64",
+    "int64": "i64",
+    "bool": "bool",
+    "complex64": "c64",
+}
 _TONES: dict[str, Tone] = {"ok": "good", "refused": "warn", "unrunnable": "bad", "WRONG": "worst"}
 _MARKS = {
     verdict: Cell("✓" if verdict == "ok" else verdict[0].upper(), tone, hint=verdict)
@@ -76,7 +84,7 @@ class LibraryCoverage(Report):
         for verdicts in self._operators.values():
             for key, verdict in _by_dtype_and_mode(verdicts).items():
                 counts[key][verdict] += 1
-        order = list(dict.fromkeys([*_DTYPE_ORDER, *(dtype for dtype, _ in counts)]))
+        order = list(dict.fromkeys([*_DTYPES, *(dtype for dtype, _ in counts)]))
         modes = list(_MODES.values())
         keys = sorted(counts, key=lambda key: (key[1] not in _OWN, order.index(key[0]), modes.index(key[1])))
         return {key: counts[key] for key in keys}
@@ -124,9 +132,9 @@ class LibraryCoverage(Report):
 
     def _matrix(self) -> Table:
         columns = [
-            Column(mode, "mark", dtype, dtype)
+            Column(mode, "mark", dtype, dtype, _DTYPES.get(dtype, dtype))
             if mode in _OWN
-            else Column(dtype if mode == _PEER else "our table", "mark", _PEER, dtype)
+            else Column(dtype if mode == _PEER else "our table", "mark", _PEER, dtype, "torch.onnx")
             for dtype, mode in self._counts
         ]
         rows = []

@@ -16,6 +16,7 @@ from exporter.reports.text import PIPED_WIDTH, markdown_text, plain_table, print
 
 _STYLES = {"good": "green", "info": "magenta", "warn": "yellow", "bad": "red", "worst": "bold red", "muted": "dim"}
 _ROOM_FOR_CODE = 180  # the width from which a terminal has a column for source text
+_ROOM_FOR_HEADERS = 130
 _MARKDOWN_LINES = 5  # of one cell
 
 
@@ -52,7 +53,7 @@ def as_markdown(document: Document) -> str:
 
 
 def _print_table(table: Table, console: Console) -> None:
-    header = _header(table)
+    header = _header(table, short=console.width < _ROOM_FOR_HEADERS)
     rows = [[Text(" ").join(map(_styled, cells)) for cells in _grouped(table, row.cells)] for row in table.rows]
     if table.columns[-1].style == "source" and console.width < _ROOM_FOR_CODE:
         header.pop()
@@ -78,8 +79,8 @@ def _grouped(table: Table, cells: Sequence[Cell]) -> Iterator[list[Cell]]:
         yield [cell for _, cell in group]
 
 
-def _header(table: Table) -> list[str]:
-    return list(dict.fromkeys(column.group or column.title for column in table.columns))
+def _header(table: Table, *, short: bool = False) -> list[str]:
+    return list(dict.fromkeys((short and column.short) or column.group or column.title for column in table.columns))
 
 
 def _styled(cell: Cell) -> Text:
