@@ -87,9 +87,12 @@ def capture(
             if not call.has_tiny_axis:
                 raise
             try:  # the larger sizes may have broken a relation between the axes
-                return _capture(function, call, *naming, enlarged=False)
+                return _capture(function, call.without_optional_tiny_axes(), *naming, enlarged=False)
             except CaptureError as error:
-                raise (error if "marked dynamic" in str(error) else first_error) from None
+                if "marked dynamic" in str(error):
+                    raise
+                hint = "An axis that has size 1 in the example cannot be dynamic if it is broadcast."
+                raise CaptureError(f"{first_error}\n{hint}") from first_error.__cause__
 
 
 def example_arguments(
@@ -106,8 +109,9 @@ def example_arguments(
 def _function_of(model: Any) -> Callable[..., Any]:
     if isinstance(model, torch.export.ExportedProgram):
         return programs.Replay(model)
-    if isinstance(model, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
-        raise InvalidInputError("a TorchScript model cannot be captured; pass the nn.Module that it was made from")
+    parts = model.modules() if isinstance(model, torch.nn.Module) else [model]
+    if any(isinstance(part, (torch.jit.ScriptModule, torch.jit.ScriptFunction)) for part in parts):
+        raise InvalidInputError("TorchScript cannot be captured; use the nn.Module that it was made from")
     if isinstance(model, type) or not callable(model):
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {model!r:.80}")
     if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
@@ -139,6 +143,7 @@ def _capture(
     input_fakes = [fake for fake, source in zip(fakes, sources, strict=True) if isinstance(source, Input)]
     symbols = Symbols(fake_mode.shape_env, call.inputs, input_fakes)
     symbols.check_still_dynamic()
+    symbols.check_example_fits()
     input_names = [one.name for one in call.inputs]
     names = port_names(map(_output_name, found.outputs), output_names, "output_names", input_names)
     if unknown := [name for name in dynamic_axes if name not in input_names + names]:

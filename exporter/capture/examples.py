@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from exporter.caches import PAST, CacheKey
@@ -66,6 +67,10 @@ class ExampleCall:
     ) -> ExampleCall:
         nest = Nest.of((tuple(args), dict(kwargs)))
         parameters = _parameters(forward, args, kwargs)
+        for path, leaf in nest.leaves():
+            if isinstance(leaf, np.ndarray):
+                name = _default_name(path, parameters)
+                raise InvalidInputError(f"input {name!r} is a NumPy array; pass a tensor, with torch.from_numpy")
         dynamic = dict(_dynamic_leaves(dynamic_shapes, parameters, nest))
         leaves = {path: leaf for path, leaf in nest.leaves() if isinstance(leaf, torch.Tensor) or path in dynamic}
         names = port_names((_default_name(path, parameters) for path in leaves), input_names, "input_names")
@@ -79,6 +84,14 @@ class ExampleCall:
                 one.axes |= {axis: DynamicAxis(label) for axis, label in labels.items()}
         _check_shared_names(inputs, sizes_must_agree=not dynamic_axes)
         return cls(nest, inputs)
+
+    def without_optional_tiny_axes(self) -> ExampleCall:
+        """Dim.AUTO leaves the choice to us, and an axis of size 1 is often there to be broadcast."""
+
+        def kept(one: Input) -> AxesOf:
+            return {index: axis for index, axis in one.axes.items() if not axis.may_be_fixed or one.size(index) > 1}
+
+        return ExampleCall(self.nest, [dataclasses.replace(one, axes=kept(one)) for one in self.inputs])
 
     @property
     def has_tiny_axis(self) -> bool:

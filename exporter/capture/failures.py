@@ -19,6 +19,11 @@ _KNOWN = {
         "A tensor's memory is handed to code outside PyTorch, which cannot be traced.",
         "Use torch's own ops here, or wrap the code with torch.library.custom_op and give it a translation.",
     ),
+    r"shape or strides of an input": ("", "Use the form of the op without the underscore."),
+    r"PackedParams": (
+        "Its quantized modules keep their weights in opaque objects.",
+        "Quantize it with torchao instead.",
+    ),
     r"no fake impl|UnsupportedOperatorException": (
         "",
         "Tell PyTorch the shapes of this op's results with torch.library.register_fake.",

@@ -12,10 +12,12 @@ import torch
 from exporter.capture.index_shapes import INDEX_SHAPES
 from exporter.capture.layer_shapes import LAYER_SHAPES
 from exporter.capture.layers import traceable_layers
-from exporter.torch_internals import FakeTensor, example_size, kernel_replaced
+from exporter.capture.torch_hooks import fake_over, kernel_replaced, with_usual_kernel
+from exporter.torch_internals import FakeTensor, example_size, statically_known_true
 from onnx_ops.core.arguments import bind
 
 aten = torch.ops.aten
+_PAST_ANY_AXIS = 2**62
 
 
 @contextlib.contextmanager
@@ -24,12 +26,15 @@ def faithful_kernels() -> Iterator[None]:
         **INDEX_SHAPES,
         **LAYER_SHAPES,
         aten.dropout.default: _dropout,
+        aten.slice.Tensor: _slice,
         aten.istft.default: _istft,
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(traceable_layers())
-        stack.enter_context(mock.patch.object(FakeTensor, "data", property(torch.Tensor.detach, _set_data), create=True))
+        stack.enter_context(
+            mock.patch.object(FakeTensor, "data", property(torch.Tensor.detach, _set_data), create=True)
+        )
         for target, kernel in kernels.items():
             stack.enter_context(kernel_replaced(target, kernel))
         yield
@@ -43,9 +48,34 @@ def _dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.empty_like(input) if train and p else input
 
 
+def _slice(self: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:
+    """`x[:4]` on a dynamic axis has the size `min(4, n)`. PyTorch would assume `n >= 4`, or else `n < 4`."""
+    is_plain = type(self) is FakeTensor and self.ndim and not (self.is_conj() or self.is_neg() or self.requires_grad)
+    is_fixed = all(isinstance(bound, int | None) for bound in (start, end, step)) and step > 0
+    if not is_plain or not is_fixed or isinstance(length := self.shape[dim], int) or example_size(length) is None:
+        return with_usual_kernel(aten.slice.Tensor, self, dim, start, end, step)
+
+    def clamped(bound: int) -> Any:
+        if bound >= _PAST_ANY_AXIS or statically_known_true(length >= abs(bound)):
+            return length if bound >= _PAST_ANY_AXIS else bound if bound >= 0 else length + bound
+        return torch.sym_min(length, bound) if bound >= 0 else torch.sym_max(length + bound, 0)
+
+    first, last = clamped(start or 0), length if end is None else clamped(end)
+    span = torch.sym_min(length, -start) if end is None and (start or 0) < -2 else last - first
+    span = span if end is None or statically_known_true(span >= 0) else torch.sym_max(span, 0)
+    sizes, strides = list(self.shape), list(self.stride())
+    offset = self.storage_offset() + first * strides[dim]
+    sizes[dim], strides[dim] = (span + (step - 1)) // step if step > 1 else span, strides[dim] * step
+    with self.fake_mode.shape_env.suppress_guards():
+        return fake_over(self.fake_mode, self, sizes, strides, offset, self.device)
+
+
 def _as_strided_scatter(self: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     """Eager copies the whole storage, unless the tensor is expanded."""
-    if any(example_size(stride) == 0 and example_size(size) != 1 for size, stride in zip(self.shape, self.stride(), strict=True)):
+    if any(
+        example_size(stride) == 0 and example_size(size) != 1
+        for size, stride in zip(self.shape, self.stride(), strict=True)
+    ):
         return torch.empty_like(self)
     storage = self.new_empty([self.untyped_storage().nbytes() // self.element_size()])
     return storage.as_strided(self.shape, self.stride(), self.storage_offset())

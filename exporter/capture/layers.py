@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from exporter.torch_internals import causal_masks_undetected, check, native_functions, statically_known_true
+from exporter.capture.torch_hooks import causal_masks_undetected
+from exporter.torch_internals import check, native_functions, statically_known_true
 
 
 @contextlib.contextmanager

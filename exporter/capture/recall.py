@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from exporter.capture.symbols import SYMBOLIC
-from exporter.torch_internals import FakeTensor, fake_over, original_expression, share_storage
+from exporter.capture.torch_hooks import fake_over
+from exporter.torch_internals import FakeTensor, original_expression, share_storage
 from onnx_ops.core.arguments import formals_of, leaves
 from onnx_ops.torch_internals import OpOverload
 
@@ -89,8 +90,11 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def _is_plain(leaf: Any) -> bool:
-    return type(leaf) is FakeTensor and leaf.constant is None and leaf.layout == torch.strided and not (
-        leaf.is_conj() or leaf.is_neg()
+    return (
+        type(leaf) is FakeTensor
+        and leaf.constant is None
+        and leaf.layout == torch.strided
+        and not (leaf.is_conj() or leaf.is_neg())
     )
 
 

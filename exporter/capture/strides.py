@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from exporter.capture.symbols import SYMBOLIC
-from exporter.torch_internals import example_size, share_storage, untraced
+from exporter.capture.torch_hooks import untraced
+from exporter.torch_internals import example_size, share_storage
 from onnx_ops.core.arguments import leaves, map_leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
 
@@ -61,7 +62,9 @@ class StrideCorrection:
             fakes = [_Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves(results)]
         except (_DependsOnData, RuntimeError):  # or it has no strides
             return results
-        if any(torch.Size(layout.sizes).numel() > _LARGEST_PROBE for layout in (*layouts.values(), *filter(None, fakes))):
+        if any(
+            torch.Size(layout.sizes).numel() > _LARGEST_PROBE for layout in (*layouts.values(), *filter(None, fakes))
+        ):
             return results
         key = f"{target}{arguments}"
         if key not in self._probed:
@@ -98,7 +101,9 @@ def _makes_new_tensors(target: Any) -> bool:
         return False
     returns = schema_of(target).returns
     is_fresh = all(result.alias_info is None for result in returns) and not schema_of(target).is_mutable
-    return is_fresh and any("Tensor" in str(result.type) for result in returns) and _NOT_REPEATABLE.isdisjoint(target.tags)
+    return (
+        is_fresh and any("Tensor" in str(result.type) for result in returns) and _NOT_REPEATABLE.isdisjoint(target.tags)
+    )
 
 
 def _concrete(leaf: Any) -> Any:

@@ -29,6 +29,7 @@ class Symbols:
             for one, fake in zip(inputs, fakes, strict=True)
             for index, axis in one.axes.items()
         ]
+        self._assumed: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._labels: dict[Any, int | str] = {}
         for one, index, axis, size in sorted(self._dynamic, key=lambda entry: entry[2].name is None):
@@ -62,7 +63,7 @@ class Symbols:
         return tuple(axes.values())
 
     def assumptions(self) -> tuple[Assumption, ...]:
-        found: dict[str, str] = {}
+        found = dict(self._assumed)
         for _, _, axis, size in self._dynamic:
             if axis.name and not axis.root and axis.name.isidentifier() and axis.name != self.label(size):
                 found.setdefault(f"{axis.name} == {self.label(size)}", self._replaced_at(size))
@@ -91,6 +92,21 @@ class Symbols:
                 + (f"\n    at {source}" if source else "")
                 + "\nLeave the axis out of the dynamic ones, or make the code take the size from the tensor's shape."
             )
+
+    def check_example_fits(self) -> None:
+        """The trace may have run at larger sizes, and found equal two axes that in the example are not."""
+        sizes: dict[Any, int] = {}
+        for one, index, _, size in self._dynamic:
+            if sizes.setdefault(expression_of(size), one.size(index)) != one.size(index):
+                raise CaptureError(f"the model needs axis {index} of {one.name!r} to equal {self.label(size)!r}")
+
+    def assume_not_one(self, size: Any, source: str) -> bool:
+        """Note that a result's rank holds only while this size is not 1. False if the example says otherwise."""
+        expression = expression_of(size)
+        least = {expression_of(each): max(axis.min, 1) for _, _, axis, each in self._dynamic}
+        if not (bound := sympy.sympify(expression.xreplace(least))).is_number or bound <= 1:
+            self._assumed.setdefault(f"{self.label(size)} != 1", source)
+        return expression.xreplace({expression_of(each): one.size(at) for one, at, _, each in self._dynamic}) != 1
 
     def _replaced_at(self, size: Any) -> str:
         symbol = original_expression(size) if isinstance(size, SYMBOLIC) else None
@@ -127,11 +143,15 @@ def _is_routine(condition: Any) -> bool:
     """Whether a guard only says that a size is not tiny or not absurd, as PyTorch's own shape rules ask."""
     if not condition.is_Relational:
         return False
-    lesser, greater = condition.lhs, condition.rhs
-    if any(side.is_number and abs(side) >= 2**31 - 1 for side in (lesser, greater)):
+    sides = condition.lhs, condition.rhs
+    if any(side.is_number and abs(side) >= 2**31 - 1 for side in sides):
         return True
-    return (
-        isinstance(condition, sympy.Ne)
-        and any(side in (0, 1) for side in (lesser, greater))
-        and "Mod" not in str(condition)
-    )
+    if "Mod" in str(condition):
+        return False
+    if condition.is_Equality:
+        return any(
+            type(side).__name__ == "Max" and set(side.args) == {1, other} for side, other in (sides, sides[::-1])
+        )
+    if isinstance(condition, sympy.Ne):
+        return any(side in (0, 1) for side in sides)
+    return bool(condition.lts.is_number and 0 <= condition.lts <= (2 if "=" in condition.rel_op else 1))

@@ -14,11 +14,21 @@ import torch
 from exporter.capture.examples import ExampleCall, Input
 from exporter.capture.flat_model import FlatModel
 from exporter.capture.kernels import faithful_kernels
+from exporter.capture.recall import Recall
 from exporter.capture.sources import current_source, source_in_stack_trace
 from exporter.capture.strides import StrideCorrection
-from exporter.torch_internals import guards_located_by, size_oblivious, TracedCall, intercepting_traced_calls, without_unread_bookkeeping, is_traceable_wrapper_subclass
+from exporter.capture.torch_hooks import (
+    TracedCall,
+    flagged_as_onnx_export,
+    guards_located_by,
+    intercepting_traced_calls,
+    is_transformed,
+    size_oblivious,
+    transforms_unrecorded,
+    without_unread_bookkeeping,
+)
+from exporter.torch_internals import is_traceable_wrapper_subclass
 from onnx_ops.core.arguments import leaves
-from exporter.capture.recall import Recall
 
 SOURCE = "onnx_ops.source"  # the key of a node's source line in its `meta`
 
@@ -33,6 +43,8 @@ def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.expor
         without_unread_bookkeeping(lambda: model.trace.is_over),
         guards_located_by(current_source),
         size_oblivious(call.has_tiny_axis and not enlarged),
+        flagged_as_onnx_export(),
+        transforms_unrecorded(),
         _noting_sources(),
     ):
         stand_ins = tuple(one.stand_in(enlarged=enlarged) for one in call.inputs)
@@ -45,6 +57,10 @@ class _Recording:
         self._recall, self._correct = Recall(), StrideCorrection()
 
     def handle(self, call: TracedCall) -> Any:
+        if is_transformed():
+            return call.record_beneath()
+        if call.changes_an_inputs_geometry():
+            raise RuntimeError(f"{call.target} changes the shape or strides of an input or a weight in place")
         question = self._recall.question(call.mode.tracer, call.target, call.args, call.kwargs)
         if (results := self._recall.answer(question, call.args, call.kwargs)) is not None:
             return call.record_with(results)

@@ -39,7 +39,6 @@ class Calls:
         self.sizes = Sizes(recorder, captured.symbols)
         self.route = "library"  # how the latest call of the program was lowered
         self.source = ""
-        self.weights: set[Alias] = set()
         self.autocast: dict[str, torch.dtype] = {}  # by device type
         self._decomposing: collections.Counter[OpOverload] = collections.Counter()
 
@@ -48,8 +47,6 @@ class Calls:
         named = bind(target, args, kwargs)
         if self.autocast and not self._decomposing.total():
             named = autocast.with_casts(target, named, expected, self.autocast, self.captured.fake_mode)
-        if torch.Tag.inplace_view in target.tags and target is not aten.detach_.default and named["self"] in self.weights:
-            raise Unsupported("it changes a weight's shape or strides in place, which the next call would see")
         if handler := effects.handler_for(target, named, self.table):
             return handler(self, target, named, expected)
         if target is aten.sym_storage_offset.default:  # asserted on after a data-dependent slice, and seldom used

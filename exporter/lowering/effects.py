@@ -1,4 +1,4 @@
-"""Calls that do more than compute a result: they write, change a tensor's geometry, or read by address."""
+"""Calls that do more than compute a result: they write, change a tensor's geometry, or depend on its layout."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from exporter.capture.symbols import expression_of
 from exporter.lowering import geometry
 from exporter.lowering.addressing import strided_view
 from exporter.lowering.memory import Alias
@@ -58,7 +59,9 @@ def _write(calls: Calls, target: OpOverload, named: Named, expected: Any) -> Any
         if twin.is_out_form and not geometry.same_shape(destination.fake, fake):
             destination = Alias.fresh(value, fake)  # `out=` gives it new memory of the right size
         else:
-            writable = destination if destination.can_be_undone() else strided_view(destination, fake, calls.sizes.number)
+            writable = (
+                destination if destination.can_be_undone() else strided_view(destination, fake, calls.sizes.number)
+            )
             writable.write(value, is_uniform=target.overloadpacket in _FILLS)
         written.append(destination)
     return written if isinstance(expected, (list, tuple)) else None if expected is None else written[0]
@@ -86,6 +89,17 @@ def _decomposed(calls: Calls, target: OpOverload, named: Named, expected: Any) -
 
 def _unchanged(calls: Calls, target: OpOverload, named: Named, expected: Any) -> Any:
     return next(iter(named.values()))
+
+
+def _squeeze(calls: Calls, target: OpOverload, named: Named, expected: Any) -> Any:
+    """A graph's ranks are fixed, so a dynamic axis stays even when eager would drop it."""
+    sizes, dims = named["self"].fake.shape, named.get("dim")
+    for axis in range(len(sizes)) if dims is None else leaves(dims) if sizes else ():
+        if not expression_of(sizes[axis]).is_number and not calls.captured.symbols.assume_not_one(
+            sizes[axis], calls.source
+        ):
+            raise Unsupported("it drops a dynamic axis that has size 1 in the example, so its rank depends on the size")
+    return calls.compute(target, named, expected)
 
 
 def _as_strided(calls: Calls, target: OpOverload, named: Named, expected: Any) -> Alias:
@@ -175,6 +189,7 @@ _BY_OP: dict[Any, Handler] = {
     **dict.fromkeys((aten.detach_, aten.requires_grad_), _unchanged),
     aten.as_strided_copy: _as_strided_copy,
     aten.set_: _set,
+    aten.squeeze: _squeeze,
     prims.device_put: _device_put,
     prims.copy_to: _copy_to,
 }

@@ -70,7 +70,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    return any(same(stride, 0) and not same(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return any(
+        same(stride, 0) and not same(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

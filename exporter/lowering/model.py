@@ -13,6 +13,7 @@ from exporter.capture.axes import from_dynamic_axes
 from exporter.capture.capturing import ONE_AT_A_TIME, Captured, Weight
 from exporter.capture.examples import Input
 from exporter.capture.sources import current_source
+from exporter.capture.torch_hooks import guards_located_by
 from exporter.capture.tracing import quiet
 from exporter.errors import Problem, UnsupportedError
 from exporter.interface import UPDATED, Interface, Port
@@ -26,7 +27,7 @@ from exporter.lowering.sizes import dtype_of_number
 from exporter.lowering.tensors import as_real, port
 from exporter.lowering.walk import Call, Walk
 from exporter.lowering.weights import Uses, Weights, store_default
-from exporter.torch_internals import guards_located_by, storage_id
+from exporter.torch_internals import storage_id
 from onnx_ops.core import INT64, Unsupported, Value, constant, op
 from onnx_ops.core.dtypes import from_torch
 from onnx_ops.core.recorder import Recorder
@@ -121,9 +122,7 @@ class _Attempt:
             return None
         taken = [one.name for one in self.captured.inputs] + self.captured.output_names
         name = f"state.{source.name}" if source.name in taken else source.name
-        alias = self._guarded(f"weight {source.name!r}", lambda: self.weights.alias_of(source, fake, name), fake)
-        self.calls.weights.add(alias)
-        return alias
+        return self._guarded(f"weight {source.name!r}", lambda: self.weights.alias_of(source, fake, name), fake)
 
     def _input(self, one: Input, fake: Any) -> Any:
         shape = self.captured.symbols.input_shape(one, fake)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxscript
 from onnxscript import evaluator
@@ -45,6 +46,8 @@ class Recorder:
         """Record a call such as `op.Add(x, y)`, written against any opset, in ours."""
         if op.domain:
             self.opset_imports.setdefault(op.domain, op.opset.version)
+            if not onnx.defs.has(op.name, op.opset.version, op.domain):
+                return self.emit_foreign(op.domain, op.name, args, kwargs, [None])[0]
         written = signature_of(op.name, op.opset.version, op.domain)
         # Defaults are left out, so that older opsets take the node too. Fusers expect to find axes and floats.
         attributes = {
@@ -95,6 +98,14 @@ class Recorder:
                     infer_shape(value)
             infer_outputs(node)
         return node.outputs  # type: ignore[return-value]
+
+    def emit_foreign(
+        self, domain: str, op_type: str, operands: Sequence[Any], attributes: Mapping[str, Any], dtypes: Sequence[Any]
+    ) -> Sequence[Value]:
+        """Record a node just as it is given, such as one of a custom domain, which has no schema."""
+        inputs = [self.value(operand) for operand in operands]
+        typed = ir.convenience.convert_attributes(attributes)
+        return self._append(domain, op_type, inputs, typed, dtypes).outputs  # type: ignore[return-value]
 
     def constant(self, elements: Any, dtype: DType | None = None) -> Value:
         """A constant, shared with every equal one. Elements convert as PyTorch's do: they wrap, or overflow to inf."""

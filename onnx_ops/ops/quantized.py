@@ -43,7 +43,9 @@ def _along(parameter: Value, like: Value, axis: int | None) -> Value:
     return parameter if axis is None else unsqueeze(parameter, range(1, like.rank - axis % like.rank))
 
 
-def _quantize(x: Value, scale: Scalar, zero: Scalar, axis: int | None, low: Scalar, high: Scalar, dtype: DType) -> Value:
+def _quantize(
+    x: Value, scale: Scalar, zero: Scalar, axis: int | None, low: Scalar, high: Scalar, dtype: DType
+) -> Value:
     x, step = x.to(FLOAT), _parameter(scale, FLOAT, axis)
     if dtype not in _NATIVE or not isinstance(low, int) or not isinstance(high, int):
         codes = op.Round(x * _along(1 / step, x, axis)) + _along(_parameter(zero, FLOAT, axis), x, axis)
@@ -63,7 +65,9 @@ def _dequantize(codes: Value, scale: Scalar, zero: Scalar | None, axis: int | No
 
 
 @lowers(_op("quantize_per_tensor"))
-def quantize_per_tensor(input: Value, scale: Scalar, zero_point: Scalar, low: Scalar, high: Scalar, dtype: DType) -> Value:
+def quantize_per_tensor(
+    input: Value, scale: Scalar, zero_point: Scalar, low: Scalar, high: Scalar, dtype: DType
+) -> Value:
     return _quantize(input, scale, zero_point, None, low, high, dtype)
 
 
@@ -91,7 +95,9 @@ def _in_groups(tensor: Value, scales: Value) -> Value:
 def quantize_in_groups(input: Value, scales: Value, zeros: Value, low: int, high: int, dtype: DType, *_: Any) -> Value:
     """These round after adding the zero point, unlike QuantizeLinear."""
     wide = DOUBLE if scales.dtype == DOUBLE else FLOAT
-    codes = _in_groups(input, scales).to(wide) * reshape(1 / scales.to(wide), [-1, 1]) + reshape(zeros.to(wide), [-1, 1])
+    codes = _in_groups(input, scales).to(wide) * reshape(1 / scales.to(wide), [-1, 1]) + reshape(
+        zeros.to(wide), [-1, 1]
+    )
     return reshape(op.Clip(op.Round(codes), low, high).to(dtype), input.sizes())
 
 

@@ -5,7 +5,12 @@ import torch
 
 from tests.support import assert_exports
 
-FLOATS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32, torch.float64: torch.int64}
+FLOATS = {
+    torch.float16: torch.int16,
+    torch.bfloat16: torch.int16,
+    torch.float32: torch.int32,
+    torch.float64: torch.int64,
+}
 FLOATS |= {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.uint8}
 
 
@@ -20,7 +25,9 @@ def test_floats_and_their_bits(dtype):
     values = torch.cat([torch.tensor(edges, dtype=torch.float64).to(dtype), random_bytes(4096).view(dtype)])
     bits = values.view(FLOATS[dtype])
     numbers = bits[~values.double().isnan()].view(dtype)
-    assert_exports(lambda x, y: (x.view(FLOATS[dtype]), y.view(dtype), 1 / y.view(dtype).double()), numbers, bits, tolerance=0)
+    assert_exports(
+        lambda x, y: (x.view(FLOATS[dtype]), y.view(dtype), 1 / y.view(dtype).double()), numbers, bits, tolerance=0
+    )
 
 
 @pytest.mark.parametrize("source", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
@@ -36,7 +43,9 @@ def test_complex_and_bool():
     def program(z, x, flags):
         return z.view(torch.float32), z.view(torch.int64), x.view(torch.complex64), flags.view(torch.uint8)
 
-    assert_exports(program, torch.randn(2, 3, dtype=torch.complex64), torch.randn(2, 4), torch.randn(4) > 0, tolerance=0)
+    assert_exports(
+        program, torch.randn(2, 3, dtype=torch.complex64), torch.randn(2, 4), torch.randn(4) > 0, tolerance=0
+    )
 
 
 def test_nan_reads_as_the_usual_one():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import exporter
 from exporter.origin import Origin
@@ -27,7 +28,10 @@ def names(values):
 
 def test_nested_arguments_and_results():
     def program(batch, pair, nothing, *, options):
-        return {"sum": batch.values * batch.scale + options["shift"], "rest": [pair.high - pair.low, nothing, "text", 3]}
+        return {
+            "sum": batch.values * batch.scale + options["shift"],
+            "rest": [pair.high - pair.low, nothing, "text", 3],
+        }
 
     args, kwargs = (Batch(ramp(2), 0.5), Pair(ramp(3), ramp(3) * 2), None), {"options": {"shift": ramp(1)}}
     shapes = {"batch": {"values": {0: "n"}}}
@@ -127,3 +131,37 @@ def test_an_export_under_inference_mode_and_autocast():
     model = nn.Linear(3, 3).eval()
     with torch.inference_mode(), torch.autocast("cpu", dtype=torch.bfloat16):
         assert_exports(model, ramp(2, 3))
+
+
+def test_vmap_and_grad():
+    def program(x):
+        return torch.vmap(lambda row: row @ row + row)(x), torch.func.grad(lambda y: (y.sin() ** 2).sum())(x)
+
+    assert_exports(program, ramp(5, 2), dynamic=[[0]], more=[(ramp(3, 2),)])
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_a_functionalized_bert_gives_eagers_loss_and_logits(as_graph):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, vocab_size=100)).eval()
+
+    def classify(ids, mask, labels):
+        return model(input_ids=ids, attention_mask=mask[:, None, None], labels=labels, return_dict=False)[:2]
+
+    args = torch.randint(100, (2, 8)), torch.arange(8) < torch.tensor([[8], [5]]), torch.tensor([0, 1])
+    functional = torch.func.functionalize(classify, remove="mutations_and_views")
+    exported = exporter.export(make_fx(functional)(*args).eval() if as_graph else functional, args)
+    assert "aten.view_copy.default" in {Origin.of(node).op for node in exported.model.graph}
+    assert_same(exported(*args), classify(*args))
+
+
+def test_a_model_may_name_its_own_node_for_an_export():
+    def program(x):
+        if not torch.onnx.is_in_onnx_export():
+            return nn.functional.leaky_relu(x, 0.5).t()
+        y = torch.onnx.ops.symbolic("LeakyRelu", (x,), {"alpha": 0.5}, dtype=x.dtype, shape=x.shape)
+        return torch.onnx.ops.symbolic("Transpose", (y,), {"perm": [1, 0]}, dtype=x.dtype, shape=x.shape[::-1])
+
+    assert_exports(program, torch.randn(2, 3), dynamic=[[0]], more=[(torch.randn(4, 3),)])

@@ -14,7 +14,9 @@ def shapes(values):
 
 def test_the_users_names_reach_the_file():
     rows = Dim("rows", max=64)
-    exported = assert_exports(lambda x, y: (x @ y.t(), torch.cat([x, y])), ramp(2, 3), ramp(4, 3), dynamic=[{0: rows}, {0: "n"}])
+    exported = assert_exports(
+        lambda x, y: (x @ y.t(), torch.cat([x, y])), ramp(2, 3), ramp(4, 3), dynamic=[{0: rows}, {0: "n"}]
+    )
     assert shapes(exported.model.graph.inputs) == [["rows", 3], ["n", 3]]
     assert shapes(exported.model.graph.outputs)[0] == ["rows", "n"]
     assert shapes(exported.model.graph.outputs)[1][0] in ("rows + n", "n + rows")
@@ -24,9 +26,17 @@ def test_the_users_names_reach_the_file():
 def test_dynamic_axes_names_inputs_and_outputs():
     axes = {"a": {0: "batch"}, "b": [1], "out": {0: "twice"}}
     exported = exporter.export(
-        lambda x, y: x.repeat(2, 1) * y.sum(), (ramp(2, 3), ramp(2, 3)), input_names=["a", "b"], output_names=["out"], dynamic_axes=axes
+        lambda x, y: x.repeat(2, 1) * y.sum(),
+        (ramp(2, 3), ramp(2, 3)),
+        input_names=["a", "b"],
+        output_names=["out"],
+        dynamic_axes=axes,
     )
-    assert shapes([*exported.model.graph.inputs, *exported.model.graph.outputs]) == [["batch", 3], [2, "b_dim1"], ["twice", 3]]
+    assert shapes([*exported.model.graph.inputs, *exported.model.graph.outputs]) == [
+        ["batch", 3],
+        [2, "b_dim1"],
+        ["twice", 3],
+    ]
 
 
 @pytest.mark.parametrize("size", [0, 1])
@@ -40,13 +50,22 @@ def test_tiny_examples_whose_axes_add_up():
         return torch.cat([past, new]) * mask
 
     more = [(ramp(3), ramp(2), ramp(5)), (ramp(3), ramp(1), ramp(4))]
-    assert_exports(step, ramp(0), ramp(1), ramp(1), dynamic=[{0: "past"}, {0: "new"}, {0: "total"}], more=more, verify=True)
+    assert_exports(
+        step, ramp(0), ramp(1), ramp(1), dynamic=[{0: "past"}, {0: "new"}, {0: "total"}], more=more, verify=True
+    )
 
 
 def test_derived_axes():
     half = Dim("half")
     dynamic = [{0: half}, {0: 2 * half + 1}]
-    assert_exports(lambda x, y: y[1:].view(-1, 2).sum(1) + x, ramp(3), ramp(7), dynamic=dynamic, more=[(ramp(5), ramp(11))], verify=True)
+    assert_exports(
+        lambda x, y: y[1:].view(-1, 2).sum(1) + x,
+        ramp(3),
+        ramp(7),
+        dynamic=dynamic,
+        more=[(ramp(5), ramp(11))],
+        verify=True,
+    )
     assert_exports(lambda y: y.view(2, -1), ramp(6), dynamic=[{0: 2 * half}], more=[(ramp(10),)], verify=True)
 
 
@@ -106,3 +125,31 @@ def test_a_branch_on_a_size_fails_validation_unless_the_range_settles_it():
 def test_specs_that_do_not_fit_the_arguments(options, message):
     with pytest.raises(exporter.InvalidInputError, match=message):
         exporter.export(lambda x, y: x.sum() + y, (ramp(2), ramp(3)), **options)
+
+
+@pytest.mark.parametrize("example", [3, 9])
+def test_slices_are_right_on_both_sides_of_their_bounds(example):
+    bounds = [(None, 4), (-4, None), (4, None), (None, -4), (2, -3), (-5, 6), (-6, -2)]
+
+    def program(x):
+        pieces = [x[start:stop:step] for start, stop in bounds for step in (1, 2)]
+        return [(piece.flatten() * piece.shape[0]) for piece in pieces]
+
+    more = [(ramp(size, 2),) for size in (1, 2, 4, 5, 7, 12)]
+    assert_exports(program, ramp(example, 2), dynamic=[{0: "n"}], more=more)
+
+
+def test_squeezing_a_dynamic_axis_is_an_assumption_or_a_refusal():
+    exported = exporter.export(lambda x: x.squeeze(), (ramp(3, 1),), dynamic_shapes=[{0: "n"}], verify=False)
+    assert [one.condition for one in Interface.of(exported.model).assumptions] == ["n != 1"]
+    assert_exports(lambda x: x.squeeze(), ramp(3, 1), dynamic=[{0: Dim("n", min=2)}], verify=True)
+    with pytest.raises(exporter.UnsupportedError, match="rank depends on the size"):
+        exporter.export(lambda x: x.squeeze(0), (ramp(1, 2),), dynamic_shapes=[{0: "n"}], verify=False)
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_an_axis_that_is_broadcast_cannot_be_dynamic(rows):
+    with pytest.raises(exporter.CaptureError, match="broadcast"):
+        exporter.export(lambda x, y: x + y, (ramp(rows), ramp(1)), dynamic_shapes=[{0: "a"}, {0: "b"}])
+    automatic = [{0: Dim.AUTO}, {0: Dim.AUTO}]
+    assert_exports(lambda x, y: x + y, ramp(rows), ramp(1), dynamic=automatic, more=[(ramp(5), ramp(1))])

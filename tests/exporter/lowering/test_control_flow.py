@@ -17,7 +17,9 @@ def test_cond_with_weights_writes_and_dynamic_sizes():
     def program(x):
         return torch.cond(x.sum() > 0, first, lambda t: t.flatten() * t.shape[0], (x,)) + x.shape[0]
 
-    assert op_counts(assert_exports(program, ramp(2, 3), dynamic=[[0]], more=[(-ramp(4, 3),), (ramp(1, 3),)]))["If"] == 1
+    assert (
+        op_counts(assert_exports(program, ramp(2, 3), dynamic=[[0]], more=[(-ramp(4, 3),), (ramp(1, 3),)]))["If"] == 1
+    )
 
 
 def test_cond_on_a_size_with_branches_of_different_sizes():

@@ -59,9 +59,13 @@ def test_batch_norm_folds_into_a_convolution():
 
 def test_batch_norm_stays_when_the_convolution_has_another_reader():
     conv, norm = normed(nn.Conv2d(2, 4, 3))
-    assert op_counts(assert_exports(lambda x: norm(y := conv(x)) + y, torch.randn(2, 2, 5, 5)))["BatchNormalization"] == 1
+    assert (
+        op_counts(assert_exports(lambda x: norm(y := conv(x)) + y, torch.randn(2, 2, 5, 5)))["BatchNormalization"] == 1
+    )
 
 
 def test_round_trips_vanish_but_a_lossy_cast_stays():
-    assert op_counts(assert_exports(lambda x: x.t().t().view(-1).view(2, 3).double().float().neg(), ramp(2, 3))) == {"Neg": 1}
+    assert op_counts(assert_exports(lambda x: x.t().t().view(-1).view(2, 3).double().float().neg(), ramp(2, 3))) == {
+        "Neg": 1
+    }
     assert_exports(lambda x: (x.int().float(), x.long().to(torch.int8).long()), ramp(3) * 100.5)
