@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from exporter.cli import Commands
 from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
+from exporter.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Part, Source
@@ -39,6 +40,9 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from exporter.files.atomic import check_not_among
+
+    check_not_among(options.output, [options.source, options.source.rpartition(":")[0], options.inputs or ""])
     with _destination(options.output) as path_for:
         _say(f"Loading {options.source}")
         source = load_source(options)
@@ -105,6 +109,8 @@ def _destination(output: str) -> Iterator[Callable[[str], Path]]:
     from exporter.files import atomic
     from exporter.hub.companions import main_graph_in
 
+    if not output:
+        raise InvalidInputError("the output path is empty")
     path = Path(output)
     is_file = not path.is_dir() and not output.endswith(("/", os.sep)) and (path.suffix == ".onnx" or path.exists())
     folder = path.parent if is_file else path

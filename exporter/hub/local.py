@@ -51,6 +51,8 @@ def from_program(file: str, choices: Choices) -> Source:
         program = torch.export.load(path)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
+        if "warnings above" in cause:  # which we held back
+            cause = "it holds something else, or an incompatible version of PyTorch wrote it"
         raise ModelFileError(f"cannot read {file} as a program from torch.export.save: {cause}") from error
     finally:
         logger.disabled = was_disabled
@@ -88,9 +90,10 @@ def _part_from(result: Any, name: str) -> Part:
         case torch.export.ExportedProgram():
             return Part(result)
         case {"model": model, **rest}:
-            if unknown := [key for key in rest if key not in ("args", "kwargs", *_OPTIONS)]:
+            options: dict[Any, Any] = rest
+            if unknown := [key for key in options if key not in ("args", "kwargs", *_OPTIONS)]:
                 raise InvalidInputError(f"{name} returned the key {unknown[0]!r}; it may return {list(_OPTIONS)}")
-            return Part(model, _as_args(rest.pop("args", ())), dict(rest.pop("kwargs", None) or {}), rest)
+            return Part(model, _as_args(options.pop("args", ())), dict(options.pop("kwargs", None) or {}), options)
         case [model, Mapping() as kwargs]:
             return Part(model, (), dict(kwargs))
         case [model, args]:
@@ -122,7 +125,7 @@ def _adjusted(part: Part, choices: Choices) -> Part:
 
 
 def _arguments_from(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    named, args = dict(tensors), []
+    named, args = dict(tensors), list[torch.Tensor]()
     while (unnamed := f"arr_{len(args)}") in named:  # what np.savez calls arrays that were passed without a name
         args.append(named.pop(unnamed))
     return {"args": tuple(args), "kwargs": named}

@@ -38,6 +38,8 @@ def require_hub_extra(purpose: str) -> None:
 
 
 def _check_could_be_pretrained(name: str) -> None:
+    if not name:
+        raise InvalidInputError(f"the source is empty; it must be {_KINDS}")
     if os.path.isdir(name):
         return
     if name.endswith(".py"):

@@ -14,6 +14,7 @@ from exporter.validation.reference import Reference
 from exporter.validation.report import Trial, ValidationReport
 from exporter.validation.sizes import DynamicAxes, Sizes
 
+_PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
 _CAVEATS = {
     "random": "random, so checked for shape and dtype alone",
     "uninitialised": "not checked where they hold uninitialised memory",
@@ -30,6 +31,7 @@ class Trials:
         self.eager, self.runner, self.example = eager, runner, example
         self.done: list[Trial] = []
         self._refused: list[Sizes] = []
+        self._limits: list[str] = []
         shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
         self._axes = DynamicAxes(runner.interface, runner.signature, shapes)
         self.latest = Reference(eager, example, eager.run_example(example), tolerance)
@@ -39,7 +41,13 @@ class Trials:
             self.latest = reference
             unmet = broken(self.runner.interface.assumptions, sizes)
             breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
-            self.done.append(Trial(sizes, tuple(reference.check(self.runner)), not self.done, breaks))
+            trial = Trial(sizes, tuple(reference.check(self.runner)), not self.done, breaks)
+            if self.done and unmet and any(_PAST_A_TABLE in check.problem for check in trial.failures):
+                # Eager grows a table of positions on demand. The file's has an end, and says so at that size.
+                self._refused.append(sizes)
+                self._limits += [one.condition for one in unmet]
+                continue
+            self.done.append(trial)
             if self.done[-1].failures:
                 return ValidationReport("failed", self.runner.provider, tuple(self.done), len(self._refused))
         return ValidationReport("passed", self.runner.provider, tuple(self.done), len(self._refused), self._notes())
@@ -79,6 +87,8 @@ class Trials:
         notes = [f"{listed(names[basis], 3)}: {caveat}" for basis, caveat in _CAVEATS.items() if names[basis]]
         if unvaried := self._unvaried():
             notes.append(f"found no other size of {listed(unvaried, 3)} that eager PyTorch accepts")
+        if self._limits:
+            notes.append(f"the file runs only while {listed(dict.fromkeys(self._limits), 3)}; eager PyTorch goes on")
         tried = [*self._refused, *(trial.sizes for trial in self.done)]
         tested = {one for sizes in tried for one in broken(self.runner.interface.assumptions, sizes)}
         if untested := [one.condition for one in self._axes.breakable() if one not in tested]:

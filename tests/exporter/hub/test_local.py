@@ -91,3 +91,11 @@ def test_a_bad_source_is_named_and_leaves_nothing(workspace, command, arguments,
 def test_the_destination_is_checked_before_the_source_is_loaded(workspace, command):
     (workspace / "file").touch()
     assert "cannot write" in command("export", "absent.pt2", "-o", "file/net.onnx", status=1).err
+
+
+def test_the_source_is_never_the_destination(workspace, command):
+    (workspace / "net.py").write_text(script := f"{LINEAR}def build(): return model, x")
+    assert "would be lost" in command("export", "net.py:build", "-o", "net.py", status=1).err
+    assert (workspace / "net.py").read_text() == script
+    assert "is empty" in command("export", "net.py:build", "-o", "", status=1).err
+    assert "is empty" in command("export", "", "-o", "net.onnx", status=1).err

@@ -141,3 +141,12 @@ def test_an_assumption_too_costly_to_break_is_reported():
     interface = Interface((Port("x"),), (Port("y"),), axes=(Axis("n"),), assumptions=(Assumption("n <= 1000000"),))
     report = exporter.validate(torch.neg, model_from(text, interface), torch.randn(4))
     assert "assumed 'n <= 1000000', and no size beyond that was tried" in report.summary()
+
+
+def test_the_end_of_a_table_that_eager_would_grow_is_a_note():
+    def positions(x):
+        table = torch.arange(20.0) if x.shape[0] <= 20 else torch.arange(x.shape[0] * 1.0)
+        return x + table.index_select(0, x.gt(-99).cumsum(0) - 1)
+
+    exported = exporter.export(positions, (torch.randn(4),), dynamic_shapes=[{0: "n"}])
+    assert "the file runs only while 'n <= 20'" in exported.report.validation.summary()
