@@ -103,6 +103,8 @@ def _axis(dim: Any, size: int, where: str) -> DynamicAxis | None:
         raise InvalidInputError(f"{where} must be a Dim, a name or None, not {dim!r}")
     if size < axis.min or (axis.max is not None and size > axis.max):
         raise InvalidInputError(f"{where} allows sizes from {axis.min} to {axis.max}, but the example has {size}")
+    if axis.from_root and (size - axis.from_root(0)) % (axis.from_root(1) - axis.from_root(0)):
+        raise InvalidInputError(f"{where} is {axis.name}, which the example's size of {size} cannot be")
     return axis
 
 

@@ -113,7 +113,8 @@ def _function_of(model: Any) -> Callable[..., Any]:
     if any(isinstance(part, (torch.jit.ScriptModule, torch.jit.ScriptFunction)) for part in parts):
         raise InvalidInputError("TorchScript cannot be captured; use the nn.Module that it was made from")
     if isinstance(model, type) or not callable(model):
-        raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {model!r:.80}")
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {given}")
     if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         return model.module
     return getattr(model, "_orig_mod", model)  # as it was before torch.compile

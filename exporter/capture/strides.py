@@ -117,7 +117,7 @@ def _numbers(sizes: Sequence[Any]) -> tuple[int, ...]:
 
 
 def _probe(target: OpOverload, arguments: Any) -> list[_Layout | None]:
-    with untraced(), torch.random.fork_rng(devices=[]):
+    with untraced():
         try:
             args, kwargs = map_leaves(_Described.real, arguments)
             results = list(leaves(target(*args, **kwargs)))

@@ -27,6 +27,7 @@ from exporter.capture.torch_hooks import (
     transforms_unrecorded,
     without_unread_bookkeeping,
 )
+from exporter.randomness import private_randomness
 from exporter.torch_internals import is_traceable_wrapper_subclass
 from onnx_ops.core.arguments import leaves
 
@@ -38,6 +39,7 @@ def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.expor
         torch.inference_mode(False),
         torch.no_grad(),
         quiet(),
+        private_randomness(),
         faithful_kernels(),
         intercepting_traced_calls(_Recording().handle),
         without_unread_bookkeeping(lambda: model.trace.is_over),

@@ -15,9 +15,10 @@ from exporter.capture.flat_model import modules_of
 from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
+from exporter.randomness import private_randomness
 from exporter.validation.comparison import identical
 from exporter.validation.inputs import Inputs, plain
-from exporter.validation.isolation import Snapshot, plain_eager, private_randomness
+from exporter.validation.isolation import Snapshot, plain_eager
 from exporter.validation.watching import Arithmetic, Watcher, as_written
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file

@@ -6,11 +6,9 @@ import contextlib
 import functools
 import inspect
 import logging
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 _OPAQUE = (str, bytes, int, float, type(None), type, logging.Logger, torch.fx.Graph)
@@ -84,20 +82,6 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-@contextlib.contextmanager
-def private_randomness(seed: int) -> Iterator[None]:
-    """Seed PyTorch's CPU generator, and afterwards restore PyTorch's, Python's and NumPy's random state."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager

@@ -12,13 +12,13 @@ import torch
 from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
 from exporter.errors import ProviderError
 from exporter.origin import Origin
+from exporter.randomness import private_randomness
 from exporter.runtime.runner import Runner
 from exporter.validation.blame.locating import Departure, Locator
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.reproduction import write_reproduction
 from exporter.validation.blame.steps import Steps
 from exporter.validation.comparison import Comparison, Tolerance
-from exporter.validation.isolation import private_randomness
 from exporter.validation.report import Blame, Stage
 from exporter.validation.trials import Trials
 

@@ -116,6 +116,7 @@ def test_a_branch_on_a_size_fails_validation_unless_the_range_settles_it():
         ({"dynamic_shapes": [{0: 1.5}, None]}, "must be a Dim"),
         ({"dynamic_shapes": [{0: Dim("n", min=5)}, None]}, "example has 2"),
         ({"dynamic_shapes": [{0: "n"}, {0: "n"}]}, "size 2 in 'x' but 3 in 'y'"),
+        ({"dynamic_shapes": [None, {0: 2 * Dim("n")}]}, "size of 3 cannot be"),
         ({"dynamic_axes": {"z": [0]}}, "'z'"),
         ({"input_names": ["a", "a"]}, "already has"),
         ({"input_names": ["a", "b", "c"]}, "3 names"),
