@@ -20,7 +20,8 @@ from exporter.files.saving import Destination, check_destination, save_model
 from exporter.lowering.model import lower
 from exporter.optimizer import passes
 from exporter.reports.export_report import ExportReport
-from exporter.targets.fitting import default_opset, fit_to_target
+from exporter.targets.fitting import default_opset, fit_to_target, raise_opset_if_it_gains
+from exporter.targets.fusions.choice import FUSIONS
 from exporter.validation import verdict
 from exporter.validation.blame.finding import Making
 from onnx_ops.core.recorder import OPSETS
@@ -57,7 +58,7 @@ def export(
         dynamic_axes: The same by input and output name.
         input_names: Names for the first inputs; by default, those of the parameters.
         output_names: Names for the first outputs; by default, the keys of a dict that the model returns.
-        opset_version: From 18 to 24; by default 21.
+        opset_version: From 18 to 24; by default 21, or 22 where target="cuda" gains from it.
         custom_translation_table: An onnxscript function for each op that should be lowered your way.
         external_data: Whether the weights go to a data file; by default only if one file cannot hold them.
         optimize: Whether to clean up the graph.
@@ -96,7 +97,9 @@ def export(
         onnx_model = lowered.model
         if optimize:
             _progress("optimizing")
-            passes.optimize(onnx_model)
+            passes.optimize(onnx_model, FUSIONS[target])
+        if opset_version is None:
+            raise_opset_if_it_gains(onnx_model, target)
         notes = [*captured.notes, *fit_to_target(onnx_model, target)]
         size = None if f is None else save_model(onnx_model, f, external_data)
         seconds = time.perf_counter() - started

@@ -8,8 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from exporter.optimizer.constants import elements, new_constant
+from exporter.optimizer.patterns import integers, number
 
 _KEEP_ORDER = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+_NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False, "Sub": 0}
 
 
 def shorten(node: ir.Node) -> ir.Value | None:
@@ -76,6 +78,32 @@ def _reshape(node: ir.Node, source: ir.Value) -> ir.Value | None:
     return None
 
 
+def _unsqueeze(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    earlier, shape = _producer(source, "Unsqueeze"), node.outputs[0].shape
+    first, second = (None if one is None else integers(one.inputs[1]) for one in (earlier, node))
+    if earlier is not None and first is not None and second is not None and shape is not None:
+        added = {axis % len(shape) for axis in second}
+        kept = [axis for axis in range(len(shape)) if axis not in added]
+        node.replace_input_with(0, source := earlier.inputs[0])  # type: ignore[assignment]
+        node.replace_input_with(1, new_constant(np.array(sorted(added | {kept[axis] for axis in first}), np.int64)))
+    return _reshape(node, source)
+
+
+def _neutral(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    """x * 1 and its like. A float plus 0 is not among them, as that turns -0.0 into 0.0."""
+    op, other = node.op_type, node.inputs[1]
+    if op in ("Add", "Sub") and (source.dtype is None or not source.dtype.is_integer()):
+        return None
+    if number(other) == _NEUTRAL[op]:
+        return source
+    return other if op in ("Add", "And", "Mul", "Or") and number(source) == _NEUTRAL[op] else None
+
+
+def _remainder(node: ir.Node, source: ir.Value) -> ir.Value | None:
+    is_size = source.dtype == ir.DataType.INT64 and source.shape is not None and not len(source.shape)
+    return new_constant(np.zeros((), np.int64)) if is_size and number(node.inputs[1]) == 1 else None
+
+
 def _shape(node: ir.Node, source: ir.Value) -> ir.Value | None:
     if source.shape is None:
         return None
@@ -109,4 +137,7 @@ _RULES: dict[str, Callable[[ir.Node, ir.Value], ir.Value | None]] = {
     "Transpose": _transpose,
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _arithmetic),
     **dict.fromkeys(_KEEP_ORDER, _reshape),
+    **dict.fromkeys(_NEUTRAL, _neutral),
+    "Mod": _remainder,
+    "Unsqueeze": _unsqueeze,
 }

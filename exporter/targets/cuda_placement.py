@@ -14,10 +14,10 @@ from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from exporter.errors import ModelFileError
 from exporter.files.reading import read_model
+from exporter.optimizer.cleanup import is_read
 from exporter.origin import Origin
 from exporter.reports.text import counted, printable
 from exporter.targets.diagnosis import Diagnosis, diagnose_copy, diagnose_node
-from exporter.targets.editing import is_read
 from exporter.targets.partitioning import Copy, Partition, Place
 from onnx_ops.kernels.registry import tables_version
 

@@ -10,9 +10,14 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from exporter.errors import InvalidInputError, Problem, UnsupportedError
+from exporter.optimizer.cleanup import is_read
+from exporter.optimizer.constants import elements
+from exporter.optimizer.editing import Builder, Editor
+from exporter.optimizer.patterns import attribute
 from exporter.origin import Origin
-from exporter.targets.editing import Builder, Editor, attribute, constant_of, is_read
-from exporter.targets.rewrites import REWRITES
+from exporter.targets.device_forms import DEVICE_FORMS
+from exporter.targets.device_sizes import make_sizes_on_device
+from exporter.targets.rewrites import REWRITES, Rewrite, lost_at_load
 from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import SELECTING, Form
 
@@ -24,6 +29,7 @@ _PROVIDERS: dict[str, Sequence[Sequence[Provider]]] = {
     "cpu": [("cpu",)],
     "cuda": [("cuda",), ("cpu",)],
 }
+_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _DTYPE_FROM_ATTRIBUTE = {
     **dict.fromkeys(["Bernoulli", "EyeLike", "Multinomial"], "dtype"),
@@ -40,6 +46,32 @@ def default_opset(target: str) -> int:
     return DEFAULT_OPSET
 
 
+def raise_opset_if_it_gains(model: ir.Model, target: str) -> None:
+    """Opset 22 gives CUDA bfloat16 convolutions and more, but takes MaxPool and others from it.
+
+    Its ops differ from those of 21 in their dtypes alone, so the graph stays as it is.
+    """
+    if target != "cuda" or model.opset_imports[""] != DEFAULT_OPSET or model.functions:
+        return
+    forms = {
+        (n.op_type, tensor_dtypes(n.inputs), tensor_dtypes(n.outputs)) for n in model.graph.all_nodes() if not n.domain
+    }
+
+    def runnable(opset: int, provider: Provider) -> set[object]:
+        operators = ((form, find_operator("", form[0], opset)) for form in forms)
+        return {form for form, one in operators if one and Form(one).runs_on([provider], one.bind(*form[1:]))}
+
+    def known(opset: int, provider: Provider) -> set[str]:
+        return {op for op, *_ in forms if (one := find_operator("", op, opset)) and one.kernels(provider)}
+
+    later = DEFAULT_OPSET + 1
+    loses_none = all(known(later, provider) >= known(DEFAULT_OPSET, provider) for provider in ("cpu", "cuda"))
+    if loses_none and runnable(later, "cuda") > runnable(DEFAULT_OPSET, "cuda"):
+        model.opset_imports[""] = later
+        for node in model.graph.all_nodes():
+            node.version = node.version if node.domain else later
+
+
 def fit_to_target(model: ir.Model, target: str) -> list[str]:
     """Change a model in place so that it loads on the target. Returns a note for each loss of precision.
 
@@ -51,6 +83,8 @@ def fit_to_target(model: ir.Model, target: str) -> list[str]:
     if fitter.problems:
         raise UnsupportedError(fitter.problems)
     fitter.editor.remove_unused()
+    if target == "cuda":
+        make_sizes_on_device(model)
     return list(dict.fromkeys(fitter.notes))
 
 
@@ -65,6 +99,7 @@ class _Plan:
     given: Binding
     chosen: Binding | None  # None if nothing runs
     exact: bool = True
+    on_cuda: bool = False
 
     @functools.cached_property
     def changes(self) -> Mapping[str, ir.DataType]:
@@ -87,7 +122,7 @@ def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DT
     for exact in (True, False):
         for providers in tiers:
             if (chosen := form.choose(given, providers, exact=exact)) is not None:
-                return _Plan(operator, given, chosen, exact)
+                return _Plan(operator, given, chosen, exact, "cuda" in providers and exact)
     return _Plan(operator, given, None)
 
 
@@ -110,6 +145,8 @@ class _Fitter:
                 if body.type == ir.AttributeType.GRAPH:
                     self.fit_graph(body.value, casts.new_child())
             return
+        if op in _ARITHMETIC and self._rewrite(node, lost_at_load, casts):
+            return
         reduction = attribute(node, "reduction", "") if op.startswith("Scatter") else ""
         dtypes = tensor_dtypes(node.inputs), tensor_dtypes(node.outputs)
         plan = _plan(self.target, self.opsets.get(node.domain, 1), node.domain, op, reduction, *dtypes)
@@ -118,7 +155,9 @@ class _Fitter:
         for index, value in enumerate(node.outputs):
             if value.type is None and (dtype := plan.given.get(plan.operator.output_variable(index))) is not None:
                 value.dtype = dtype
-        if plan.chosen == plan.given or self._rewrite(node, casts):
+        if self.target == "cuda" and not plan.on_cuda and self._rewrite(node, DEVICE_FORMS.get(op), casts):
+            return
+        if plan.chosen == plan.given or self._rewrite(node, REWRITES.get(op), casts):
             return
         if plan.chosen is None:
             self.problems.append(_problem(node, _why_no_kernel(plan, self.opsets[node.domain])))
@@ -128,10 +167,9 @@ class _Fitter:
         self._cast_inputs(node, plan, casts)
         self._cast_outputs(node, plan, casts)
 
-    def _rewrite(self, node: ir.Node, casts: Casts) -> bool:
-        rewrite = None if node.domain else REWRITES.get(node.op_type)
+    def _rewrite(self, node: ir.Node, rewrite: Rewrite | None, casts: Casts) -> bool:
         build = Builder(self.editor, node)
-        result = None if rewrite is None else rewrite(build, node, *node.inputs)
+        result = None if rewrite is None or node.domain else rewrite(build, node, *node.inputs)
         if result is None:
             return False
         self.editor.take_over(node.outputs[0], result)
@@ -147,7 +185,7 @@ class _Fitter:
             if (value, dtype) not in casts:
                 # Weights stay narrow in the file; ONNX Runtime folds their casts when it loads them.
                 if value.const_value is not None and value.const_value.size == 1 and not value.is_graph_input():
-                    casts[value, dtype] = self.editor.constant(constant_of(value), dtype)
+                    casts[value, dtype] = self.editor.constant(elements(value), dtype)
                 else:
                     casts[value, dtype] = self.editor.value(dtype, value.shape)
                     node.prepend(self.editor.node(node, "Cast", [value], [casts[value, dtype]], to=dtype))

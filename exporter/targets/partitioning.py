@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from exporter.targets.editing import attribute
+from exporter.optimizer.cleanup import subgraphs_of
+from exporter.optimizer.patterns import attribute
 from onnx_ops.kernels.registry import Binding, Operator, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import Form
 
@@ -115,7 +116,7 @@ class Partition:
         sizes: set[ir.Value] = set()
         for node in nodes:
             self.places[node] = self._place(node, sizes)
-            for body in bodies(node):
+            for body in subgraphs_of(node):
                 self._partition(body)
         self.copies += self._copies(nodes)
 
@@ -146,7 +147,7 @@ class Partition:
         for node in reversed(nodes):
             if not wanted.isdisjoint(node.outputs):
                 kept.append(node)
-                inner = (reader for body in bodies(node) for reader in ir.traversal.RecursiveGraphIterator(body))
+                inner = (reader for body in subgraphs_of(node) for reader in ir.traversal.RecursiveGraphIterator(body))
                 wanted.update(value for reader in (node, *inner) for _, value in self._operands(reader))
         return kept[::-1]
 
@@ -195,10 +196,6 @@ class Partition:
     def _operands(self, node: ir.Node) -> Iterator[tuple[int, ir.Value]]:
         inputs = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
         return ((index, self.source(value)) for index, value in enumerate(inputs) if value is not None)
-
-
-def bodies(node: ir.Node) -> list[ir.Graph]:
-    return [found.value for found in node.attributes.values() if found.type == ir.AttributeType.GRAPH]
 
 
 def _does_nothing(node: ir.Node) -> bool:

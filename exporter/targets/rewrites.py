@@ -10,7 +10,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from exporter.targets.editing import Builder, attribute
+from exporter.optimizer.constants import elements
+from exporter.optimizer.editing import Builder
+from exporter.optimizer.patterns import attribute
 
 T = ir.DataType
 Rewrite = Callable[..., ir.Value | None]
@@ -78,6 +80,22 @@ def _ordered_as_signed(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value |
     if x.dtype != T.UINT64:
         return None
     return build(node.op_type, build.cast(build("BitwiseXor", x, 2**63), T.INT64), **node.attributes)
+
+
+def lost_at_load(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """ONNX Runtime drops float64 arithmetic with a constant that would be neutral in float32, as in `x + 1e-100`."""
+    op = node.op_type
+    if x.dtype != T.DOUBLE:
+        return None
+    neutral = int(op in ("Mul", "Div"))
+    for other, constant in [(x, y), (y, x)] if op in ("Add", "Mul") else [(x, y)]:
+        array = elements(constant) if constant.const_value is not None and constant.const_value.size == 1 else None
+        if array is not None and 0 < abs(array.item() - neutral) < (2**-23 if neutral else 2**-149):
+            if not neutral:
+                return build("Sum", other, array if op == "Add" else -array)
+            halved = build(op, other, array / 2 if op == "Mul" else array * 2)
+            return build("Mul", halved, 2)
+    return None
 
 
 REWRITES: dict[str, Rewrite] = {

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+
+from exporter.optimizer.cleanup import all_nodes, is_read
+from exporter.optimizer.patterns import dims_of, same
 
 Operand = ir.Value | None
 
@@ -65,6 +68,14 @@ class Editor:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.may_be_unused(old)
 
+    def take_over_output(self, old: ir.Value, new: ir.Value) -> None:
+        """The same for the graph's outputs alone. Nodes go on reading the old value, as they may come earlier."""
+        readers = list(old.uses())
+        if old.is_graph_output() and old.graph is new.graph:
+            self.take_over(old, new)
+            for node, index in readers:
+                node.replace_input_with(index, old)
+
     def may_be_unused(self, value: ir.Value) -> None:
         self._orphans.append(value)
 
@@ -82,57 +93,83 @@ class Editor:
 
 
 class Builder:
-    """Writes a replacement for one node, in front of it: `build("Add", x, 1)`."""
+    """Writes a replacement for one node, in front of it unless `after`: `build("Add", x, 1)`."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
+    def __init__(self, editor: Editor, anchor: ir.Node, *, after: bool = False) -> None:
+        self._after = after
         self.editor = editor
         self.anchor = anchor
         self.nodes: list[ir.Node] = []
 
-    def __call__(self, op: str, *operands: Any, like: ir.Value | None = None, **attributes: Any) -> ir.Value:
-        """Numbers take the dtype of the values, as does the result unless the op or `like` says otherwise.
+    @property
+    def opset(self) -> int:
+        return self.editor.model.opset_imports[""]
 
-        Lists are int64 vectors.
-        """
+    def __call__(self, op: str, *operands: Any, dims: Sequence[Any] | None = None, **attributes: Any) -> ir.Value:
+        """Numbers take the dtype of the values that they meet. Lists are int64 vectors, and may hold `size`s."""
         values = [operand for operand in operands if isinstance(operand, ir.Value)]
-        dtype = values[-1 if op == "Where" else 0].dtype
-        inputs = [
-            operand
-            if operand is None or isinstance(operand, ir.Value)
-            else self.editor.constant(operand, ir.DataType.INT64 if isinstance(operand, list) else dtype)
-            for operand in operands
-        ]
-        if op == "Cast":
-            dtype = attributes["to"]
-        result = self.editor.value(_RESULT_OF.get(op, dtype) if like is None else like.dtype)
+        dtype = values[-1 if op == "Where" else 0].dtype if values else ir.DataType.INT64
+        inputs = [self._operand(operand, dtype) for operand in operands]
+        dtype = attributes["to"] if op == "Cast" else _RESULT_OF.get(op, dtype)
+        result = self.editor.value(dtype, None if dims is None else ir.Shape(dims))
         self.add(op, inputs, [result], **attributes)
         return result
 
     def add(self, op: str, inputs: Sequence[Operand], outputs: Sequence[ir.Value], **attributes: Any) -> None:
-        self.nodes.append(self.editor.node(self.anchor, op, inputs, outputs, **attributes))
-        self.anchor.prepend(self.nodes[-1])
+        node = self.editor.node(self.anchor, op, inputs, outputs, **attributes)
+        if self._after:
+            (self.nodes[-1] if self.nodes else self.anchor).append(node)
+        else:
+            self.anchor.prepend(node)
+        self.nodes.append(node)
 
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
-        return value if value.dtype == dtype else self("Cast", value, to=dtype)
+        return value if value.dtype == dtype else self("Cast", value, to=dtype, dims=value.shape)
+
+    def size(self, value: ir.Value, axis: int) -> int | ir.Value:
+        """The length of an axis, as an int or a vector of one. Read from an input if possible, to be shared."""
+        dim = dims_of(value)[axis]
+        if isinstance(dim, int):
+            return dim
+        inputs = (one for one in self.editor.model.graph.inputs if one.shape is not None)
+        places = ((one, at) for one in inputs for at, other in enumerate(dims_of(one)) if same(dim, other))
+        value, axis = next(places, (value, axis % len(dims_of(value))))
+        return self("Shape", value, start=axis, end=axis + 1, dims=[1])
+
+    def vector(self, sizes: Sequence[int | ir.Value]) -> ir.Value:
+        if all(isinstance(size, int) for size in sizes):
+            return self.editor.constant(sizes, ir.DataType.INT64)
+        return self("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0, dims=[len(sizes)])
+
+    def _operand(self, operand: Any, dtype: ir.DataType | None) -> Operand:
+        if operand is None or isinstance(operand, ir.Value):
+            return operand
+        return self.vector(operand) if isinstance(operand, list) else self.editor.constant(operand, dtype)
+
+
+# Given a builder and a node, a rule builds an equal of the node's first result, or returns None having built nothing.
+Rule = Callable[[Builder, ir.Node], ir.Value | None]
+Rules = Mapping[str, Sequence[Rule]]  # by op type; the first that applies is taken
+
+
+def apply_rules(model: ir.Model, rules: Rules) -> None:
+    """Replace nodes in graph order, and what replaces them in turn. The old nodes stay, unread."""
+    editor = Editor(model, "w")
+
+    def visit(node: ir.Node) -> None:
+        for rule in () if node.domain else rules.get(node.op_type, ()):
+            build = Builder(editor, node)
+            if (result := rule(build, node)) is not None:
+                editor.take_over(node.outputs[0], result)
+                for added in build.nodes:
+                    visit(added)
+                return
+
+    for node in list(all_nodes(model.graph)):
+        visit(node)
 
 
 _RESULT_OF = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"], ir.DataType.BOOL),
     **dict.fromkeys(["ArgMax", "ArgMin", "NonZero", "Shape", "Size"], ir.DataType.INT64),
 }
-
-
-def is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
-def constant_of(value: Operand) -> np.ndarray | None:
-    """The elements of a value that no caller can override."""
-    if value is None or value.const_value is None or value.is_graph_input():
-        return None
-    return value.const_value.numpy()
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
-    return default if found is None else found.value

@@ -1,0 +1,30 @@
+"""The fusions of each target."""
+
+import functools
+
+from exporter.optimizer.attention import LAST_OPS
+from exporter.optimizer.editing import Rules
+from exporter.targets.fusions.attention import fused_attention
+from exporter.targets.fusions.layers import biased_gelu, rotary_embedding, skip_layer_norm, skip_rms_norm
+from onnx_ops.kernels.registry import Provider
+
+
+def _with_attention(provider: Provider, others: Rules) -> Rules:
+    attention = functools.partial(fused_attention, provider=provider)
+    return {**others, **{op: [attention, *others.get(op, ())] for op in LAST_OPS}}
+
+
+FUSIONS: dict[str, Rules] = {
+    "portable": {},
+    # The CPU provider fuses GELU and the layer norms by itself as it loads a file, so those would gain nothing.
+    "cpu": _with_attention("cpu", {"Add": [rotary_embedding]}),
+    "cuda": _with_attention(
+        "cuda",
+        {
+            "Add": [rotary_embedding],
+            "Gelu": [biased_gelu],
+            "LayerNormalization": [skip_layer_norm],
+            "Mul": [skip_rms_norm],
+        },
+    ),
+}
