@@ -143,7 +143,12 @@ def attention_ending_at(last: ir.Node) -> Attention | None:
     scaled, key = _inside(_inside(scores, "Reshape")[0], "MatMul")
     query, factor = _inside(_inside(scaled, "Reshape")[0], "Mul")
     scale = 1.0 if factor is None else number(factor)
-    if key is None or scale is None or (sighted is not None and bias is None) or (bias is not None and len(dims_of(bias)) < 2):
+    if (
+        key is None
+        or scale is None
+        or (sighted is not None and bias is None)
+        or (bias is not None and len(dims_of(bias)) < 2)
+    ):
         return None
     queries, keys, values = Heads.of(query), Heads.of(key, KEYS_LAST), Heads.of(value)
     if queries is None or keys is None or values is None or not same_dims(keys.dims[:3], values.dims[:3]):
