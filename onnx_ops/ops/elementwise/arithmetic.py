@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnx_ops.core import AS_WELL, BOOL, COMMON, INT_TO_FLOAT, Complex, Scalar, Value, aten, lowers, op, prims
+from onnx_ops.core import AS_WELL, BOOL, COMMON, INT_TO_FLOAT, Scalar, Value, aten, lowers, op, prims
 from onnx_ops.ops.elementwise.blocks import is_unsigned, known_number
 from onnx_ops.ops.elementwise.selection import select
 
@@ -28,19 +28,19 @@ def rsub(self: Value, other: Value, alpha: Scalar = 1) -> Value:
     return sub(other, self, alpha)
 
 
-@lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, promote=COMMON, complex=AS_WELL)
+@lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, promote=COMMON)
 def mul(self: Value, other: Value) -> Value:
     return self & other if self.dtype == BOOL else self * other
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.true_divide, promote=INT_TO_FLOAT, complex=AS_WELL)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.true_divide, promote=INT_TO_FLOAT)
 def div(self: Value, other: Value) -> Value:
     return self / other
 
 
-@lowers(aten.reciprocal, prims.reciprocal, promote=INT_TO_FLOAT, complex=AS_WELL)
+@lowers(aten.reciprocal, prims.reciprocal, promote=INT_TO_FLOAT)
 def reciprocal(self: Value) -> Value:
-    return 1 / self if isinstance(self, Complex) else op.Reciprocal(self)
+    return op.Reciprocal(self)
 
 
 @lowers(aten.addcmul, promote=COMMON, widen=True, complex=AS_WELL)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from onnx_ops.core import (
     AS_WELL,
@@ -18,6 +19,7 @@ from onnx_ops.core import (
     op,
     prims,
 )
+from onnx_ops.core.dtypes import PART_OF
 from onnx_ops.ops.elementwise import exponentials, trigonometry
 from onnx_ops.ops.elementwise.blocks import in_float64, known_number, piecewise, with_sign_of
 from onnx_ops.ops.elementwise.comparisons import equal
@@ -36,6 +38,31 @@ def from_parts(real: Value, imag: Value) -> Complex:
 @lowers(aten.polar)
 def polar(length: Value, angle: Value) -> Complex:
     return Complex(length * op.Cos(angle), length * op.Sin(angle))
+
+
+def _in_one_precision(*operands: Any) -> list[Any]:
+    """Promote, but keep a real operand real: that saves most of the work."""
+    dtype = COMMON.dtype_for(operands)
+    return [cast(item, dtype if isinstance(item, (Complex, complex)) else PART_OF[dtype]) for item in operands]
+
+
+@lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, complex=ONLY)
+def mul(self: Any, other: Any) -> Complex:
+    self, other = _in_one_precision(self, other)
+    return self * other
+
+
+@lowers(aten.div, aten.true_divide, prims.div, complex=ONLY)
+def div(self: Any, other: Any, *, rounding_mode: None = None) -> Complex:
+    self, other = _in_one_precision(self, other)
+    if not isinstance(other, Complex):
+        return self / other
+    return select(equal(other, 0j), cast(self, other.dtype) / 0.0, self / other)
+
+
+@lowers(aten.reciprocal, prims.reciprocal, complex=ONLY)
+def reciprocal(z: Complex) -> Complex:
+    return div(1, z)
 
 
 @lowers(aten.abs, prims.abs, complex=ONLY)
@@ -122,7 +149,7 @@ def sqrt(z: Complex) -> Complex:
 
 @lowers(aten.rsqrt, prims.rsqrt, complex=ONLY)
 def rsqrt(z: Complex) -> Complex:
-    return 1 / sqrt(z)
+    return reciprocal(sqrt(z))
 
 
 @lowers(aten.pow, prims.pow, promote=COMMON, complex=ONLY)
@@ -132,9 +159,10 @@ def power(z: Complex, exponent: Complex) -> Complex:
         return cast(full_like(z.real, 1), z.dtype)
     if known is not None and abs(known) in (0.5, 1, 2, 3):
         result = sqrt(z) if abs(known) == 0.5 else repeated_product(z, int(abs(known)))
-        return result if known > 0 else 1 / result
-    vanishes = equal(z, 0j) & (exponent.real > 0)
-    return select(vanishes, cast(0, z.dtype), in_float64(exp)(exponent * log(z)))
+        return result if known > 0 else reciprocal(result)
+    product = exponent * log(z)
+    limit = op.Exp(product.real)  # at 0, where the angle is NaN: 0 or infinity
+    return select(equal(z, 0j), Complex(limit, limit * 0), in_float64(exp)(product))
 
 
 @lowers(aten.sinh, prims.sinh, complex=ONLY)

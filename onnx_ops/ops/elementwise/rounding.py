@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from onnx_ops.core import AS_WELL, COMMON, INT_TO_FLOAT, Scalar, Tensor, Value, aten, cast, loop, lowers, op, prims
-from onnx_ops.core.dtypes import is_inexact, widened
+from onnx_ops.core import COMMON, INT_TO_FLOAT, Scalar, Value, aten, cast, loop, lowers, op, prims
+from onnx_ops.core.dtypes import widened
 from onnx_ops.core.values import is_number
 from onnx_ops.ops.elementwise.blocks import anywhere, is_unsigned, known_number
 
@@ -67,13 +67,13 @@ def _floor_divide(self: Value, other: Value) -> Value:
     return quotient if known_number(other) else op.Where(op.Equal(other, 0), self / other, quotient)
 
 
-@lowers(prims.div, promote=COMMON, complex=AS_WELL)
+@lowers(prims.div, promote=COMMON)
 def quotient(self: Value, other: Value) -> Value:
-    return self / other if is_inexact(self.dtype) else op.Div(self, other)
+    return self / other if self.dtype.is_floating_point() else op.Div(self, other)
 
 
-@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide, complex=AS_WELL)
-def divide(self: Tensor, other: Tensor | Scalar, *, rounding_mode: str | None = "floor") -> Tensor:
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide)
+def divide(self: Value, other: Scalar, *, rounding_mode: str | None = "floor") -> Value:
     dtype = (COMMON if rounding_mode else INT_TO_FLOAT).dtype_for([self, other])
     # Eager divides half precision by a lone number in float32, but by a tensor in half precision.
     lone = is_number(other) or all(dim == 1 for dim in other.dims)  # type: ignore[union-attr]
@@ -83,7 +83,7 @@ def divide(self: Tensor, other: Tensor | Scalar, *, rounding_mode: str | None = 
     result = quotient(dividend, divisor)
     if rounding_mode and dtype.is_floating_point():
         result = trunc(result if lone else result.to(dtype))
-    return cast(result, dtype)
+    return result.to(dtype)
 
 
 @lowers(aten.gcd, prims.gcd, promote=COMMON)

@@ -29,7 +29,6 @@ from onnx_ops.core import (
 from onnx_ops.core.dtypes import PART_OF, default_float, to_torch, widened
 from onnx_ops.ops.elementwise.arithmetic import scaled
 from onnx_ops.ops.elementwise.blocks import anywhere, in_float64
-from onnx_ops.ops.elementwise.exponentials import log1p
 from onnx_ops.ops.elementwise.trigonometry import tan
 from onnx_ops.ops.sampling import noise
 
@@ -151,29 +150,16 @@ def multinomial(self: Value, num_samples: Size, replacement: bool, *, generator:
     return op.ReduceSum((edges <= darts).to(INT64), [-1], keepdims=0)
 
 
-def _arrivals(limit: Value, wait: Callable[[], Value]) -> Value:
-    """How many events happen by a time, given a way to draw the time between two."""
-
-    def arrive(_: Value, count: Value, clock: Value) -> list[Value]:
-        return [count + (clock <= limit).to(DOUBLE), clock + wait()]
-
-    def unfinished(_: Value, clock: Value) -> Value:
-        return anywhere((clock <= limit) & (limit < math.inf))
-
-    return loop(None, [full_like(limit, 0), wait()], arrive, proceed=unfinished)[0]
-
-
 @lowers(aten.poisson)
 @in_float64
 def poisson(rate: Value, generator: Any) -> Value:
-    return _arrivals(rate, lambda: noise.exponential(rate.sizes()))
+    """The number of arrivals by the time `rate`, with exponential waits between them."""
 
+    def arrive(_: Value, count: Value, clock: Value) -> list[Value]:
+        return [count + (clock < rate).to(DOUBLE), clock + noise.exponential(rate.sizes())]
 
-@lowers(aten.binomial)
-@in_float64
-def binomial(count: Value, p: Value, generator: Any) -> Value:
-    trials, rate = op.Expand(count, op.Shape(p)), abs(log1p(-p))
-    return _arrivals(trials, lambda: op.Floor(noise.exponential(trials.sizes()) / rate) + 1)
+    start = [full_like(rate, 0), noise.exponential(rate.sizes())]
+    return loop(None, start, arrive, proceed=lambda _, clock: anywhere((clock < rate) & (rate < math.inf)))[0]
 
 
 def _gamma(shape: Value) -> Value:

@@ -123,7 +123,7 @@ def _tail_by_asymptotics(a: Value, x: Value, lower: Value) -> Value:
 
 
 def _incomplete_gamma(a: Value, x: Value, *, upper: bool) -> Value:
-    lower = x < a + 1
+    lower = (x < a + 1) | op.Equal(x, 0) | op.IsInf(a)
     tail = piecewise(
         ((a < 0) | (x < 0) | (op.Equal(a, x) & (op.Equal(a, 0) | op.IsInf(a))), math.nan),
         (op.Equal(a, 0), op.Where(x > 0, lower.to(DOUBLE), math.nan)),
