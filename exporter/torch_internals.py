@@ -38,7 +38,7 @@ COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

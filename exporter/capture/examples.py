@@ -172,7 +172,7 @@ def _holds_dim(entry: Sequence[Any]) -> bool:
 
 
 def _spread_out(parameters: Mapping[str, Any]) -> dict[str, Path]:
-    spread = {}
+    spread: dict[str, Path] = {}
     for name, paths in parameters.items():
         spread |= {f"{name}_{at}": path for at, path in enumerate(paths)} if isinstance(paths, list) else {name: paths}
     return spread

@@ -96,6 +96,6 @@ def _tie_axes(call: ExampleCall, leaves: Sequence[Any]) -> None:
     for axis, size in sizes:
         if axis.root and axis.from_root and axis.root.name in first:
             message = f"the example's axis {axis.name!r} does not have the size that its name says"
-            check(size == axis.from_root(first[axis.root.name]), lambda text=message: text)
+            check(size == axis.from_root(first[axis.root.name]), message.__str__)
         elif size is not first[axis.name]:
             check(size == first[axis.name])

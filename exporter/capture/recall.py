@@ -98,7 +98,7 @@ def _is_plain(leaf: Any) -> bool:
     )
 
 
-def _describe(item: Any) -> Hashable:
+def _describe(item: Any) -> Any:
     if isinstance(item, _PLAIN):
         return type(item), item
     if isinstance(item, (list, tuple)):

@@ -107,7 +107,7 @@ class TracedCall:
 
     def run_as_eager_does(self) -> Any:
         """For a call on a wrapper subclass: trace what the subclass does with its inner tensors."""
-        kinds = tuple(
+        kinds: tuple[Any, ...] = tuple(
             {type(leaf): None for leaf in leaves([self.args, self.kwargs]) if is_traceable_wrapper_subclass(leaf)}
         )
         with self.mode:

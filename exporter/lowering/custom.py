@@ -21,7 +21,7 @@ Table = Mapping[Any, Sequence[Callable[..., Any]]]
 def read_table(table: Mapping[Any, Any] | None) -> Table:
     if not isinstance(table or {}, Mapping):
         raise InvalidInputError("custom_translation_table must be a dict from ops to functions")
-    found = {}
+    found: dict[Any, Sequence[Callable[..., Any]]] = {}
     for target, entry in (table or {}).items():
         functions = list(entry) if isinstance(entry, (list, tuple)) else [entry]
         if not callable(target) or not functions or not all(map(callable, functions)):

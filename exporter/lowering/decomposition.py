@@ -76,7 +76,7 @@ def decompose(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     fake_mode: Any,
-    lower_call: Callable[[OpOverload, Any, Any, Any], Any],
+    lower_call: Callable[..., Any],
 ) -> Any:
     notes = _Notes()
 

@@ -70,6 +70,8 @@ class Alias:
 
     def can_be_undone(self) -> bool:
         """Whether `write` can follow this alias's views back. Element numbers do not survive a reinterpretation."""
+        if geometry.overlaps_itself(self.root.fake):  # the storage's value would hold one place twice
+            return False
         views = [alias.view for alias in self._lineage()]
         first_by_number = next((index for index, view in enumerate(views) if view.put is None), len(views))
         return not any(view.reinterprets for view in views[first_by_number:])

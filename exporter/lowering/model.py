@@ -98,7 +98,7 @@ class _Attempt:
             store_default(state)
         inputs = [value for _, value, _ in self.inputs] + [state.value for state in self.weights.state]
         if self.walk.problems:  # keeps what fed a failed call, for the coverage report
-            unread = (value for node in self.recorder.nodes for value in node.outputs if not value.uses())
+            unread: Any = (value for node in self.recorder.nodes for value in node.outputs if not value.uses())
             outputs = list(dict.fromkeys([*outputs, *unread]))
         model = assemble(self.recorder, inputs, [output for output in outputs if output is not None])
         Interface(

@@ -164,7 +164,7 @@ class Sizes:
         if expression.is_Piecewise:
             *cases, (last, _) = expression.args
             choices = [(self._evaluate(condition), self._evaluate(result)) for result, condition in reversed(cases)]
-            return functools.reduce(lambda other, case: _choose(*case, other), choices, self._evaluate(last))
+            return functools.reduce(lambda other, case: _choose(case[0], case[1], other), choices, self._evaluate(last))
         if (expression.is_Add or expression.is_Mul) and all(s.is_integer for s in expression.free_symbols):
             numerator, denominator = expression.as_numer_denom()
             if denominator != 1 and numerator.is_integer and expression.is_integer:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -28,7 +30,7 @@ def _fold(norm: ir.Node) -> None:
     scale, shift, mean, variance, *offset = (array.astype(np.float64) for array in rest)
     with np.errstate(all="ignore"):
         factor = scale / np.sqrt(variance + (norm.attributes.get_float("epsilon", 1e-5) or 0))
-        wide = np.float64 if kernel.dtype == np.float64 else np.float32
+        wide: Any = np.float64 if kernel.dtype == np.float64 else np.float32
         new_kernel = kernel.astype(wide, copy=False) * factor.astype(wide).reshape(-1, *[1] * (kernel.ndim - 1))
         new_kernel = new_kernel.astype(kernel.dtype, copy=False)
         new_bias = ((sum(offset) - mean) * factor + shift).astype(kernel.dtype)

@@ -27,10 +27,10 @@ def formals_of(target: OpOverload) -> tuple[Formal, ...]:
     return tuple(map(_formal, schema_of(target).arguments))
 
 
-def _formal(argument: torch.Argument) -> Formal:
+def _formal(argument: Any) -> Formal:
     kind = str(argument.type).removeprefix("Optional[")
     default = argument.default_value if argument.has_default_value() else None
-    if default is not None and any(enum in str(argument.real_type) for enum in _ENUMS):  # type: ignore[attr-defined]
+    if default is not None and any(enum in str(argument.real_type) for enum in _ENUMS):
         default = _enum_default(argument)
     numeric = kind.startswith(("Tensor", "List[Tensor", "number"))
     return Formal(

@@ -48,7 +48,7 @@ def cast(operand: Tensor | Scalar | complex, dtype: DType) -> Any:
 
 
 @overload
-def static(argument: Size, name: str) -> int: ...
+def static(argument: Size, name: str) -> int: ...  # type: ignore[overload-overlap]
 @overload
 def static(argument: Scalar, name: str) -> float: ...
 @overload
@@ -132,8 +132,9 @@ def narrow(value: Value, axis: int, start: Size = 0, stop: Size = END, step: Siz
     if start == 0 and step == 1 and (stop == END or same_size(value, axis, stop)):
         return value
     dims: list[Any] = list(value.dims)
-    known = all(isinstance(bound, int) for bound in (dims[axis], start, stop, step))
-    dims[axis] = len(range(dims[axis])[slice(start, stop, step)]) if known else None
+    bounds: list[Any] = [start, stop, step]
+    known = all(isinstance(number, int) for number in (dims[axis], *bounds))
+    dims[axis] = len(range(dims[axis])[slice(*bounds)]) if known else None
     return op.Slice(value, [start], [stop], [axis], None if step == 1 else [step]).shaped(dims)
 
 

@@ -180,7 +180,7 @@ class Recorder:
     def _vector(self, sizes: Sequence[Any]) -> Value:
         key = tuple(sizes)
         if key not in self.memo:
-            pieces = []
+            pieces: list[Value] = []
             for dynamic, run in itertools.groupby(sizes, lambda size: isinstance(size, Value)):
                 items = list(run)
                 pieces += map(self._one_element, items) if dynamic else [self.constant(items, INT64)]

@@ -1,6 +1,7 @@
 """`view(dtype)`. ONNX has no BitCast at our opsets, so the bits are worked out by exact arithmetic.
 
-One thing is lost: arithmetic cannot see the sign or the payload of a NaN, so every NaN reads as the usual one.
+One thing is lost: arithmetic cannot see the sign or the payload of a NaN, so a NaN that was fed in or computed
+reads as the usual one.
 """
 
 import math
@@ -16,6 +17,7 @@ from onnx_ops.core import (
     INT64,
     Complex,
     DType,
+    Size,
     Tensor,
     Value,
     aten,
@@ -24,8 +26,10 @@ from onnx_ops.core import (
     op,
     prims,
     reshape,
+    static,
 )
 from onnx_ops.core.dtypes import PART_OF
+from onnx_ops.core.recorder import active
 
 
 class _Format(NamedTuple):
@@ -58,9 +62,23 @@ def view_dtype(self: Tensor, dtype: DType) -> Tensor:
     if dtype.itemsize != self.dtype.itemsize:
         sizes[-1] = sizes[-1] * int(self.dtype.itemsize) // int(dtype.itemsize)
     source, part = self.to_pairs() if isinstance(self, Complex) else self, PART_OF.get(dtype, dtype)
-    if source.dtype != part:
-        source = _from_bits(_regroup(_bits(source), int(source.dtype.itemsize), int(part.itemsize)), part)
-    return Complex.from_pairs(reshape(source, [*sizes, 2])) if dtype in PART_OF else reshape(source, sizes)
+    result = _reinterpreted(source, part, [*sizes, 2] if dtype in PART_OF else sizes)
+    return Complex.from_pairs(result) if dtype in PART_OF else result
+
+
+def _reinterpreted(source: Value, dtype: DType, sizes: list[Size]) -> Value:
+    if source.dtype == dtype:
+        return reshape(source, sizes)
+    if source.known is not None:
+        elements = np.ascontiguousarray(source.known).view(dtype.numpy())
+        return constant(elements.reshape(static(sizes, "the shape")), dtype)
+    memo = active().memo  # the bits that a value was made from, which keeps a NaN's on the way back
+    bits = memo.get((_bits, source))
+    bits = _regroup(_bits(source) if bits is None else bits, int(source.dtype.itemsize), int(dtype.itemsize))
+    bits = reshape(bits, sizes)
+    result = _from_bits(bits, dtype).shaped(sizes)
+    memo[_bits, result] = bits
+    return result
 
 
 def _bits(value: Value) -> Value:

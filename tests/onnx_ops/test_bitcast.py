@@ -50,3 +50,9 @@ def test_complex_and_bool():
 
 def test_nan_reads_as_the_usual_one():
     assert_exports(lambda x: x.view(torch.int32), torch.tensor([math.nan]))
+
+
+def test_a_nans_bits_survive_in_a_weight_and_on_a_round_trip():
+    bits = torch.tensor([0x7FC00001, -1, 5], dtype=torch.int32)
+    packed = bits.view(torch.float32)
+    assert_exports(lambda x: (x.view(torch.float32).view(torch.int16), packed.view(torch.int32) + x), bits)

@@ -88,3 +88,8 @@ def test_state_that_grows_is_refused():
 def test_a_buffer_transposed_in_place_is_refused():
     with pytest.raises(exporter.CaptureError, match="shape or strides"):
         exporter.export(Stateful(lambda self, x: self.table.t_() + x, table=ramp(2, 2)).eval(), (ramp(2),))
+
+
+def test_an_expanded_buffer_written_through_one_row():
+    model = Stateful(lambda self, x: self.rows[0].add_(x) * self.rows, rows=ramp(3).expand(2, 3))
+    assert_follows(model.eval(), ramp(3), ["rows"])
