@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import random
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from exporter.validation.watching import name_of, tensors_in, written_by
+from exporter.validation.watching import name_of, storages_of, tensors_in, written_by
 
 _WIDE = {
     torch.float16: torch.float64,
@@ -33,6 +34,11 @@ _BITS_BEYOND_FLOAT32 = 29
 _APPROXIMATED = re.compile(
     r"(a?(sin|cos|tan)h?|elu|celu|gelu|glu|silu|erfc?|erfinv|expm1|log1p|logit|(di|l)gamma|mish|sigmoid|sinc|softplus"
     r"|log_sigmoid_forward|mkldnn_rnn_layer|_log_softmax)_?"
+)
+# These round nothing themselves, so on the user's own numbers they have one right answer.
+_EXACT = re.compile(
+    r"(eq|ne|lt|le|gt|ge|floor|ceil|round|trunc|frac|sign|fmod|remainder|floor_divide|_to_copy|sort|topk|mode|kthvalue"
+    r"|(nan)?median|(arg|cum)?(max|min)|searchsorted|bucketize|isin|_?unique.*|.*max_pool.*)_?"
 )
 # Factorisations that hold whatever sign a column of one result has, and with it the row of another.
 _UP_TO_SIGN = {"_linalg_svd": (0, 2), "linalg_qr": (0, 1), "_linalg_eigh": (1, None), "linalg_eig": (1, None)}
@@ -66,6 +72,7 @@ class Disturbed:
     def __init__(self, seed: int, float64_is_narrowed: bool = False) -> None:
         self._generator = torch.Generator().manual_seed(seed)
         self._multiplier = random.Random(seed).getrandbits(63) | 1
+        self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._dropped = dict(_DROPPED_BITS)
         if float64_is_narrowed:
             self._dropped[torch.float64] = _BITS_BEYOND_FLOAT32 + _DROPPED_BITS[torch.float32]
@@ -78,9 +85,11 @@ class Disturbed:
         def convert(operand: Any) -> Any:
             if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
                 return operand
-            return self._rounded(operand)
+            is_exact = _EXACT.fullmatch(name_of(op)) and self._computed.isdisjoint(storages_of(operand))
+            return operand if is_exact else self._rounded(operand)
 
         result = _call_with(convert, self._shuffled_topk if op is torch.ops.aten.topk.default else op, args, kwargs)
+        self._computed.update(storages_of(result))
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
         elif name_of(op) in _UP_TO_SIGN:

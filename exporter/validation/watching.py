@@ -44,12 +44,12 @@ class Watcher(TorchDispatchMode):
 
     def adopt(self, tensors: list[torch.Tensor]) -> None:
         """Take these tensors as the run's own: writes to them need no undoing."""
-        self._own.update(_storages_of(tensors))
+        self._own.update(storages_of(tensors))
 
     def is_random(self, value: Any) -> bool:
         if not isinstance(value, torch.Tensor):
             return self._python_is_random
-        return any(storage in self._random for storage in _storages_of(value))
+        return any(storage in self._random for storage in storages_of(value))
 
     def undo(self) -> None:
         for storage, saved in self._overwritten.items():
@@ -63,18 +63,18 @@ class Watcher(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
-        read = _storages_of((args, tuple(kwargs.values())))
+        read = storages_of((args, tuple(kwargs.values())))
         if isinstance(op, HigherOrderOperator):
             result = op(*(self._watched(arg) if callable(arg) else arg for arg in args), **kwargs)
-            self._follow(read, _storages_of(result), drew=False)
+            self._follow(read, storages_of(result), drew=False)
             return result
-        written = _storages_of(list(written_by(op, args, kwargs)))
+        written = storages_of(list(written_by(op, args, kwargs)))
         for storage in written:
             if storage not in self._own and storage not in self._overwritten:
                 self._overwritten[storage] = storage.clone()
         result, drew = self._run(op, args, kwargs)
-        fresh = [storage for storage in _storages_of(result) if storage not in read]
-        self._own.update(_storages_of(result) if op is torch.ops.aten.lift_fresh.default else fresh)
+        fresh = [storage for storage in storages_of(result) if storage not in read]
+        self._own.update(storages_of(result) if op is torch.ops.aten.lift_fresh.default else fresh)
         if self._follow(read, fresh + written, drew) and isinstance(result, int | float | complex):
             self._python_is_random = True
         if fresh and isinstance(result, torch.Tensor) and not result.is_nested:
@@ -133,7 +133,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def _storages_of(value: Any) -> list[torch.UntypedStorage]:
+def storages_of(value: Any) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided]
 
 

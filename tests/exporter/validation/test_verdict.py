@@ -224,3 +224,10 @@ def test_a_foreign_file_may_pick_outputs_by_key():
     file = model_from("g (float[2] x) => (float[2] logits) { logits = Neg(x) }")
     assert exporter.validate(lambda x: {"loss": x.sum(), "logits": -x}, file, torch.randn(2)).passed
     rejection(lambda x: {"negated": -x, "logits": x}, file, torch.randn(2))
+
+
+def test_a_near_tie_is_excused_only_where_the_model_rounded_first():
+    x = torch.tensor([1 + 2**-10, 1 + 2**-9, 0], dtype=torch.float16)
+    second_best = file_of(lambda x: x[:1].argmax(), x)
+    assert "checked loosely" in exporter.validate(lambda x: (x * 1).argmax(), second_best, x).summary()
+    rejection(torch.argmax, second_best, x)
