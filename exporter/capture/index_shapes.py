@@ -42,8 +42,16 @@ def _take_along_dim(self: torch.Tensor, indices: torch.Tensor, dim: int | None =
 
 def _one_hot(self: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """PyTorch's version cannot leave the number of classes to the data."""
-    count = self.max().item() if num_classes == -1 else num_classes
+    count: Any = self.max().item() if num_classes == -1 else num_classes
     return self.new_empty((*self.shape, count))
+
+
+def _unique_consecutive(*args: Any, **kwargs: Any) -> Any:
+    """The shapes are those of `unique`. PyTorch's version gets the rank wrong for a dim of -1."""
+    self, inverse, counts, dim = bind(aten.unique_consecutive.default, args, kwargs).values()
+    if dim is None or not self.ndim:
+        return aten._unique2(self, True, inverse, counts)
+    return aten.unique_dim(self, dim % self.ndim, True, True, True)
 
 
 INDEX_SHAPES: dict[Any, Callable[..., Any]] = {
@@ -54,4 +62,5 @@ INDEX_SHAPES: dict[Any, Callable[..., Any]] = {
     aten.histogramdd.TensorList_bins: _histogramdd,
     aten.take_along_dim.default: _take_along_dim,
     aten.one_hot.default: _one_hot,
+    aten.unique_consecutive.default: _unique_consecutive,
 }

@@ -46,7 +46,7 @@ def test_distinct_values_keep_each_nan():
 def test_distinct_slices_of_any_number():
     def distinct(x):
         options = {"return_inverse": True, "return_counts": True}
-        return x.unique(dim=0, **options), x.unique(dim=1, **options), x.unique_consecutive(dim=0, **options)
+        return x.unique(dim=0, **options), x.unique(dim=1, **options), x.T.unique_consecutive(dim=-1, **options)
 
     more = [(torch.randint(-1, 1, (40, 3)),), (torch.zeros(1, 3, dtype=torch.int64),)]
     assert_exports(distinct, torch.randint(2, (9, 3)), dynamic=[[0]], more=more)

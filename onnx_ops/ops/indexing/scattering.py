@@ -69,7 +69,7 @@ def neutral_element(reduction: str, dtype: DType) -> Scalar:
         return reduction in ("mul", "min")
     if dtype.is_floating_point():
         return -math.inf if reduction == "max" else math.inf
-    return dtype.min if reduction == "max" else dtype.max
+    return int(dtype.min if reduction == "max" else dtype.max)
 
 
 def _multiply_in(whole: Complex, axis: int, index: Value, source: Complex) -> Complex:
