@@ -41,7 +41,12 @@ _EXACT = re.compile(
     r"|(nan)?median|(arg|cum)?(max|min)|searchsorted|bucketize|isin|_?unique.*|.*max_pool.*)_?"
 )
 # Factorisations that hold whatever sign a column of one result has, and with it the row of another.
-_UP_TO_SIGN = {"_linalg_svd": (0, 2), "linalg_qr": (0, 1), "_linalg_eigh": (1, None), "linalg_eig": (1, None)}
+_UP_TO_SIGN: dict[str, tuple[int, ...]] = {
+    "_linalg_svd": (0, 2),
+    "linalg_qr": (0, 1),
+    "_linalg_eigh": (1,),
+    "linalg_eig": (1,),
+}
 
 
 def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +98,7 @@ class Disturbed:
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
         elif name_of(op) in _UP_TO_SIGN:
-            self._flip_signs(*(None if place is None else result[place] for place in _UP_TO_SIGN[name_of(op)]))
+            self._flip_signs(*(result[place] for place in _UP_TO_SIGN[name_of(op)]))
         return result
 
     def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +124,7 @@ class Disturbed:
         signs = torch.randint(2, result.shape, generator=self._generator, device="cpu") * 2 - 1
         result.add_(signs.to(result), alpha=2 * step)
 
-    def _flip_signs(self, columns: torch.Tensor, rows: torch.Tensor | None) -> None:
+    def _flip_signs(self, columns: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if columns.dim() < 2:  # not asked for
             return
         count = max(columns.shape[-1], 0 if rows is None else rows.shape[-2])

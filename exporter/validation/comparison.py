@@ -87,6 +87,8 @@ class Comparison:
     def check(self, name: str, call: int = 1) -> Check:
         if problem := self._form_problem():
             return Check(name, call, problem=problem)
+        if self._is_all_nan() and not self._wrong.any():
+            return Check(name, call, basis="all NaN")
         if self._basis in ("random", "uninitialised", "exact") and not self._wrong.any():
             return Check(name, call, basis=self._basis)
         if self._sizes_vary:
@@ -105,6 +107,10 @@ class Comparison:
             "unstable" if loose else self._basis,
             self._describe(worst, allowed) if failed else "",
         )
+
+    def _is_all_nan(self) -> bool:
+        expected = self._expected
+        return expected.dtype in _FLOOR and expected.numel() > 1 and bool(expected.isnan().all())
 
     def _is_far(self) -> bool:
         limit = self._scale * _PLAUSIBLE_ROUNDING[self._expected.dtype] if self._expected.dtype in _FLOOR else 0

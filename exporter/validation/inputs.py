@@ -13,7 +13,7 @@ from exporter.errors import InvalidInputError
 from exporter.interface import Interface
 from exporter.runtime.signature import listed
 from exporter.runtime.trees import bind_arguments
-from exporter.validation.resizing import resized
+from exporter.validation.resizing import enlivened, is_filler, resized
 from exporter.validation.sizes import Shapes
 
 _SPARE_BYTES = 1 << 24  # of an input's storage outside the input, beyond which a copy leaves them out
@@ -55,6 +55,17 @@ class Inputs:
         """The same tensors in other memory, with their strides, offsets and overlaps."""
         storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         return dataclasses.replace(self, leaves={path: _copied(leaf, storages) for path, leaf in self.leaves.items()})
+
+    def enlivened(self) -> Inputs | None:
+        """Other values for an example whose floating-point data is all filler; None for one that has real data."""
+        data = {
+            name: tensor for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.numel() > 1
+        }
+        fillers = {name: tensor for name, tensor in data.items() if is_filler(name, tensor)}
+        if not fillers or any("mask" not in name for name in data.keys() - fillers.keys()):
+            return None
+        fresh = {self.places[name]: enlivened(name, tensor) for name, tensor in fillers.items()}
+        return dataclasses.replace(self, leaves={**self.leaves, **fresh})
 
     def resized(self, shapes: Shapes, cautious: bool) -> Inputs:
         tensors, leaves = self.tensors, dict(self.leaves)

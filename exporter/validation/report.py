@@ -42,7 +42,9 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return "the example" if self.is_example else ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
+        if self.is_example:
+            return "the example"
+        return ", ".join(f"{axis}={size}" for axis, size in self.sizes.items()) or "other values of the example"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,9 @@ class ValidationReport:
 
     @property
     def largest_error(self) -> float:
-        return max((check.error for trial in self.trials for check in trial.checks), default=0.0)
+        """Among the outputs that were checked in full; the notes name the others."""
+        checks = (check for trial in self.trials for check in trial.checks)
+        return max((check.error for check in checks if check.problem or check.basis != "unstable"), default=0.0)
 
     def summary(self) -> str:
         """The verdict in one line."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,7 @@ def resized(name: str, example: torch.Tensor, shape: Sequence[int], shrunk: Shri
     """
     if list(shape) == list(example.shape) and (example.is_floating_point() or example.is_complex() or not shrunk):
         return example
-    generator = torch.Generator().manual_seed(len(name) + sum(shape))
+    generator = _generator_for(name, shape)
     source = example.detach().cpu()
     source = source if source.is_complex() else source.to(torch.float64 if source.is_floating_point() else torch.int64)
     if not source.numel():
@@ -32,6 +33,24 @@ def resized(name: str, example: torch.Tensor, shape: Sequence[int], shrunk: Shri
     else:
         values = _within(values if cautious else _varied_integers(values, source, repeated, generator), source, shrunk)
     return _laid_out_like(example, values)
+
+
+def is_filler(name: str, example: torch.Tensor) -> bool:
+    """Whether it is like `torch.zeros(1, 3, 224, 224)`, on which many wrong files give the right answer."""
+    if "mask" in name or not example.is_floating_point() or example.numel() < 2:
+        return False
+    return bool((example.double() == example.flatten()[0].item()).all())
+
+
+def enlivened(name: str, filler: torch.Tensor) -> torch.Tensor:
+    """Random numbers around a filler's one, and of its sign if it has one."""
+    noise = torch.rand(filler.shape, generator=_generator_for(name, filler.shape), device="cpu") - 0.5
+    number = filler.flatten()[0].item()
+    return _laid_out_like(filler, number * (1 + noise) if number else 2 * noise)
+
+
+def _generator_for(name: str, shape: Sequence[int]) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(ascii((name, *shape)).encode()))
 
 
 def _invented(name: str, empty: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:

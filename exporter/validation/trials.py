@@ -19,6 +19,7 @@ _CAVEATS = {
     "random": "random, so checked for shape and dtype alone",
     "uninitialised": "not checked where they hold uninitialised memory",
     "unstable": "checked loosely, since rounding or a tie moves them far in eager PyTorch too",
+    "all NaN": "NaN throughout in eager PyTorch too, which proves little",
     "absent": "updated in place by the model, and not an output of the file",
 }
 
@@ -29,6 +30,7 @@ class Trials:
     def __init__(self, eager: Eager, runner: Runner, example: Inputs, tolerance: Tolerance) -> None:
         runner.signature.checked(example.feeds())
         self.eager, self.runner, self.example = eager, runner, example
+        self._pattern = example  # what inputs of other sizes are made from
         self.done: list[Trial] = []
         self._refused: list[Sizes] = []
         self._limits: list[str] = []
@@ -54,7 +56,11 @@ class Trials:
 
     def _cases(self) -> Iterator[tuple[Sizes, Reference]]:
         yield self._axes.example, self.latest
-        for goal in self._axes.goals(self.latest.outcome.largest_result):
+        goals = self._axes.goals(self.latest.outcome.largest_result)
+        if (lively := self.example.enlivened()) and (reference := self._accepted(lively)):
+            self._pattern = lively
+            yield self._axes.example, reference
+        for goal in goals:
             yield from self._first_accepted(goal)
         for name in self._axes.example:
             if name in self._unvaried():
@@ -68,14 +74,16 @@ class Trials:
             if any(trial.sizes == sizes for trial in self.done):
                 return
             for cautious in (False, True):
-                inputs = self.example.resized(shapes, cautious)
-                try:
-                    outcome = self.eager.run(inputs)
-                except Exception:  # whatever the model raises, these inputs are not valid for it
-                    continue
-                yield sizes, Reference(self.eager, inputs, outcome, self.latest.tolerance)
-                return
+                if reference := self._accepted(self._pattern.resized(shapes, cautious)):
+                    yield sizes, reference
+                    return
             self._refused.append(sizes)
+
+    def _accepted(self, inputs: Inputs) -> Reference | None:
+        try:
+            return Reference(self.eager, inputs, self.eager.run(inputs), self.latest.tolerance)
+        except Exception:  # whatever the model raises, these inputs are not valid for it
+            return None
 
     def _unvaried(self) -> list[str]:
         example = self._axes.example

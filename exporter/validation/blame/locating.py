@@ -95,7 +95,7 @@ class Locator:
     def _by_value(self) -> Departure | None:
         computed, _ = self._probe.compute_until_error(tensor_names(self._probe.model.graph))
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
-        step = first_lost(self._steps.nodes, self._steps.values(self._steps.nodes), haystack)
+        step = first_lost(self._steps, haystack)
         return Departure(self._steps.origin(step), _ABSENT) if step else None
 
     def _is_result_of(self, step: str, value: ir.Value) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 
-from exporter.validation.blame.steps import is_write
+from exporter.validation.blame.steps import Steps, is_write
 
 _HEAD = 16  # elements that are compared first
 
@@ -28,20 +28,23 @@ class Haystack:
         )
 
 
-def first_lost(nodes: Mapping[str, torch.fx.Node], eager: Mapping[str, torch.Tensor], haystack: Haystack) -> str | None:
+def first_lost(steps: Steps, haystack: Haystack) -> str | None:
     """The first step whose result is nowhere in the graph, and that leads to no result that is.
 
-    The second condition clears the steps that an optimizer fused or folded away.
+    The second condition clears the steps that an optimizer fused away.
     """
-    steps = {node: name for name, node in nodes.items()}
+    eager = {steps.nodes[name]: (name, result) for name, result in steps.values(steps.nodes).items()}
     cleared: set[torch.fx.Node] = set()
-    lost = None
-    for node in reversed(next(iter(steps)).graph.nodes if steps else ()):
-        result = eager.get(steps.get(node, ""))
+    lost = []
+    for node in reversed(steps.graph.nodes):
+        name, result = eager.get(node, ("", None))
         found = result is not None and result in haystack
         # A constant turns up by chance, and vouches for nothing before it.
         if node in cleared or (found and result is not None and len(result.double().unique()) > 1):
             cleared.update(node.all_input_nodes)
-        elif result is not None and not found and (node.users or is_write(node)):
-            lost = steps[node]
-    return lost
+        elif name and not found and (node.users or is_write(node)):
+            lost.append(name)
+    # What follows from sizes and weights alone is more likely folded than wrong.
+    return next(
+        (name for name in reversed(lost) if steps.nodes[name] in steps.fed_by_inputs), lost[-1] if lost else None
+    )

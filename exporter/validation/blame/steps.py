@@ -28,17 +28,27 @@ class Steps:
     def __init__(self, captured: Captured, inputs: Inputs) -> None:
         self._captured = captured
         self._inputs = inputs
-        self._all = list(captured.program.graph.nodes)
-        calls = (node for node in self._all if node.op == "call_function")
+        self.graph = captured.program.graph
+        calls = (node for node in self.graph.nodes if node.op == "call_function")
         self.nodes = {_name_of(node): node for node in calls if isinstance(node.meta.get("val"), torch.Tensor)}
 
     @property
     def outputs(self) -> list[str | None]:
         """For each of the model's outputs, the step whose result it is, unless something wrote over that."""
-        results = self._all[-1].args[0][: len(self._captured.output_names)]
+        results = self.graph.output_node().args[0][: len(self._captured.output_names)]
         written = self.writes_read_by("output")
         are_steps = (isinstance(node, torch.fx.Node) and f"output:{node.name}" not in written for node in results)
         return [_name_of(node) if is_step else None for node, is_step in zip(results, are_steps, strict=True)]
+
+    @functools.cached_property
+    def fed_by_inputs(self) -> set[torch.fx.Node]:
+        """The nodes that depend on the elements of an input."""
+        placeholders = zip(self.graph.find_nodes(op="placeholder"), self._captured.sources, strict=True)
+        fed = {node for node, source in placeholders if not isinstance(source, Weight)}
+        for node in self.graph.nodes:
+            if not fed.isdisjoint(node.all_input_nodes) and not isinstance(node.meta.get("val"), torch.SymInt):
+                fed.add(node)
+        return fed
 
     def origin(self, step: str) -> Origin:
         return origin_of(_call_of(self.nodes[step]), None)
@@ -73,13 +83,13 @@ class Steps:
     def between(self, checked: Collection[str], step: str) -> list[str]:
         """The steps that lead from the checked ones to this one, in order."""
         found = set(self._call_named(step).all_input_nodes)
-        for node in reversed(self._all):
+        for node in reversed(self.graph.nodes):
             if node in found and _name_of(node) not in checked:
                 found.update(node.all_input_nodes)
         return [name for name, node in self.nodes.items() if node in found and name not in checked]
 
     def _call_named(self, step: str) -> torch.fx.Node:
-        return self._all[-1] if step == "output" else _call_of(self.nodes[step])
+        return self.graph.output_node() if step == "output" else _call_of(self.nodes[step])
 
     def _run(self, names: Collection[str], *how: Any, **options: Any) -> Outcome:
         def replay(*args: Any, **kwargs: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from torch import nn
 
 import exporter
 from exporter.validation.isolation import full_float32
+from models import zoo
 from tests.onnx_files import model_from
 
 IDENTITY = "g (float[n, 3] x) => (float[n, 3] y) { y = Identity(x) }"
@@ -98,3 +99,13 @@ def test_a_cache_that_the_model_appends_to_is_left_as_it_was():
     cache = {"keys": [torch.randn(3)]}
     assert len(exporter.validate(step, file, (torch.randn(2), cache)).trials) > 3
     assert len(cache["keys"]) == 1
+
+
+def test_a_transformers_cache_is_left_as_it_was():
+    example = zoo.load("smollm2", tiny=True, num_hidden_layers=1)
+    with torch.no_grad():
+        cache = example.model(**example.kwargs, use_cache=True).past_key_values
+    step = {"input_ids": example.kwargs["input_ids"][:, :3].clone(), "past_key_values": cache, "use_cache": True}
+    report = exporter.export(example.model, kwargs=step).report.validation
+    assert len(report.trials[0].checks) == 3
+    assert cache.get_seq_length() == 16

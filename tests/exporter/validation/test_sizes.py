@@ -150,3 +150,10 @@ def test_the_end_of_a_table_that_eager_would_grow_is_a_note():
 
     exported = exporter.export(positions, (torch.randn(4),), dynamic_shapes=[{0: "n"}])
     assert "the file runs only while 'n <= 20'" in exported.report.validation.summary()
+
+
+def test_one_tensor_passed_twice_hides_no_swap():
+    file = model_from("g (float[n] a, float[n] b) => (float[n] y) { y = Sub(b, a) }")
+    x = torch.randn(8)
+    with pytest.raises(exporter.ValidationError):
+        exporter.validate(torch.sub, file, (x, x))

@@ -231,3 +231,14 @@ def test_a_near_tie_is_excused_only_where_the_model_rounded_first():
     second_best = file_of(lambda x: x[:1].argmax(), x)
     assert "checked loosely" in exporter.validate(lambda x: (x * 1).argmax(), second_best, x).summary()
     rejection(torch.argmax, second_best, x)
+
+
+@pytest.mark.parametrize("filler", [torch.zeros, torch.ones])
+def test_an_example_of_one_number_hides_no_fault(filler):
+    x = filler(2, 3)
+    assert "at other values of the example" in rejection(torch.clone, file_of(lambda x: x * x, x), x)
+
+
+def test_an_output_of_nothing_but_nan_is_pointed_out():
+    x = -1 - torch.rand(4)
+    assert "NaN throughout" in exporter.validate(torch.sqrt, file_of(torch.sqrt, x), x).summary()
