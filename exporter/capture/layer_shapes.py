@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def _affine_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) 
     return theta.new_empty((size[0], *size[2:], len(size) - 2))
 
 
-LAYER_SHAPES: dict[Any, Callable[..., Any]] = {
+LAYER_SHAPES: dict[Any, Any] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _packed_rnn),
     aten.ctc_loss.Tensor: _ctc_loss,

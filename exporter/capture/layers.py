@@ -18,7 +18,7 @@ from exporter.torch_internals import check, native_functions, statically_known_t
 def traceable_layers() -> Iterator[None]:
     pools = {f"{kind}_pool{rank}d": _pool(kind, rank) for kind in ("avg", "max") for rank in (1, 2, 3)}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(F, adaptive_avg_pool1d=_adaptive_avg_pool1d, **pools))
+        stack.enter_context(mock.patch.dict(vars(F), pools, adaptive_avg_pool1d=_adaptive_avg_pool1d))
         stack.enter_context(
             mock.patch.dict(vars(native_functions), _pack_padded_sequence=_pack, _pad_packed_sequence=_pad)
         )
@@ -52,7 +52,7 @@ def _adaptive_avg_pool1d(input: torch.Tensor, output_size: Any) -> torch.Tensor:
     """Only the pools of more axes take a dynamic output size."""
     size = output_size[0] if isinstance(output_size, (list, tuple)) else output_size
     if isinstance(size, torch.SymInt):
-        return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, size)).squeeze(-2)
+        return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, size)).squeeze(-2)  # type: ignore[arg-type]
     return torch.adaptive_avg_pool1d(input, output_size)
 
 

@@ -48,7 +48,8 @@ def _gather_samples(image: Value, grid: Value, mode: str, padding: str, align_co
         place = share / 2 * (length - 1) if align_corners else (share * length - 1) / 2
         place = unsqueeze(place, range(2, 2 + axis))
         if mode == "nearest":
-            taps, factors = unsqueeze(op.Round(_pad(place, length, padding, align_corners)), [-1]), 1
+            taps = unsqueeze(op.Round(_pad(place, length, padding, align_corners)), [-1])
+            factors = constant(1, grid.dtype)
         else:
             taps, factors = (LINEAR if mode == "linear" else CUBIC).taps(place)
             taps = _pad(taps, length, padding, align_corners)

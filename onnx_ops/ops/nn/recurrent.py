@@ -82,7 +82,7 @@ def run_layers(
     directions, finals = 1 + bidirectional, []
     each = len(params) // (num_layers * directions)
     groups = [params[start : start + each] for start in range(0, len(params), each)]
-    weights = [Weights(*group) if has_biases else Weights(*group[:2], None, None, *group[2:]) for group in groups]
+    weights = [Weights(*(group if has_biases else [*group[:2], None, None, *group[2:]])) for group in groups]
     has_kernel = sequence.dtype != DOUBLE and weights[0].projection is None and 0 not in sequence.dims
     for first in range(0, len(weights), directions):
         if first and train and dropout:
@@ -165,7 +165,7 @@ def _register(name: str, cell: Cell) -> None:
         running = sequences < counts
         rows = op.Where(running, op.CumSum(counts, constant(0, INT64), exclusive=1) + sequences, 0)
         lengths = op.ReduceSum(running.to(INT64), [0], keepdims=0)
-        outputs, *final = run_layers(cell, op.Gather(data, rows), hx, *network, lengths=lengths)
+        outputs, *final = run_layers(cell, op.Gather(data, rows), hx, *network, lengths)
         return [op.GatherND(outputs, permute(op.NonZero(running), [1, 0])), *final]
 
     @lowers(f"aten.{name}_cell", widen=True)

@@ -77,7 +77,7 @@ def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
     if all(factors) and image.dtype != DOUBLE:
         placing = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return op.Resize(image, None, constant([1, 1, *factors], FLOAT), mode="nearest", **placing)
-    for index, axis in enumerate(axes, start=2):
+    for index, axis in reversed(list(enumerate(axes, start=2))):  # the slowest gather first, while the image is small
         if axis.is_proportional and same_size(image, index, axis.size):
             continue
         counting, step = arange(axis.size).to(FLOAT), axis.step(FLOAT)
@@ -90,7 +90,7 @@ def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
 
 def _whole_factor(axis: Axis) -> int | None:
     """How many times each pixel is repeated, if all are alike. They are not if 1 / factor rounds down in float32."""
-    factor = axis.factor or (axis.size / axis.length if are_static(axis[:2]) else 0.5)
+    factor: Any = axis.factor or (axis.size / axis.length if are_static(axis[:2]) else 0.5)
     return int(factor) if float(factor).is_integer() and float(np.float32(1 / factor)) >= 1 / factor else None
 
 

@@ -81,7 +81,7 @@ def spread_over_spans(value: Value, spans: Sequence[Spans], lengths: Sequence[Si
 
 def span_maxima(value: Value, spans: Sequence[Spans]) -> tuple[Value, Value]:
     """The maxima, and their indices in the flattened pooled axes."""
-    lowest = -math.inf if value.dtype.is_floating_point() else value.dtype.min
+    lowest = -math.inf if value.dtype.is_floating_point() else int(value.dtype.min)
     indices, stride = None, constant(1, INT64)
     for axis, span in reversed(list(enumerate(spans, start=value.rank - len(spans)))):
         length, taken = value.size(axis), _take(value, axis, span, lowest)

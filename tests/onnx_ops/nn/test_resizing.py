@@ -63,4 +63,4 @@ def test_warping_by_an_affine_grid(rank, dtype, opset):
         return torch.randn(batch, 2, *lengths[:rank], dtype=dtype), torch.randn(batch, rank, rank + 1, dtype=dtype)
 
     more = [inputs(3, 6, 3, 2)]
-    assert_exports(warp, *inputs(2, 4, 5, 3), dynamic=[[0, 2, 3], [0]], more=more, opset_version=opset)
+    assert_exports(warp, *inputs(2, 4, 5, 3), dynamic=[[0, *range(2, 2 + rank)], [0]], more=more, opset_version=opset)
