@@ -47,5 +47,16 @@ def restored(root: torch.nn.Module) -> Iterator[Snapshot]:
         snapshot.restore()
 
 
+def leave_inference_mode(root: torch.nn.Module) -> None:
+    """Tensors made under `inference_mode` cannot be traced, so give their memory to ordinary ones."""
+    for table in (table for module in root.modules() for table in (module._parameters, module._buffers)):
+        for name, tensor in table.items():
+            if tensor is not None and tensor.is_inference():
+                with torch.inference_mode(False):
+                    plain: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                    plain.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+                    table[name] = torch.nn.Parameter(plain, False) if isinstance(tensor, torch.nn.Parameter) else plain
+
+
 def _entries(container: Any) -> dict[Any, Any]:
     return container if isinstance(container, dict) else dict(enumerate(container))

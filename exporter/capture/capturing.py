@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind
 
 from exporter.caches import PRESENT, CacheKey
 from exporter.capture import programs
-from exporter.capture.attributes import restored
+from exporter.capture.attributes import leave_inference_mode, restored
 from exporter.capture.examples import ExampleCall, Input, port_names
 from exporter.capture.failures import explain
 from exporter.capture.flat_model import ROOT, FlatModel, Trace
@@ -132,6 +132,7 @@ def _capture(
     flat = FlatModel(found)
     with restored(flat):
         found.rewrap_weights = unwrap_weights(flat)
+        leave_inference_mode(flat)
         try:
             program = trace(flat, call, enlarged=enlarged)
         except OnnxOpsError:

@@ -27,6 +27,7 @@ def faithful_kernels() -> Iterator[None]:
         **LAYER_SHAPES,
         aten.dropout.default: _dropout,
         aten.slice.Tensor: _slice,
+        aten.view_copy.default: _view_copy,
         aten.istft.default: _istft,
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
@@ -46,6 +47,11 @@ def _set_data(*_: Any) -> None:
 
 def _dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.empty_like(input) if train and p else input
+
+
+def _view_copy(self: torch.Tensor, size: Any) -> torch.Tensor:
+    """It has the meaning of `reshape`. With dynamic sizes, torch 2.11 gives it the limits of `view`."""
+    return self.new_empty(self.shape).view(size)
 
 
 def _slice(self: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:

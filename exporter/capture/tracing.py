@@ -86,24 +86,20 @@ def _dynamic_shape(one: Input) -> Any:
     return hints if isinstance(one.example, torch.Tensor) else hints[0]
 
 
-@contextlib.contextmanager
-def _noting_sources() -> Iterator[None]:
+def _noting_sources() -> contextlib.AbstractContextManager[Any]:
     """PyTorch's own stack traces are slow to make, and hold only the frames of functions named `forward`."""
     create_node = torch.fx.proxy.TracerBase.create_node
 
-    def create_located_node(*args: Any, **kwargs: Any) -> torch.fx.Node:
-        node = create_node(*args, **kwargs)
+    def create_located_node(tracer: Any, *args: Any, **kwargs: Any) -> torch.fx.Node:
+        tracer.record_stack_traces = False
+        node = create_node(tracer, *args, **kwargs)
         if node.op == "call_function":
             node.meta[SOURCE] = source_in_stack_trace(node.stack_trace or "") or current_source()
             if stack := node.meta.get("nn_module_stack"):  # later passes are slow on the whole stack
                 node.meta["nn_module_stack"] = dict([next(reversed(stack.items()))])
         return node
 
-    with (
-        mock.patch.object(torch.fx.proxy.TracerBase, "create_node", create_located_node),
-        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
-    ):
-        yield
+    return mock.patch.object(torch.fx.proxy.TracerBase, "create_node", create_located_node)
 
 
 @contextlib.contextmanager

@@ -128,9 +128,8 @@ def test_weights_without_data_are_refused():
 
 
 def test_an_export_under_inference_mode_and_autocast():
-    model = nn.Linear(3, 3).eval()
     with torch.inference_mode(), torch.autocast("cpu", dtype=torch.bfloat16):
-        assert_exports(model, ramp(2, 3))
+        assert_exports(nn.Linear(3, 3), ramp(2, 3))
 
 
 def test_vmap_and_grad():
