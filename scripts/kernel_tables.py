@@ -5,7 +5,7 @@
 
 Python cannot see which arguments a CUDA kernel keeps in host memory, so the `host_inputs` and `host_outputs`
 sections are carried over. They are the InputMemoryType and OutputMemoryType calls in ONNX Runtime's kernel
-definitions; scripts/placement_agreement.py shows when they have gone stale.
+definitions; scripts/cuda_survey.py shows when they have gone stale.
 """
 
 from __future__ import annotations

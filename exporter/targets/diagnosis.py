@@ -33,7 +33,7 @@ def diagnose_node(node: ir.Node, support: Support, opset: int) -> Diagnosis:
         if setting is None:
             reason = f"it computes on sizes, so it is moved to the CPU, which has no {op} for {_listed(binding)}"
             return Diagnosis("dtype", reason, "compute it in int64 or float32")
-        return Diagnosis("attribute", f"CUDA has no {op} with {setting}", other_form or f"write it without {setting}")
+        return Diagnosis("attribute", f"CUDA has no {op} with {setting}", f"write it without {setting}")
     for other in _OPSETS_BY_PREFERENCE:
         if _runs_in(operator, binding, other):
             reason = f"CUDA has no {op} for {_listed(binding)} in opset {opset}"

@@ -189,3 +189,20 @@ def test_an_unknown_target_is_refused():
     assert default_opset("portable") == 21
     with pytest.raises(InvalidInputError, match="'gpu'"):
         default_opset("gpu")
+
+
+@pytest.mark.parametrize(
+    ("op", "eager", "operand"),
+    [
+        ("Add", torch.add, 1e-100),
+        ("Sub", torch.sub, 1e-100),
+        ("Mul", torch.mul, 1 + 1e-9),
+        ("Div", torch.div, 1 - 1e-9),
+    ],
+)
+def test_float64_arithmetic_that_float32_would_not_notice_survives_loading(op, eager, operand):
+    x = placeholder("x", T.DOUBLE, [2])
+    model = model_of([x], [apply("Neg", [apply(op, [x, constant("c", operand)], T.DOUBLE, "h")], T.DOUBLE)])
+    fit_to_target(model, "portable")
+    tensor = torch.tensor([0.0, 3.0], dtype=torch.float64)
+    assert torch.equal(run(model, tensor), -eager(tensor, operand))

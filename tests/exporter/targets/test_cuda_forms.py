@@ -1,0 +1,62 @@
+"""What target="cuda" writes is run here on the CPU provider, and placed by the prediction."""
+
+import pytest
+import torch
+
+import exporter
+from tests.support import assert_exports, ramp
+
+EDGES = [0, 1e-30, 1e-4, 0.3, 0.999, 1, 1.001, 1.5707, 7, 88, 89.3, 1e10, 3e38, torch.inf, torch.nan]
+
+
+def assert_on_device(function, *args, **options):
+    assert exporter.placement(exporter.export(function, args, verify=False).model).copies
+    exported = assert_exports(function, *args, target="cuda", **options)
+    assert exporter.placement(exported.model).findings == ()
+    return exported
+
+
+@pytest.mark.parametrize("name", ["tan", "atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"])
+def test_trigonometry(name):
+    def function(x):
+        return getattr(torch, name)(-x).neg()
+
+    x = torch.tensor(EDGES + [-edge for edge in EDGES])
+    exported = assert_on_device(function, x)
+    torch.testing.assert_close(exported(x), function(x), rtol=3e-7, atol=0, equal_nan=True)
+
+
+def test_atan_keeps_the_precision_of_float64():
+    x = torch.logspace(-20, 20, 801, dtype=torch.float64)
+    exported = assert_on_device(torch.atan, x)
+    torch.testing.assert_close(exported(x), x.atan(), rtol=1e-15, atol=0)
+
+
+def test_int64_keeps_every_bit():
+    def function(x):
+        return (x - 1).argmax(1) + 1, (x - 1).argmin(0) + 1, torch.nn.functional.pad(x - 1, (1, 2), value=-7) + 1
+
+    top, bottom = 2**63 - 1, 1 - 2**63
+    assert_on_device(function, torch.tensor([[top - 1, top, top, 3], [bottom + 1, -1, 2**31, 7], [bottom, -2, -2, 3]]))
+
+
+def test_sizes_reach_the_device_without_a_copy():
+    def function(x):
+        return x / x.shape[0] ** 0.5 + torch.arange(x.shape[1]) * (x.shape[0] - 4)
+
+    exported = assert_exports(function, ramp(3, 4), dynamic=[[0, 1]], more=[(ramp(6, 2),)])
+    assert exporter.placement(exported.model).copies
+    exported = assert_exports(function, ramp(3, 4), dynamic=[[0, 1]], more=[(ramp(6, 2),)], target="cuda")
+    assert exporter.placement(exported.model).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("after", "requested", "opset"),
+    [(torch.nn.ReLU(), None, 22), (torch.nn.ReLU(), 21, 21), (torch.nn.MaxPool2d(2), None, 21)],
+)
+def test_the_opset_rises_for_bfloat16_kernels_unless_it_loses_others(after, requested, opset):
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), after).bfloat16().eval()
+    exported = exporter.export(model, (ramp(1, 2, 4, 4).bfloat16(),), target="cuda", opset_version=requested)
+    assert exported.model.opset_imports[""] == opset
+    assert exporter.placement(exported.model).findings == ()
+    assert exported.report.validation.status == ("passed" if isinstance(after, torch.nn.MaxPool2d) else "not run")
