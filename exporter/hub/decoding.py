@@ -13,6 +13,7 @@ from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files.reading import read_model
 from exporter.hub.companions import encoder_beside
 from exporter.runtime.runner import Runner
+from exporter.runtime.shared_cache import DecoderRunner
 
 PAIR_KEY = "onnx_ops.pair"  # an encoder and the decoder that was exported with it have the same value here
 
@@ -28,7 +29,7 @@ class Generator:
     """A decoder, with the encoder beside it if it takes one's output."""
 
     def __init__(self, path: str | os.PathLike[str], provider: str = "auto") -> None:
-        self.decoder = Runner(path, provider)
+        self.decoder = DecoderRunner(path, provider)
         self._slots = self.decoder.signature.slots
         outputs = [port.name for port in self.decoder.interface.outputs]
         if "input_ids" not in self._slots or "logits" not in outputs or "decoder_input_ids" in self._slots:
@@ -69,7 +70,8 @@ class Generator:
                 "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, cached:],
                 "token_type_ids": torch.zeros_like(prompt[:, cached:]),
             }
-            outputs = self.decoder.run(state | {name: one for name, one in step.items() if name in self._slots})
+            feeds = state | {name: one for name, one in step.items() if name in self._slots}
+            outputs = self.decoder.step(feeds, prompt.shape[1])
             state |= as_past(outputs)
             cached = prompt.shape[1] if self._has_cache else 0
             chosen = torch.where(is_finished, prompt[:, -1], choose(prompt, outputs["logits"][:, -1].float().cpu()))

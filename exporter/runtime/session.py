@@ -38,8 +38,9 @@ class Session:
         on_gpu = provider == "cuda" and torch.cuda.is_available()
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
-    def run(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Every output, on `self.device`, in memory of its own."""
+    def run(self, feeds: Mapping[str, torch.Tensor], onto: Mapping[str, str] | None = None) -> dict[str, torch.Tensor]:
+        """Every output, on `self.device`, in memory of its own unless `onto` names an input for it to overwrite."""
+        onto = onto or {}
         inputs = {name: tensor.detach().to(self.device).resolve_neg().contiguous() for name, tensor in feeds.items()}
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()  # a session does not wait for PyTorch's stream
@@ -48,13 +49,17 @@ class Session:
             for name, tensor in inputs.items():
                 binding.bind_ortvalue_input(name, ort.OrtValue.from_dlpack(tensor))
             for name in self._output_names:
-                binding.bind_output(name, self.device.type, self.device.index or 0)
+                if name in onto:
+                    binding.bind_ortvalue_output(name, ort.OrtValue.from_dlpack(inputs[onto[name]]))
+                else:
+                    binding.bind_output(name, self.device.type, self.device.index or 0)
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             outputs = [torch.from_dlpack(value) for value in binding.get_outputs()]
         taken = {tensor.data_ptr() for tensor in inputs.values()}
-        return {name: _unshared(tensor, taken) for name, tensor in zip(self._output_names, outputs, strict=True)}
+        named = zip(self._output_names, outputs, strict=True)
+        return {name: inputs[onto[name]] if name in onto else _unshared(tensor, taken) for name, tensor in named}
 
 
 def start_session(source: Source, provider: str, options: ort.SessionOptions, *, exact: bool) -> ort.InferenceSession:

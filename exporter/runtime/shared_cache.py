@@ -1,0 +1,54 @@
+"""Running a decoder whose graph can add to its cache in place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+import onnx_ir as ir
+import torch
+
+from exporter.caches import PAST
+from exporter.files.reading import read_model
+from exporter.runtime.runner import Runner
+
+_PAST_INPUTS = {3: 1, 4: 2}  # of GroupQueryAttention, each with the output that extends it
+
+
+class DecoderRunner(Runner):
+    def __init__(self, path: str | os.PathLike[str], provider: str = "auto") -> None:
+        super().__init__(path, provider)
+        presents = caches_updated_in_place(read_model(path))
+        # Where ONNX Runtime has to copy the inputs to the device, it cannot write to them.
+        is_usable = self._session.device.type == self.provider
+        is_whole = presents.keys() == {name for name in self.signature.slots if name.startswith(PAST)}
+        self._onto = {present: past for past, present in presents.items()} if is_usable and is_whole else {}
+
+    def step(self, feeds: Mapping[str, torch.Tensor], length: int) -> dict[str, torch.Tensor]:
+        """Run up to `length` tokens in all. The cache in the result may be the one given, with room to spare."""
+        if not self._onto:
+            return self.run(feeds)
+        roomy = {name: _with_room(feeds[name], length) for name in self._onto.values()}
+        return self._session.run(self.signature.checked({**feeds, **roomy}), self._onto)
+
+
+def _with_room(cache: torch.Tensor, length: int) -> torch.Tensor:
+    capacity = cache.shape[2]
+    return cache if length <= capacity else torch.nn.functional.pad(cache, (0, 0, 0, 2 * length - capacity))
+
+
+def caches_updated_in_place(model: ir.Model) -> dict[str, str]:
+    """For each input that GroupQueryAttention alone reads as its past, the output that may share its buffer.
+
+    Nothing reads such an input's length, so the buffer may be longer than the tokens in it.
+    """
+    pairs = {}
+    for past in model.graph.inputs:
+        if len(past.uses()) != 1 or past.is_graph_output():
+            continue
+        ((node, index),) = past.uses()
+        if node.op_type == "GroupQueryAttention" and _PAST_INPUTS.get(index, len(node.outputs)) < len(node.outputs):
+            present = node.outputs[_PAST_INPUTS[index]]
+            if present.is_graph_output() and not present.uses() and node.graph is model.graph:
+                pairs[str(past.name)] = str(present.name)
+    return pairs
