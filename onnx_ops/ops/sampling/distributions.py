@@ -180,9 +180,3 @@ def _gamma(shape: Value) -> Value:
 @lowers(aten._standard_gamma)
 def standard_gamma(self: Value, generator: Any) -> Value:
     return op.Max(_gamma(self.to(DOUBLE)).to(self.dtype), torch.finfo(to_torch(self.dtype)).tiny)
-
-
-@lowers(aten._sample_dirichlet)
-def dirichlet(self: Value, generator: Any) -> Value:
-    shares, limits = standard_gamma(self.to(DOUBLE), generator), torch.finfo(to_torch(self.dtype))
-    return op.Max(op.Min((shares / op.ReduceSum(shares, [-1])).to(self.dtype), 1 - limits.eps / 2), limits.tiny)

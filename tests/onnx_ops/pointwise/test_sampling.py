@@ -29,7 +29,6 @@ SAMPLERS = {
     "multinomial with replacement": lambda x: torch.multinomial(x[:4] * torch.tensor([1, 0, 5, 2]), COUNT, True),
     "poisson": lambda x: torch.poisson(x * 20),
     "gamma": lambda x: distributions.Gamma(x, 2.0, validate_args=False).sample(),
-    "beta": lambda x: distributions.Beta(x, x * 9, validate_args=False).sample(),
     "dropout": lambda x: F.dropout(x, 0.2).round(decimals=3),
     "alpha_dropout": lambda x: F.alpha_dropout(x, 0.2, training=True).round(decimals=3),
     "rrelu": lambda x: F.rrelu(-x, training=True),
