@@ -12,6 +12,7 @@ from onnx_ops.core import (
     Value,
     arange,
     constant,
+    largest,
     loop,
     lowers,
     narrow,
@@ -21,6 +22,7 @@ from onnx_ops.core import (
     unsqueeze,
 )
 from onnx_ops.ops.linalg.matmul import linear
+from onnx_ops.ops.nn.padding import pad_last
 
 State = Sequence[Value]  # the hidden state, and for an LSTM then the cell state
 
@@ -83,15 +85,20 @@ def run_layers(
     each = len(params) // (num_layers * directions)
     groups = [params[start : start + each] for start in range(0, len(params), each)]
     weights = [Weights(*(group if has_biases else [*group[:2], None, None, *group[2:]])) for group in groups]
-    has_kernel = sequence.dtype != DOUBLE and weights[0].projection is None and 0 not in sequence.dims
+    has_kernel = sequence.dtype != DOUBLE and weights[0].projection is None
+    # On an empty batch ONNX Runtime's kernels end the process, so such a batch gets one blank sequence.
+    batch = sequence.size(1)
+    blank = largest(1 - batch, 0) if has_kernel and lengths is None else 0
+    sequence, *initial = (pad_last(part, [0, 0], [blank, 0]) for part in (sequence, *_as_state(hx)))
     for first in range(0, len(weights), directions):
         if first and train and dropout:
             sequence = op.Dropout(sequence, dropout, True)[0]
-        state = [narrow(part, 0, first, first + directions) for part in _as_state(hx)]
+        state = [narrow(part, 0, first, first + directions) for part in initial]
         run = _native_layer if has_kernel else _looped_layer
         sequence, *final = run(cell, sequence, state, weights[first : first + directions], lengths)
         finals.append(final)
-    return [sequence, *(_join(parts, 0) for parts in zip(*finals, strict=True))]
+    results = [sequence, *(_join(parts, 0) for parts in zip(*finals, strict=True))]
+    return results if blank == 0 else [narrow(result, 1, 0, batch) for result in results]
 
 
 def _native_layer(
@@ -165,7 +172,7 @@ def _register(name: str, cell: Cell) -> None:
         running = sequences < counts
         rows = op.Where(running, op.CumSum(counts, constant(0, INT64), exclusive=1) + sequences, 0)
         lengths = op.ReduceSum(running.to(INT64), [0], keepdims=0)
-        outputs, *final = run_layers(cell, op.Gather(data, rows), hx, *network, lengths)
+        outputs, *final = run_layers(cell, op.Gather(data, rows), hx, *[*network, lengths])
         return [op.GatherND(outputs, permute(op.NonZero(running), [1, 0])), *final]
 
     @lowers(f"aten.{name}_cell", widen=True)

@@ -15,7 +15,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("op_type", LAYERS)
 def test_dynamic_time_and_batch(op_type):
-    more = [(torch.randn(3, 9, 3),), (torch.randn(1, 1, 3),)]
+    more = [(torch.randn(3, 9, 3),), (torch.randn(1, 1, 3),), (torch.randn(0, 2, 3),)]
     exported = assert_exports(LAYERS[op_type](), torch.randn(2, 4, 3), dynamic=[[0, 1]], more=more)
     assert op_counts(exported)[op_type] == (1 if op_type == "RNN" else 2)
 
