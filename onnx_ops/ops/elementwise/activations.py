@@ -15,6 +15,7 @@ from onnx_ops.core import (
     reshape,
     static,
 )
+from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.elementwise.blocks import unless_float64
 from onnx_ops.ops.elementwise.exponentials import expm1, log1p
 from onnx_ops.ops.elementwise.selection import clamp, maximum
@@ -55,7 +56,7 @@ def prelu(self: Value, weight: Value) -> Value:
     return prelu_broadcast(self, reshape(weight, [weight.numel(), *[1] * (self.rank - 2)] if self.rank else []))
 
 
-@lowers(aten.threshold)
+@lowers(aten.threshold, widen=True)
 def threshold(self: Value, limit: Scalar, value: Scalar) -> Value:
     return op.Where(self <= cast(limit, self.dtype), cast(value, self.dtype), self)
 
@@ -123,11 +124,12 @@ def _log1p_exp(x: Value) -> Value:
 
 @lowers(aten.softplus)
 def softplus(self: Value, beta: Scalar, threshold: Scalar) -> Value:
-    steep = self if beta == 1 else self * beta
-    smooth = _log1p_exp(steep) if beta == 1 else _log1p_exp(steep) / beta
     # From 17 on, float32 cannot tell the curve from the line.
-    seamless = self.dtype != DOUBLE and static(threshold, "the threshold") >= 17
-    return smooth if seamless and beta == 1 else op.Where(steep > threshold, self, smooth)
+    if self.dtype != DOUBLE and beta == 1 and static(threshold, "the threshold") >= 17:
+        return op.Softplus(self)
+    x = self.to(widened(self.dtype))
+    steep = x * beta
+    return op.Where(steep > threshold, x, _log1p_exp(steep) / beta).to(self.dtype)
 
 
 @lowers(aten.log_sigmoid)

@@ -1,8 +1,12 @@
 """Sums, products, quotients and signs."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from onnx_ops.core import AS_WELL, BOOL, COMMON, INT_TO_FLOAT, Scalar, Value, aten, lowers, op, prims
+from onnx_ops.core import FLOAT, cast
+from onnx_ops.core.dtypes import HALVES
 from onnx_ops.ops.elementwise.blocks import is_unsigned, known_number
 from onnx_ops.ops.elementwise.selection import select
 
@@ -11,16 +15,23 @@ def scaled(tensor: Any, factor: Scalar | complex) -> Any:
     return tensor if factor == 1 else tensor * factor
 
 
+def _combined(combine: Callable[[Any, Any], Any], self: Value, other: Value, alpha: Scalar) -> Value:
+    if alpha == 1 or self.dtype not in HALVES:
+        return combine(self, scaled(other, alpha))
+    # Eager rounds the factor, but not the product.
+    return combine(self.to(FLOAT), other.to(FLOAT) * cast(alpha, self.dtype).to(FLOAT)).to(self.dtype)
+
+
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add, promote=COMMON, complex=AS_WELL)
 def add(self: Value, other: Value, alpha: Scalar = 1) -> Value:
     if self.dtype == BOOL:
         return self | (other if alpha else other & False)
-    return self + scaled(other, alpha)
+    return _combined(operator.add, self, other, alpha)
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar, prims.sub, promote=COMMON, complex=AS_WELL)
 def sub(self: Value, other: Value, alpha: Scalar = 1) -> Value:
-    return self - scaled(other, alpha)
+    return _combined(operator.sub, self, other, alpha)
 
 
 @lowers(aten.rsub, promote=COMMON, complex=AS_WELL)

@@ -160,7 +160,8 @@ def power(z: Complex, exponent: Complex) -> Complex:
     if known is not None and abs(known) in (0.5, 1, 2, 3):
         result = sqrt(z) if abs(known) == 0.5 else repeated_product(z, int(abs(known)))
         return result if known > 0 else reciprocal(result)
-    product = exponent * log(z)
+    # The exponent magnifies the logarithm's error, so that is rounded where eager's is.
+    product = exponent * Complex(in_float64(op.Log)(magnitude(z)), in_float64(angle)(z))
     limit = op.Exp(product.real)  # at 0, where the angle is NaN: 0 or infinity
     return select(equal(z, 0j), Complex(limit, limit * 0), in_float64(exp)(product))
 

@@ -59,6 +59,14 @@ def native_dropout(self: Value, p: float, train: bool | None) -> tuple[Value, Va
 
 @lowers(aten.rrelu)
 def rrelu(self: Value, lower: Scalar, upper: Scalar, training: bool, generator: Any) -> Value:
+    return rrelu_with_noise(self, self, lower, upper, training, generator)[0]
+
+
+@lowers(aten.rrelu_with_noise_functional)
+def rrelu_with_noise(
+    self: Value, slopes: Value, lower: Scalar, upper: Scalar, training: bool, generator: Any
+) -> tuple[Value, Value]:
     if not training:
-        return leaky_relu(self, (lower + upper) / 2)
-    return op.Where(self > 0, self, self * uniform(self.sizes(), low=lower, high=upper, dtype=self.dtype))
+        return leaky_relu(self, (lower + upper) / 2), op.Identity(slopes)
+    slopes = op.Where(self > 0, 1, uniform(self.sizes(), low=lower, high=upper, dtype=self.dtype))
+    return self * slopes, slopes
