@@ -82,7 +82,7 @@ class Symbols:
                 continue
             if expression.is_number:
                 yield f"axis {index}{name} of input {one.name!r}", int(expression), self._replaced_at(size)
-            elif guard := next((guard for guard in self.shape_env.guards if _pins(guard.expr, expression)), None):
+            elif guard := next((g for g in self.shape_env.guards if _pins(g.expr, expression, one.size(index))), None):
                 yield f"axis {index}{name} of input {one.name!r}", one.size(index), str(guard.sloc)
 
     def check_still_dynamic(self) -> None:
@@ -133,10 +133,18 @@ class Symbols:
         return name if name.isidentifier() else f"({name})"
 
 
-def _pins(condition: Any, size: Any) -> bool:
-    """PyTorch leaves a symbol in place when a guard such as `2 * n == 2` pins it to 0 or 1."""
-    is_equation = condition.is_Equality and condition.free_symbols == {size}
-    return bool(is_equation and (condition.lhs - condition.rhs).is_polynomial(size))
+def _pins(condition: Any, size: Any, example: int) -> bool:
+    """Whether a guard such as `2 * n == 2` or `n // 2 == 5` holds a size in place, though its symbol remains.
+
+    One such as `ceil(n / 64) == 1` does not count: PyTorch adds it for any axis that has size 1 in the example.
+    """
+    if not condition.is_Equality or condition.free_symbols != {size}:
+        return False
+    if (condition.lhs - condition.rhs).is_polynomial(size):
+        return True
+    if "Mod" in str(condition) or not any(side.is_number and side > 1 for side in condition.args):
+        return False
+    return not any(condition.subs(size, factor * (example + 1)) for factor in (2, 64))
 
 
 def _is_routine(condition: Any) -> bool:

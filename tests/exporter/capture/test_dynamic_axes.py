@@ -154,3 +154,12 @@ def test_an_axis_that_is_broadcast_cannot_be_dynamic(rows):
         exporter.export(lambda x, y: x + y, (ramp(rows), ramp(1)), dynamic_shapes=[{0: "a"}, {0: "b"}])
     automatic = [{0: Dim.AUTO}, {0: Dim.AUTO}]
     assert_exports(lambda x, y: x + y, ramp(rows), ramp(1), dynamic=automatic, more=[(ramp(5), ramp(1))])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: nn.functional.adaptive_max_pool1d(x, x.shape[1] // 2), lambda x: x[:, : int(x.shape[1] * 0.5)]],
+)
+def test_an_axis_that_is_fixed_through_an_expression_is_named(program):
+    with pytest.raises(exporter.CaptureError, match=r"axis 1 .*fixes its size"):
+        exporter.export(program, (ramp(2, 10),), dynamic_shapes=[{1: "n"}], verify=False)
