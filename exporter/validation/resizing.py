@@ -71,15 +71,16 @@ def _stretched(source: torch.Tensor, shape: Sequence[int]) -> tuple[torch.Tensor
 
 
 def _jittered(values: torch.Tensor, source: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Other numbers of the same sign, within the example's range. A mask, which has two values, stays one."""
-    jittered = values * (0.5 + torch.rand(values.shape, generator=generator, device="cpu"))
+    """Other numbers within the example's range, without ties. Zeros stay, and so does a mask, which has two values."""
+    noise = torch.rand(values.shape, generator=generator, device="cpu")
+    scaled = values * (0.5 + noise)
     if source.is_complex():
-        return jittered
+        return scaled
     finite = source[source.isfinite()]
     if not len(finite) or ((finite == finite.min()) | (finite == finite.max())).all() or _is_sorted(source):
         return values
-    inside = (jittered >= finite.min()) & (jittered <= finite.max())
-    return jittered.where(inside, values)
+    inside = (scaled >= finite.min()) & (scaled <= finite.max())
+    return scaled.where(inside | ~values.isfinite(), values + (finite.mean() - values) * noise / 2)
 
 
 def _as_mask(values: torch.Tensor, source: torch.Tensor, add_padding: bool) -> torch.Tensor:

@@ -119,7 +119,7 @@ def test_structure_in_the_values_survives():
 def test_new_rows_differ_and_stay_in_range():
     example = torch.rand(1, 16)
     rows = grown(example, 4, 16)
-    assert len(rows.unique(dim=0)) == 4
+    assert len(rows.unique()) == rows.numel()
     assert example.min() <= rows.min() <= rows.max() <= example.max()
 
 
