@@ -35,6 +35,7 @@ class Trial:
     checks: tuple[Check, ...]
     is_example: bool = False
     breaks: tuple[str, ...] = ()  # the capture's assumptions that do not hold at these sizes
+    graph_optimizations: bool = True  # ONNX Runtime's own
 
     @property
     def failures(self) -> tuple[Check, ...]:
@@ -43,7 +44,7 @@ class Trial:
     @property
     def label(self) -> str:
         if self.is_example:
-            return "the example"
+            return "the example" + ("" if self.graph_optimizations else " with ONNX Runtime's optimizations off")
         return ", ".join(f"{axis}={size}" for axis, size in self.sizes.items()) or "other values of the example"
 
 
@@ -63,18 +64,21 @@ class Blame:
         if self.op:
             lines.append(f"first op that departs: {self.op}" + (f" in {self.module}" if self.module else ""))
             lines += [f"  {line}" for line in (self.source and f"at {self.source}", self.problem) if line]
+        if self.op.startswith(_TIES_UNSPECIFIED):
+            lines.append("  if its input has equal values: PyTorch does not specify whose index it returns")
         lines.append(f"brought in by {_CULPRITS[self.stage]}")
         if self.script:
             lines.append(f"to reproduce it: python {self.script}")
         return "\n".join(lines)
 
 
+_TIES_UNSPECIFIED = ("aten.kthvalue", "aten.mode", "aten.median", "aten.nanmedian")
 _CULPRITS = {
     "capture": "the capture, which follows the path that the example takes",
     "lowering": "the op's lowering",
     "optimizer": "the exporter's optimizer; optimize=False avoids it",
     "runtime optimizations": "ONNX Runtime's graph optimizations; the file is right with them turned off",
-    "file": "the file itself; it is also wrong with ONNX Runtime's graph optimizations off",
+    "file": "the file itself, not by ONNX Runtime's graph optimizations",
 }
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from exporter.errors import ProviderError
 from exporter.runtime.conditions import broken
 from exporter.runtime.runner import Runner
 from exporter.runtime.signature import listed
@@ -27,32 +28,48 @@ _CAVEATS = {
 class Trials:
     """The example, then other sizes, up to the first mismatch."""
 
-    def __init__(self, eager: Eager, runner: Runner, example: Inputs, tolerance: Tolerance) -> None:
-        runner.signature.checked(example.feeds())
-        self.eager, self.runner, self.example = eager, runner, example
-        self._pattern = example  # what inputs of other sizes are made from
+    def __init__(self, eager: Eager, start: Callable[..., Runner], example: Inputs, tolerance: Tolerance) -> None:
+        self.eager, self.runner, self.example, self._start = eager, start(), example, start
+        self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []
+        self._pattern = example  # what inputs of other sizes are made from
         self._refused: list[Sizes] = []
         self._limits: list[str] = []
         shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
-        self._axes = DynamicAxes(runner.interface, runner.signature, shapes)
+        self._axes = DynamicAxes(eager.interface, self.runner.signature, shapes)
         self.latest = Reference(eager, example, eager.run_example(example), tolerance)
 
     def run(self) -> ValidationReport:
-        for sizes, reference in self._cases():
-            self.latest = reference
-            unmet = broken(self.runner.interface.assumptions, sizes)
-            breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
-            trial = Trial(sizes, tuple(reference.check(self.runner)), not self.done, breaks)
-            if self.done and unmet and any(_PAST_A_TABLE in check.problem for check in trial.failures):
-                # Eager grows a table of positions on demand. The file's has an end, and says so at that size.
-                self._refused.append(sizes)
-                self._limits += [one.condition for one in unmet]
-                continue
+        provider, first = self.runner.provider, self.latest
+        if all(self._passes(*case) for case in self._cases()) and self._passes_unfused(first):
+            return ValidationReport("passed", provider, tuple(self.done), len(self._refused), self._notes())
+        return ValidationReport("failed", provider, tuple(self.done), len(self._refused))
+
+    def _passes(self, sizes: Sizes, reference: Reference) -> bool:
+        self.latest = reference
+        unmet = broken(self.eager.interface.assumptions, sizes)
+        breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
+        trial = Trial(sizes, tuple(reference.check(self.runner)), not self.done, breaks)
+        if self.done and unmet and any(_PAST_A_TABLE in check.problem for check in trial.failures):
+            # Eager grows a table of positions on demand. The file's has an end, and says so at that size.
+            self._refused.append(sizes)
+            self._limits += [one.condition for one in unmet]
+            return True
+        self.done.append(trial)
+        return not trial.failures
+
+    def _passes_unfused(self, example: Reference) -> bool:
+        """A fusion can hide a fault, as when it ignores a wrong axis; another provider would then show it."""
+        del self.runner  # so that one session holds the weights at a time
+        try:
+            self.runner = self._start(graph_optimizations=False)
+        except ProviderError:  # it loads only once a node without a kernel is fused or folded
+            return True
+        trial = Trial(self._axes.example, tuple(example.check(self.runner)), is_example=True, graph_optimizations=False)
+        if trial.failures:
+            self.latest = example
             self.done.append(trial)
-            if self.done[-1].failures:
-                return ValidationReport("failed", self.runner.provider, tuple(self.done), len(self._refused))
-        return ValidationReport("passed", self.runner.provider, tuple(self.done), len(self._refused), self._notes())
+        return not trial.failures
 
     def _cases(self) -> Iterator[tuple[Sizes, Reference]]:
         yield self._axes.example, self.latest
@@ -98,7 +115,7 @@ class Trials:
         if self._limits:
             notes.append(f"the file runs only while {listed(dict.fromkeys(self._limits), 3)}; eager PyTorch goes on")
         tried = [*self._refused, *(trial.sizes for trial in self.done)]
-        tested = {one for sizes in tried for one in broken(self.runner.interface.assumptions, sizes)}
+        tested = {one for sizes in tried for one in broken(self.eager.interface.assumptions, sizes)}
         if untested := [one.condition for one in self._axes.breakable() if one not in tested]:
             notes.append(f"the capture assumed {listed(untested, 3)}, and no size beyond that was tried")
         return tuple(notes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -64,15 +65,16 @@ def verify(
     if isinstance(function, type) or not callable(function):
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {model!r:.80}")
     onnx_model = source if isinstance(source, ir.Model) else read_model(source)
+    interface = Interface.of(onnx_model)
+    tolerance = dataclasses.replace(tolerance or Tolerance(), float64_is_narrowed=_narrows_float64(onnx_model))
+    start = functools.partial(Runner, source, provider, exact=True)
     try:
-        runner = Runner(source, provider, exact=True)
+        trials = Trials(Eager(function, interface), start, Inputs.of(args, kwargs, interface), tolerance)
     except ProviderError:
         is_for_cuda = making is None or making.target == "cuda"
         if is_for_cuda and provider == "auto" and cuda_obstacle() and placement(onnx_model).loads:
             return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
         raise
-    tolerance = dataclasses.replace(tolerance or Tolerance(), float64_is_narrowed=_narrows_float64(onnx_model))
-    trials = Trials(Eager(function, runner.interface), runner, Inputs.of(args, kwargs, runner.interface), tolerance)
     report = trials.run()
     if not report.passed:
         report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, making))

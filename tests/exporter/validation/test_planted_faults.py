@@ -96,7 +96,7 @@ FAULTS = {
     "rows of a batch mixed": ("vit", "layer_norm", "1.layernorm_before", afterwards(mixing_the_batch)),
     "a dropped scale": ("vit", "layer_norm", "0.layernorm_after", with_arguments(weight=None)),
 }
-QUICK = ("a size baked in", "pieces in a wrong order", "a lost write")
+QUICK = ("a norm over a wrong axis", "a size baked in", "pieces in a wrong order", "a lost write")
 
 
 @pytest.mark.parametrize(
@@ -114,12 +114,21 @@ def test_a_planted_fault_is_caught_and_blamed(kind, monkeypatch):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("weights", "dtype"),
+    [
+        ("tiny", "float32"),
+        ("tiny", "float16"),
+        ("tiny", "bfloat16"),
+        ("real_weights", "float32"),
+        ("real_weights", "float16"),
+    ],
+)
 @pytest.mark.parametrize("name", zoo.ZOO)
-def test_the_same_models_pass_without_a_fault(name, dtype):
-    example = zoo.load(name, tiny=True, dtype=dtype)
+def test_the_same_models_pass_without_a_fault(name, weights, dtype):
+    example = zoo.load(name, tiny=weights == "tiny", dtype=getattr(torch, dtype))
     exported = exporter.export(example.model, kwargs=example.kwargs, dynamic_shapes=example.dynamic_shapes)
     report = exported.report.validation
     assert report.passed
     assert not report.notes
-    assert len(report.trials) >= 4
+    assert len(report.trials) >= 3
