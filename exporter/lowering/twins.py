@@ -50,6 +50,8 @@ def _match(arguments: list[torch.Argument], candidate: OpOverload) -> dict[str, 
     """Positional arguments must agree in type. The candidate may have more keywords, such as `dtype`."""
     ours, theirs = ([a for a in some if not a.kwarg_only] for some in (arguments, schema_of(candidate).arguments))
     keywords = [argument.name for argument in arguments if argument.kwarg_only]
+    if {a.name for a in ours} == {a.name for a in theirs}:  # `polygamma_` has them in another order
+        ours, theirs = (sorted(some, key=lambda a: a.name) for some in (ours, theirs))
     if [str(a.type) for a in ours] != [str(a.type) for a in theirs]:
         return None
     if not set(keywords) <= {formal.name for formal in formals_of(candidate)}:

@@ -4,8 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from onnx_ops.core import AS_WELL, BOOL, COMMON, INT_TO_FLOAT, Scalar, Value, aten, lowers, op, prims
-from onnx_ops.core import FLOAT, cast
+from onnx_ops.core import AS_WELL, BOOL, COMMON, FLOAT, INT_TO_FLOAT, Scalar, Value, aten, cast, lowers, op, prims
 from onnx_ops.core.dtypes import HALVES
 from onnx_ops.ops.elementwise.blocks import is_unsigned, known_number
 from onnx_ops.ops.elementwise.selection import select

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from onnx_ops.core import COMMON, DOUBLE, INT32, INT_TO_FLOAT, Value, aten, constant, lowers, op, prims
-from onnx_ops.core.dtypes import to_torch, widened
-from onnx_ops.ops.elementwise.exponentials import exp2
+from onnx_ops.core import COMMON, DOUBLE, INT32, INT_TO_FLOAT, Value, aten, lowers, op, prims
+from onnx_ops.core.dtypes import to_torch
 from onnx_ops.ops.elementwise.blocks import in_float64, piecewise, signbit, with_sign_of
+from onnx_ops.ops.elementwise.exponentials import exp2
 
 lowers(aten.signbit, prims.signbit)(signbit)
 
@@ -31,7 +31,7 @@ def frexp(self: Value) -> tuple[Value, Value]:
 def ldexp(self: Value, other: Value) -> Value:
     if not (self.dtype.is_floating_point() and other.dtype.is_integer()):
         dtype = INT_TO_FLOAT.dtype_for([self, other])
-        return (self.to(widened(dtype)) * exp2(other.to(widened(dtype)))).to(dtype)
+        return self.to(dtype) * exp2(other.to(dtype))
     # In three steps, since the power alone may overflow where the product does not.
     exponent = op.Max(op.Min(other.to(DOUBLE), 3000), -3000)
     third = op.Round(exponent / 3)

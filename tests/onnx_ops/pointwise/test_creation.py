@@ -79,6 +79,11 @@ def test_windows(periodic):
     assert_exports(make, torch.ones(1, dtype=torch.float64))
 
 
+@pytest.mark.filterwarnings("ignore:torch.range")
+def test_a_closed_range_includes_its_end():
+    assert_exports(lambda x: (torch.range(0, 5, 0.5), torch.range(1, 4, dtype=torch.int64)), torch.ones(1))
+
+
 def test_triangle_indices():
     def make(x):
         return [(torch.tril_indices(3, 4, offset), torch.triu_indices(4, 3, offset)) for offset in (-5, -1, 0, 2)]

@@ -248,3 +248,27 @@ def test_complex_arithmetic_with_every_kind_of_operand():
     z = torch.tensor([1 + 2j, 0j, -3 - 0.5j])
     assert_exports(functions, z, torch.tensor([[0.5], [-2.0]]))
     assert op_counts(assert_exports(torch.mul, z, torch.rand(3)))["Mul"] == 2
+
+
+def test_ldexp_by_powers_that_alone_would_overflow():
+    x = torch.tensor([0.0, 1e-30, 1e30, -3.0])[:, None]
+    assert_exports(lambda x, n: (x.ldexp(n), x.double().ldexp(n * 8)), x, torch.tensor([-140, -1, 0, 5, 140]))
+
+
+def test_half_precision_keeps_its_intermediates_in_float32():
+    def functions(x):
+        return F.threshold(x, 1003.3, 0), F.softplus(x, 0.013, 3), x.add(x, alpha=-1.01)
+
+    assert_exports(functions, torch.arange(880, 1008, dtype=torch.bfloat16), tolerance=0)
+
+
+def test_in_place_forms():
+    def update(x, whole):
+        whole &= 7
+        whole <<= 2
+        whole //= 3
+        whole **= 2
+        x.clamp_(0.1, 2).lerp_(x * 2, 0.3).polygamma_(1).masked_fill_(whole > 9, -2).floor_divide_(0.3)
+        return F.elu_(x)
+
+    assert_exports(update, torch.randn(9), torch.arange(9))

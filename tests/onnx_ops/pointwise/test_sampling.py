@@ -1,3 +1,4 @@
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,8 +32,14 @@ SAMPLERS = {
     "gamma": lambda x: distributions.Gamma(x, 2.0, validate_args=False).sample(),
     "dropout": lambda x: F.dropout(x, 0.2).round(decimals=3),
     "alpha_dropout": lambda x: F.alpha_dropout(x, 0.2, training=True).round(decimals=3),
+    "native_dropout": lambda x: torch.native_dropout(x, 0.2, True)[1],
     "rrelu": lambda x: F.rrelu(-x, training=True),
 }
+
+
+@pytest.fixture(autouse=True)
+def _seeded_runtime():
+    onnxruntime.set_seed(1)
 
 
 def distance(one, other):
@@ -54,7 +61,7 @@ def test_samples_follow_eager_distributions_and_change_from_run_to_run(opset):
     for name, expected in sample(x).items():
         assert (first[name].dtype, first[name].shape) == (expected.dtype, expected.shape), name
         assert not torch.equal(first[name], second[name]), name
-        # The runtime seeds itself; equal distributions get this far apart once in 1e10 times.
+        # Equal distributions get this far apart once in 1e10 times.
         assert distance(first[name], expected) < 0.077, name
 
 
