@@ -11,6 +11,7 @@ from onnx_ops.ops.elementwise.selection import select
 
 
 def scaled(tensor: Any, factor: Scalar | complex) -> Any:
+    """The product, with no node for a factor of 1."""
     return tensor if factor == 1 else tensor * factor
 
 

@@ -32,7 +32,7 @@ def logical_not(self: Tensor) -> Value:
 def _shift_in_zeros(self: Value, count: Value, direction: str) -> Value:
     """BitShift takes only unsigned integers, and leaves a count outside their width undefined; eager gives 0."""
     width = self.dtype.bitwidth
-    unsigned = DType[f"UINT{width}"]
+    unsigned = getattr(DType, f"UINT{width}")
     shifted = op.BitShift(self.to(unsigned), count.to(unsigned), direction=direction).to(self.dtype)
     return shifted if known_number(count) in range(width) else op.Where((count >= 0) & (count < width), shifted, 0)
 

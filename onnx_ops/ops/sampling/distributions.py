@@ -56,7 +56,8 @@ def randn(size: Sequence[Size], *, dtype: DType | None, **options: Any) -> Tenso
 
 @lowers(aten.randint)
 def randint(*bounds_and_size: Any, dtype: DType | None, **options: Any) -> Value:
-    low, high, size = (0, *bounds_and_size)[-3:]
+    *bounds, size = bounds_and_size
+    low, high = (0, *bounds)[-2:]
     return noise.integers(size, low, high).to(dtype or INT64)
 
 
@@ -108,7 +109,7 @@ def normal_like(self: Tensor, mean: float, std: float, *, generator: Any) -> Ten
 
 
 @lowers(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
-def normal_of_tensors(mean: Scalar, std: Scalar, *, generator: Any) -> Value:
+def normal_of_tensors(mean: Scalar, std: Scalar, *, generator: Any) -> Tensor:
     dtype = next(operand.dtype for operand in (mean, std) if isinstance(operand, Value) and not operand.is_number)
     mean, std = cast(mean, dtype), cast(std, dtype)
     return normal((mean + std).sizes(), mean=mean, std=std, dtype=dtype)
