@@ -71,11 +71,12 @@ class StrideCorrection:
             self._probed[key] = _probe(target, arguments)
         if len(self._probed[key]) != len(fakes):
             return results
-        corrected = [
+        corrected = (
             _restrided(leaf, real) if fake and real and _disagree(fake, real) and not _aliases(leaf, tensors) else leaf
             for leaf, fake, real in zip(leaves(results), fakes, self._probed[key], strict=True)
-        ]
-        return type(results)(corrected) if isinstance(results, (list, tuple)) else corrected[0]
+        )
+        nested = map_leaves(lambda _: next(corrected), results)
+        return type(results)(nested) if isinstance(results, (list, tuple)) else nested
 
 
 class _DependsOnData(Exception):

@@ -83,7 +83,13 @@ def test_masks_that_hold_nowhere():
         written = x.clone()
         written[mask] = x[mask] * 2
         spread = mask[:, None]
-        return written, x.masked_select(spread), x.masked_scatter(spread, x[mask] + 1), mask.nonzero(), torch.where(mask)
+        return (
+            written,
+            x.masked_select(spread),
+            x.masked_scatter(spread, x[mask] + 1),
+            mask.nonzero(),
+            torch.where(mask),
+        )
 
     x = torch.randn(4, 2)
     assert_exports(masked, x, MASK, more=[(x, MASK & False)])
@@ -105,7 +111,9 @@ def test_repeats_that_the_data_gives():
         return x.repeat_interleave(counts, dim=1), x.repeat_interleave(counts[:1]), F.one_hot(counts)
 
     x = torch.randn(2, 3)
-    assert_exports(repeat, x, torch.tensor([2, 0, 1]), more=[(x, torch.tensor([0, 0, 0])), (x, torch.tensor([0, 3, 0]))])
+    assert_exports(
+        repeat, x, torch.tensor([2, 0, 1]), more=[(x, torch.tensor([0, 0, 0])), (x, torch.tensor([0, 3, 0]))]
+    )
 
 
 def test_rearranging_dynamic_axes():

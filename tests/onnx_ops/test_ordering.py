@@ -11,7 +11,13 @@ SPECIAL = torch.tensor([[2, NAN, 1, INF, 2, NAN], [0, -INF, 5, 0, 3, 0], [4, 1, 
 
 def test_order_statistics_with_nan_and_ties():
     def statistics(x):
-        found = x.sort(stable=True), x.sort(dim=0, descending=True, stable=True), x.median(1), x.nanmedian(1), x[1].mode()
+        found = (
+            x.sort(stable=True),
+            x.sort(dim=0, descending=True, stable=True),
+            x.median(1),
+            x.nanmedian(1),
+            x[1].mode(),
+        )
         return [tuple(pair) for pair in found], x.median(), x.nanmedian(), x.topk(3)[0], x.kthvalue(5)[0]
 
     assert_exports(statistics, SPECIAL)
@@ -59,7 +65,12 @@ def test_distinct_values_of_nothing():
 def test_histograms_with_values_on_the_edges():
     def histograms(x):
         counted = torch.histogram(x, 4, range=(0.0, 2.0), weight=x), torch.histogram(x, 3, density=True)
-        return x.histc(4, 0, 2), x.histc(5), torch.histogramdd(torch.stack([x, x * x], 1), [2, 3], density=True)[0], [tuple(pair) for pair in counted]
+        return (
+            x.histc(4, 0, 2),
+            x.histc(5),
+            torch.histogramdd(torch.stack([x, x * x]).T, [2, 3], density=True)[0],
+            [tuple(pair) for pair in counted],
+        )
 
     x = torch.tensor([-1, 0, 0.5, 0.7, 1, 2, 2, 3])
     assert_exports(histograms, x, dynamic=[[0]], more=[(torch.ones(3),), (torch.randn(50),)])

@@ -6,7 +6,9 @@ import torch
 from tests.support import assert_exports
 
 NAN, INF = math.nan, math.inf
-SPECIAL = torch.tensor([[1, NAN, 3, NAN], [INF, NAN, -INF, 0], [INF, -INF, 2, INF], [-INF, -1000, -1001, -INF], [-INF] * 4])
+SPECIAL = torch.tensor(
+    [[1, NAN, 3, NAN], [INF, NAN, -INF, 0], [INF, -INF, 2, INF], [-INF, -1000, -1001, -INF], [-INF] * 4]
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
@@ -20,7 +22,13 @@ def test_nan_wins_every_extreme(dtype):
 
 def test_sums_and_norms_of_special_values():
     def sums(x):
-        return x.logsumexp(1), x.logcumsumexp(1), x.nansum(1), x.nanmean(0), [x.norm(p, 1) for p in (0, 1, 2, -INF, INF)]
+        return (
+            x.logsumexp(1),
+            x.logcumsumexp(1),
+            x.nansum(1),
+            x.nanmean(0),
+            [x.norm(p, 1) for p in (0, 1, 2, -INF, INF)],
+        )
 
     assert_exports(sums, SPECIAL)
 
@@ -36,7 +44,9 @@ def test_large_integers_are_exact():
 
 def test_narrow_integers_wrap():
     x = torch.tensor([[100, 100, -7], [127, 2, 5]], dtype=torch.int8)
-    assert_exports(lambda x: (x.sum(1, dtype=x.dtype), x.prod(1, dtype=x.dtype), x.cumsum(1, dtype=x.dtype), x.sum()), x)
+    assert_exports(
+        lambda x: (x.sum(1, dtype=x.dtype), x.prod(1, dtype=x.dtype), x.cumsum(1, dtype=x.dtype), x.sum()), x
+    )
 
 
 def test_reductions_of_a_selection_that_may_be_empty():
