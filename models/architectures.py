@@ -61,6 +61,7 @@ TRANSFORMERS: dict[str, dict[str, dict[str, Any]]] = {
         "deberta-v2": {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
         "xlm-roberta": {},
         "convbert": {},
+        "plbart": {},
     },
     "token-classification": {"electra": {}, "layoutlm": {}},
     "question-answering": {"mobilebert": {"intra_bottleneck_size": 16, "num_feedforward_networks": 2}},
@@ -117,7 +118,7 @@ def tiny_config(config_class: Any, **own: Any) -> Any:
     defaults = config_class()
     fields = {field.name for field in dataclasses.fields(config_class)}
     small = {name: value for name, value in _SMALL.items() if name in fields}
-    small = {name: value for name, value in small.items() if not isinstance(getattr(defaults, name), list | tuple)}
+    small = {name: value for name, value in small.items() if not isinstance(vars(defaults).get(name), list | tuple)}
     nested = {name: getattr(defaults, name, None) for name in config_class.sub_configs if name not in own}
     return config_class(**small | {name: tiny_config(type(one)) for name, one in nested.items() if one} | own)
 

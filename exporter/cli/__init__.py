@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from exporter.errors import OnnxOpsError
 
 COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
@@ -48,13 +48,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+class _Intermixed(argparse.ArgumentParser):
+    """Lets options stand between the positional arguments, as in `generate MODEL --chat PROMPT`."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:  # before Python 3.13, the call below comes back here
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="onnx-ops", description="Export PyTorch models to ONNX, and prove the result on ONNX Runtime."
     )
     parser.add_argument("--version", action="version", version=f"onnx-ops {installed_version()}")
     parser.add_argument("--traceback", action="store_true", help="show where in the code an error came from")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=_Intermixed)
     for name in COMMANDS:
         importlib.import_module(f"exporter.cli.{name}").add_parser(commands)
     return parser

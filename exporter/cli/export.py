@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from exporter.cli import Commands
 from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
-from exporter.errors import InvalidInputError
+from exporter.errors import CaptureError, InvalidInputError
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Part, Source
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         source = load_source(options)
         _say(f"Exporting {source.description}")
         graph = path_for(source.parts[-1].role)
-        with _showing_stages():
+        with _showing_stages(), _naming_flags():
             if len(source.parts) == 1:
                 summaries = [f"Saved {graph}\n{_export(source.parts[0], graph, options).report.summary()}"]
             else:
@@ -125,6 +125,16 @@ def _destination(output: str) -> Iterator[Callable[[str], Path]]:
         with contextlib.suppress(OSError):  # it is not empty
             for one in created:
                 one.rmdir()
+
+
+@contextlib.contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except CaptureError as error:
+        raise CaptureError(
+            f"{error}\n--static fixes the axes, at the sizes in --size; --dynamic frees some again."
+        ) from error
 
 
 class _Stages(logging.Handler):

@@ -20,7 +20,7 @@ class Dim(NamedTuple):
 Layout = dict[str, tuple[Dim, ...]]
 
 BATCH = Dim(2, "batch_size", True)
-SEQUENCE = Dim(16, "sequence_length", True)
+SEQUENCE = Dim(17, "sequence_length", True)  # odd: a model that pads to whole blocks takes its general path
 _IMAGE_BATCH = Dim(3, "image_batch_size", True)
 _CHOICES = Dim(3, "num_choices", True)
 _DECODER_SEQUENCE = Dim(5, "decoder_sequence_length", True)
@@ -47,8 +47,10 @@ def candidate_layouts(model: Any, processor: Any) -> Iterator[Layout]:
         apart = [{name: (_IMAGE_BATCH, *dims[1:]) for name, dims in layout.items()} for layout in media_layouts]
         layouts = [*(layout | texts[0] for layout in apart + media_layouts), *texts, *media_layouts]
     decoder = {"decoder_input_ids": (BATCH, _DECODER_SEQUENCE)} if model.config.is_encoder_decoder else {}
-    for layout in layouts:
-        yield _only(layout | decoder, accepted)
+    # A classifier on an encoder-decoder makes the decoder's input itself.
+    has_own_head = not model.can_generate() and model.base_model is not model
+    for extra, layout in itertools.product([{}, decoder] if decoder and has_own_head else [decoder], layouts):
+        yield _only(layout | extra, accepted)
 
 
 def text_layout(model: Any, processor: Any, dims: tuple[Dim, ...]) -> Layout:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import importlib.util
 import json
+import types
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,7 +39,8 @@ def from_pretrained(name: str, choices: Choices) -> Source:
                 name, config=config, dtype=choices.dtype or torch.float32, output_loading_info=True, **options
             )
         if missing := sorted(found["missing_keys"]):
-            warnings.warn(f"{name} has no weights for {listed(missing, 4)}; they are random", stacklevel=2)
+            effect = "they are random, which is harmless only if inference never reads them"
+            warnings.warn(f"{name} has no weights for {listed(missing, 4)}; {effect}", stacklevel=2)
         processor = load_processor(name, **options)
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
@@ -56,13 +58,22 @@ def load_processor(name: str, **options: Any) -> Any:
         if "Unrecognized processing class" not in str(error):
             warnings.warn(f"cannot load the tokenizer or processor of {name}: {first_line(error)}", stacklevel=2)
         return None
+    if not isinstance(processor, transformers.PreTrainedTokenizerBase):
+        return processor
     # Where a tokenizer's files are missing, transformers makes up one that knows next to nothing.
-    if (
-        isinstance(processor, transformers.PreTrainedTokenizerBase)
-        and len(processor) <= len(processor.all_special_ids) + 1
-    ):
-        return None
-    return processor
+    found = {"tokenizer": processor} if len(processor) > len(processor.all_special_ids) + 1 else {}
+    for kind, loader in (("image_processor", "AutoImageProcessor"), ("feature_extractor", "AutoFeatureExtractor")):
+        with contextlib.suppress(Exception):  # most repositories with a tokenizer have neither
+            found[kind] = getattr(transformers, loader).from_pretrained(name, **options)
+    return _Bundle(**found) if found else None
+
+
+class _Bundle(types.SimpleNamespace):
+    """The members of a processor, for a repository that names no class to hold them."""
+
+    def save_pretrained(self, folder: Path) -> None:
+        for member in vars(self).values():
+            member.save_pretrained(folder)
 
 
 @contextlib.contextmanager

@@ -79,10 +79,23 @@ class Writer:
         if request.language and not hasattr(self._rules, "lang_to_id"):
             raise InvalidInputError("this model has no languages for --language to choose from")
         if request.audio:
-            return dict(media.audio_inputs(request.audio, self._processor.feature_extractor))
+            return dict(
+                media.audio_inputs(
+                    request.audio, self._preprocessor("feature_extractor", transformers.SequenceFeatureExtractor)
+                )
+            )
         if request.image:
-            return dict(media.image_inputs(request.image, self._processor.image_processor))
+            return dict(
+                media.image_inputs(
+                    request.image, self._preprocessor("image_processor", transformers.ImageProcessingMixin)
+                )
+            )
         return self._tokenized(request)
+
+    def _preprocessor(self, name: str, kind: type) -> Any:
+        if (found := member_of(self._processor, name, kind)) is None:
+            raise ModelFileError(f"no {name.replace('_', ' ')} was saved beside the model")
+        return found
 
     def _tokenized(self, request: Request) -> Tensors:
         texts = list(request.prompts)

@@ -1,8 +1,11 @@
+import re
 import shutil
 import wave
+from pathlib import Path
 
 import numpy as np
 import onnx
+import PIL.Image
 import pytest
 import torch
 import transformers
@@ -93,7 +96,7 @@ def test_sampling_follows_its_seed(exported, command):
         ([], "takes a prompt"),
         (["w5", "--audio", "x.wav"], "takes a prompt, and no other input"),
         ([""], "a prompt is empty"),
-        (["w5", "--chat"], "no chat template"),
+        (["--chat", "w5"], "no chat template"),
         (["w5", "-n", "0"], "must be at least 1"),
         (["w5 " * 130], "130 tokens, and the model has 128 positions"),
     ],
@@ -148,3 +151,36 @@ def test_a_file_that_is_no_wav(tmp_path, content):
     (tmp_path / "bad.wav").write_bytes(content)
     with pytest.raises(exporter.ModelFileError, match=r"as a PCM \.wav file"):
         read_wav(str(tmp_path / "bad.wav"), 16000)
+
+
+def test_the_examples_in_the_docs(exported, workspace):
+    page = Path(__file__).parents[3] / "docs/generation.md"
+    folder, model = exported("mistral", transformers.AutoModelForCausalLM)
+    shutil.copytree(folder, "smollm2")
+    loop, cache_objects = ({"code": code} for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(loop["code"], loop)
+    expected = model(torch.tensor([loop["tokens"][:-1]])).logits[0, 2:].argmax(-1)
+    assert loop["tokens"][3:] == expected.tolist()
+    exec(cache_objects["code"], cache_objects)
+    expected = cache_objects["model"](torch.tensor([[5, 6, 7, 8, 9]])).logits[:, -1:]
+    torch.testing.assert_close(cache_objects["result"]["logits"], expected)
+
+
+def test_text_from_an_image(saved, workspace, command):
+    decoder = architectures.tiny_config(transformers.TrOCRConfig, init_std=0.5)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        architectures.build("vit").config, decoder
+    )
+    model = transformers.VisionEncoderDecoderModel(config).eval()
+    model.generation_config.update(decoder_start_token_id=1, eos_token_id=2, pad_token_id=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved("gpt2"))
+    images = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    for one in (model, tokenizer, images):
+        one.save_pretrained("source")
+    picture = PIL.Image.radial_gradient("L").convert("RGB")
+    picture.save("picture.png")
+    command("export", "source", "-o", "reader.onnx", "--no-verify")
+    (tokens,) = model.generate(**images(picture, return_tensors="pt"), max_new_tokens=8)
+    expected = tokenizer.decode(tokens[1:], skip_special_tokens=True)
+    assert command("generate", "reader.onnx", "--image", "picture.png", "-n", 8).out == f"{expected}\n" != "\n"
+    assert "as an image" in command("generate", "reader.onnx", "--image", "config.json", status=1).err

@@ -156,3 +156,8 @@ def test_the_hub_extra_is_named_when_it_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(exporter.InvalidInputError, match=r"onnx-ops\[hub\]"):
         resolve("nobody/nothing")
+
+
+def test_a_classifier_on_an_encoder_decoder_takes_no_decoder_input():
+    (part,) = parts_of(architectures.build("plbart"))
+    assert part.options["dynamic_axes"] == {"input_ids": TEXT, "attention_mask": TEXT}
