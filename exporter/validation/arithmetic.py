@@ -135,7 +135,7 @@ class Disturbed:
             rows.mul_(signs[: rows.shape[-2], None].conj())
 
     def _shuffled_topk(self, tensor: torch.Tensor, k: int, dim: int = -1, *options: bool) -> Any:
-        if tensor.dim() == 0:
+        if tensor.dim() == 0 or not tensor.is_floating_point():  # no rounding makes or breaks a tie of integers
             return torch.topk(tensor, k, dim, *options)
         order = torch.randperm(tensor.shape[dim], generator=self._generator, device="cpu").to(tensor.device)
         values, indices = torch.topk(tensor.index_select(dim, order), k, dim, *options)

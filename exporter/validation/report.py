@@ -72,7 +72,7 @@ class Blame:
         return "\n".join(lines)
 
 
-_TIES_UNSPECIFIED = ("aten.kthvalue", "aten.mode", "aten.median", "aten.nanmedian")
+_TIES_UNSPECIFIED = ("aten.kthvalue", "aten.mode", "aten.median", "aten.nanmedian", "aten.topk")
 _CULPRITS = {
     "capture": "the capture, which follows the path that the example takes",
     "lowering": "the op's lowering",

@@ -100,6 +100,12 @@ def test_ties_in_topk_may_break_either_way():
     rejection(lambda x: x.topk(1).indices, file_of(lambda x: x.argmin(keepdim=True), x), torch.tensor([3.0, 1, 2, 0]))
 
 
+def test_another_index_among_tied_integers_is_a_mismatch():
+    x = torch.tensor([3, 1, 3, 0])
+    other = 2 - x.topk(1).indices
+    rejection(lambda x: x.topk(1).indices, file_of(lambda x: other + 0 * x[:1], x), x)
+
+
 def test_eigenvectors_may_have_either_sign():
     x = torch.tensor([[2.0, 1.0], [1.0, 2.0]])
     flipped = -torch.linalg.eigh(x).eigenvectors
