@@ -107,12 +107,6 @@ def compare_depths() -> None:
         print(f"{who}: {few:.1f} s for {DEPTHS[0]} layers, {many:.1f} s for {DEPTHS[1]}: {many / few:.1f} times")
 
 
-def export_three_gigabytes() -> None:
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 12, "num_attention_heads": 16}
-    cost = measure(OURS, "smollm2", tiny=True, **sizes, num_key_value_heads=16)
-    print(f"{OURS}: a model of 3.2 GB takes {cost.seconds:.1f} s and {cost.megabytes:.0f} MB beyond the loaded model")
-
-
 def draw(costs: Mapping[str, Mapping[str, Cost]], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -135,7 +129,7 @@ def draw(costs: Mapping[str, Mapping[str, Cost]], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", help=f"from {', '.join(zoo.ZOO)}; by default all, then depth and size")
+    parser.add_argument("models", nargs="*", help=f"from {', '.join(zoo.ZOO)}; by default all, then two depths of one")
     parser.add_argument("--tiny", action="store_true", help="tiny configurations, with nothing to download")
     parser.add_argument("--chart", type=Path, help="where to draw the times")
     options = parser.parse_args(argv)
@@ -145,7 +139,6 @@ def main(argv: list[str] | None = None) -> None:
         draw(costs, options.chart)
     if not options.models:
         compare_depths()
-        export_three_gigabytes()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,83 @@
+"""What programs and stored files may rely on. Additions are welcome here; a removal or a change breaks users."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import exporter
+import onnx_ops
+from exporter.cli import build_parser
+
+CAPTURE = "kwargs=None, dynamic_shapes=None, dynamic_axes=None, input_names=None, output_names=None"
+LOWERING = "opset_version=None, custom_translation_table=None"
+FUNCTIONS = {
+    "export": f"(model, args=(), f=None, *, {CAPTURE}, {LOWERING}, "
+    "external_data=None, optimize=True, verify=True, target='portable', **others)",
+    "coverage": f"(model, args=(), *, {CAPTURE}, {LOWERING}, target='portable')",
+    "load": "(path, provider='auto')",
+    "placement": "(path)",
+    "validate": "(model, path, args=(), provider='auto', *, kwargs=None, rtol=None, atol=None)",
+}
+ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError", "UnsupportedError", "ValidationError"]
+SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code"
+FLAGS = {
+    "export": f"{SOURCE} -o --output --target --opset --external-data --no-optimize --no-verify",
+    "validate": f"{SOURCE} model --provider --rtol --atol --json",
+    "run": "model inputs -o --output --provider",
+    "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "
+    "--temperature --top-k --top-p --seed --trust-remote-code --provider",
+    "coverage": f"{SOURCE} -o --output --format -k --target --opset",
+    "placement": "model --json",
+}
+
+
+def test_the_names():
+    assert set(exporter.__all__) == {*FUNCTIONS, *ERRORS, "OnnxOpsError", "ExportedModel"}
+    assert all(issubclass(getattr(exporter, name), exporter.OnnxOpsError) for name in ERRORS)
+    assert onnx_ops.__all__ == ["translation_table"]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_signatures(name):
+    parameters = inspect.signature(getattr(exporter, name)).parameters.values()
+    assert str(inspect.Signature([one.replace(annotation=one.empty) for one in parameters])) == FUNCTIONS[name]
+
+
+def test_the_attributes_of_results(tmp_path):
+    model, args, path = torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), tmp_path / "model.onnx"
+    exported = exporter.export(model, args, path)
+    for result, attributes in [
+        (exported, "model model_proto report reset save"),
+        (exported.report, "dropped notes placement seconds size summary target to_dict validation"),
+        (exporter.load(path), "provider reset run state"),
+        (exporter.validate(model, path, args), "blame largest_error notes passed provider status summary to_dict"),
+        (exporter.coverage(model, args), "complete ops problems render save summary to_dict"),
+        (exporter.placement(path), "copies findings loads summary to_dict"),
+    ]:
+        assert set(attributes.split()) <= set(dir(result))
+
+
+def test_the_commands():
+    commands = build_parser()._subparsers._group_actions[0].choices
+    found = {
+        name: {flag for action in parser._actions for flag in action.option_strings or [action.dest]} - {"-h", "--help"}
+        for name, parser in commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_a_model_stored_in_format_1_still_runs():
+    """It was exported from `total += x.add_(1).sum(0); return {"total": total * scale, "rows": x.shape[0]}`."""
+    model, x = exporter.load(Path(__file__).with_name("stored") / "format_1.onnx"), torch.zeros(3, 2)
+    results = [model(x, scale=2.0) for _ in range(2)]
+    assert [(result["total"].tolist(), result["rows"]) for result in results] == [([6, 6], 3), ([18, 18], 3)]
+    assert x.unique().tolist() == [2]
+
+
+def test_the_op_library_stands_alone():
+    check = "import sys, onnx_ops; onnx_ops.translation_table(); sys.exit('exporter' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[1]).returncode == 0
