@@ -105,7 +105,7 @@ class Builder:
     def opset(self) -> int:
         return self.editor.model.opset_imports[""]
 
-    def __call__(self, op: str, *operands: Any, dims: Sequence[Any] | None = None, **attributes: Any) -> ir.Value:
+    def __call__(self, op: str, *operands: Any, dims: Any = None, **attributes: Any) -> ir.Value:
         """Numbers take the dtype of the values that they meet. Lists are int64 vectors, and may hold `size`s."""
         values = [operand for operand in operands if isinstance(operand, ir.Value)]
         dtype = values[-1 if op == "Where" else 0].dtype if values else ir.DataType.INT64

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import importlib.metadata
+import itertools
 import os
 import re
 from typing import Any
@@ -102,7 +103,7 @@ def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
     for copy in partition.copies:
         node = _blamed(copy, partition)
         copies[node] += 1
-        diagnoses.setdefault(node, diagnose_copy(copy))
+        diagnoses.setdefault(node, diagnose_copy(copy, partition.places[node]))
     groups = collections.defaultdict[tuple[str, Diagnosis, str, bool], list[ir.Node]](list)
     for node, diagnosis in diagnoses.items():
         groups[node.op_type, diagnosis, _source_of(node), partition.places[node] is not Place.NOWHERE].append(node)
@@ -131,10 +132,11 @@ def _typed_and_flat(model: ir.Model, *, shared: bool) -> ir.Model:
 
 
 def _blamed(copy: Copy, partition: Partition) -> ir.Node:
-    """The node without a CUDA kernel at either end of a copy, or else its first reader."""
+    """The node without a CUDA kernel at either end of a copy, or else the node that needs it."""
     ends = [node for node in (copy.value.producer(), *copy.readers) if node is not None]
     ends += [use.node for use in copy.value.uses()] if copy.value.is_graph_input() else []
-    return next((node for node in ends if partition.places.get(node) in (Place.CPU, Place.NOWHERE)), copy.readers[0])
+    without_kernel = (node for node in ends if partition.places.get(node) in (Place.CPU, Place.NOWHERE))
+    return next(itertools.chain(without_kernel, filter(partition.drags_input_to_host, ends), copy.readers))
 
 
 def _name_of(node: ir.Node) -> str:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from exporter.targets.device_forms import DEVICE_FORMS
-from exporter.targets.partitioning import Copy, Support, attribute_against_cuda
-from onnx_ops.kernels.registry import Binding, Operator, dtype_name, find_operator
+from exporter.targets.partitioning import Copy, Place, Support, attribute_against_cuda
+from onnx_ops.kernels.registry import Binding, Operator, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import Form
 
 _OPSETS_BY_PREFERENCE = (21, 22, 23, 24, 20, 19, 18)
@@ -27,6 +27,10 @@ def diagnose_node(node: ir.Node, support: Support, opset: int) -> Diagnosis:
     if operator is None:
         reason = f"ONNX Runtime knows no op {op} in version {opset} of the domain {node.domain or 'ai.onnx'}"
         return Diagnosis("op", reason, "register the library that implements it with the session")
+    if not support.is_valid:
+        dtypes = " and ".join(dict.fromkeys(dtype_name(one) for one in tensor_dtypes(node.inputs) if one is not None))
+        reason = f"{op} is not defined for {dtypes} in opset {opset}"
+        return Diagnosis("dtype", reason, f"cast its inputs to one dtype that it takes, or {_FOR_CUDA}")
     other_form = _FOR_CUDA if op in DEVICE_FORMS else None
     if support.cuda:
         setting = attribute_against_cuda(node)
@@ -49,8 +53,10 @@ def diagnose_node(node: ir.Node, support: Support, opset: int) -> Diagnosis:
     return Diagnosis("dtype", f"CUDA has no {op} for {_listed(lacking or binding)}", remedy)
 
 
-def diagnose_copy(copy: Copy) -> Diagnosis:
+def diagnose_copy(copy: Copy, blamed: Place) -> Diagnosis:
     name = copy.value.name
+    if blamed is Place.SHAPES:
+        return Diagnosis("transfer", "it joins an input with a size, so it is moved to the CPU", _FOR_CUDA)
     if not copy.to_device:
         reason = "it needs a size, an axis or a condition on the host that is computed on the device"
         return Diagnosis("transfer", reason, "derive it from shapes or constants, not from a tensor's elements")

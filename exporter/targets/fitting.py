@@ -17,6 +17,7 @@ from exporter.optimizer.patterns import attribute
 from exporter.origin import Origin
 from exporter.targets.device_forms import DEVICE_FORMS
 from exporter.targets.device_sizes import make_sizes_on_device
+from exporter.targets.misfusions import hide_mixed_norm
 from exporter.targets.rewrites import REWRITES, Rewrite, lost_at_load
 from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import SELECTING, Form
@@ -82,6 +83,9 @@ def fit_to_target(model: ir.Model, target: str) -> list[str]:
     fitter.fit_graph(model.graph, collections.ChainMap())
     if fitter.problems:
         raise UnsupportedError(fitter.problems)
+    fitter.editor.remove_unused()
+    for division in [node for node in model.graph.all_nodes() if node.op_type == "Div"]:
+        hide_mixed_norm(fitter.editor, division)
     fitter.editor.remove_unused()
     if target == "cuda":
         make_sizes_on_device(model)

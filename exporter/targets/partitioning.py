@@ -17,6 +17,7 @@ from onnx_ops.kernels.widening import Form
 
 T = ir.DataType
 
+LONGEST_SHAPE = 8
 _SMALL_CONSTANT = 100  # elements; a node that reads a larger one is never moved to the CPU as shape arithmetic
 _NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Dropout", "DequantizeLinear", "If", "Loop", "Scan")
 _SIZED_BY_DATA = frozenset({"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"})
@@ -39,6 +40,7 @@ class Support:
     cuda: bool = False
     cpu: bool = False
     foldable: bool = False
+    is_valid: bool = True  # by the op's schema
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +58,8 @@ def _support(domain: str, op: str, opset: int, ins: tuple[T | None, ...], outs: 
     if operator is None:
         return Support(None, {})
     binding = operator.bind(ins, outs)
-    if not operator.accepts(binding):
-        return Support(operator, binding)
+    if not operator.accepts(binding) or _mixes_dtypes(operator, binding, ins):
+        return Support(operator, binding, is_valid=False)
     # The CPU provider runs float16 in float32 by itself.
     widened = {variable: T.FLOAT if dtype == T.FLOAT16 else dtype for variable, dtype in binding.items()}
     native, cuda = operator.runs_on("cpu", binding), operator.runs_on("cuda", binding)
@@ -65,6 +67,13 @@ def _support(domain: str, op: str, opset: int, ins: tuple[T | None, ...], outs: 
     if not cuda and not native and (op == "CastLike" or Form(operator).expands_on("cuda", binding)):
         cuda, cpu, native = True, True, op == "CastLike"
     return Support(operator, binding, cuda, cpu, native and not op.startswith(_NEVER_FOLDED))
+
+
+def _mixes_dtypes(operator: Operator, binding: Binding, ins: tuple[T | None, ...]) -> bool:
+    is_uniform = operator.name not in ("Loop", "Scan", "SequenceMap") and "::" not in operator.name
+    return is_uniform and any(
+        dtype not in (None, binding.get(operator.input_variable(index))) for index, dtype in enumerate(ins)
+    )
 
 
 def attribute_against_cuda(node: ir.Node) -> str | None:
@@ -108,6 +117,11 @@ class Partition:
     def source(self, value: ir.Value) -> ir.Value:
         """The value itself, or the one that it repeats through nodes that do nothing."""
         return self._forwarded.get(value, value)
+
+    def drags_input_to_host(self, node: ir.Node) -> bool:
+        """Whether a node is taken for shape arithmetic, though it joins a size with a whole input tensor."""
+        inputs = (value for _, value in self._operands(node) if value.is_graph_input())
+        return self.places.get(node) is Place.SHAPES and not all(map(_could_be_a_shape, inputs))
 
     def _partition(self, graph: ir.Graph) -> None:
         self._constants.update(value for value in graph.initializers.values() if not value.is_graph_input())
@@ -207,6 +221,10 @@ def _does_nothing(node: ir.Node) -> bool:
 
 def _is_static(value: ir.Value) -> bool:
     return value.shape is not None and value.shape.is_static()
+
+
+def _could_be_a_shape(value: ir.Value) -> bool:
+    return _is_static(value) and math.prod(value.shape) <= LONGEST_SHAPE and value.dtype == T.INT64  # type: ignore[arg-type]
 
 
 def _is_half(value: ir.Value) -> bool:

@@ -86,7 +86,7 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
     """The version of an op that an opset selects, or None if neither ONNX nor ONNX Runtime defines one."""
     name = f"{domain}::{op_type}" if domain else op_type
     if onnx.defs.has(op_type, opset, domain):
-        schema = onnx.defs.get_schema(op_type, opset, domain)
+        schema: Any = onnx.defs.get_schema(op_type, opset, domain)
         inputs, outputs = schema.inputs, schema.outputs
         return Operator(
             name,

@@ -52,7 +52,7 @@ _QUANTIZED = _ops(
 
 # Kernels that are registered and then fail when they run, by op and `reduction` attribute.
 _HALVES = frozenset({T.FLOAT16, T.BFLOAT16})
-_FAILING: dict[tuple[Provider, str, str], frozenset[T]] = {
+_FAILING: dict[tuple[str, str, str], frozenset[T]] = {
     **{("cpu", op, ""): frozenset({T.DOUBLE}) for op in ("GRU", "LSTM")},
     **{("cpu", op, ""): frozenset({T.BOOL}) for op in ("ReduceMax", "ReduceMin")},  # on an empty axis
     **{

@@ -7,7 +7,7 @@ import dataclasses
 import onnx_ir as ir
 
 from exporter.optimizer.attention import HEADS_FIRST, TOKENS_FIRST, Attention, Heads, attention_ending_at, split_heads
-from exporter.optimizer.editing import Builder
+from exporter.optimizer.editing import Builder, Operand
 from exporter.optimizer.patterns import HALVES, attribute, before_widening, dims_of, made_by, operands, same, same_dims
 from exporter.optimizer.positions import causal_key_count, conditions_of
 from onnx_ops.kernels.registry import Provider
@@ -84,11 +84,14 @@ def _grouped_query(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | No
 
     rows, new = [attention.query.size(build, 0)], attention.query.size(build, 2)
     total = new if past_key is None or call.causal_keys is None else call.causal_keys
-    inputs = [one.merged(build, dtype) for one in (attention.query, key, value)]
+    inputs: list[Operand] = [one.merged(build, dtype) for one in (attention.query, key, value)]
+    if call.provider == "cuda":
+        # Seeing a MatMul here, it would move the rotary embedding into this op, which reads the tables differently.
+        inputs[2] = build("Reshape", inputs[2], [0, 0, groups * width])
     inputs += [past_key, past_value, build("Expand", count(total, 1), rows), count(total), None, None, None]
     inputs.append(None if call.only_causal else _bias(build, call))
     if past_key is not None:  # without the count of new tokens, it refuses a batch of several after a cache
-        inputs += [*[None] * 5, build("Expand", count(new), rows)]
+        inputs += [None, None, None, None, None, build("Expand", count(new), rows)]
     merged = build.editor.value(dtype, ir.Shape([batch, length, heads * width]))
     presents = [build.editor.value(dtype) for _ in range(2)]
     settings = {"num_heads": heads, "kv_num_heads": groups, "causal": int(call.causal_keys is not None)}

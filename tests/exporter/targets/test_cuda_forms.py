@@ -42,7 +42,7 @@ def test_int64_keeps_every_bit():
 
 def test_sizes_reach_the_device_without_a_copy():
     def function(x):
-        return x / x.shape[0] ** 0.5 + torch.arange(x.shape[1]) * (x.shape[0] - 4)
+        return x / x.shape[0] ** 0.5 + torch.arange(x.shape[1]) * (x.shape[0] - 4), x * x.shape[1]
 
     exported = assert_exports(function, ramp(3, 4), dynamic=[[0, 1]], more=[(ramp(6, 2),)])
     assert exporter.placement(exported.model).copies
@@ -60,3 +60,22 @@ def test_the_opset_rises_for_bfloat16_kernels_unless_it_loses_others(after, requ
     assert exported.model.opset_imports[""] == opset
     assert exporter.placement(exported.model).findings == ()
     assert exported.report.validation.status == ("passed" if isinstance(after, torch.nn.MaxPool2d) else "not run")
+
+
+def test_spelled_out_norms_load_in_any_mix_of_dtypes(real_placements, tmp_path):
+    def norm(x, weight, *, centred):
+        y = x.float()
+        y = y - y.mean(-1, keepdim=True) if centred else y
+        y = (y / torch.sqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)).to(weight.dtype) * weight
+        return y + weight.flip(0) if centred else y
+
+    dtypes = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    pairs = [(ramp(2, 8).sin().to(one), ramp(8).cos().to(other)) for one in dtypes for other in dtypes]
+
+    def norms(*inputs):
+        return [norm(x + c, w, centred=c) for x, (_, w) in zip(inputs, pairs, strict=True) for c in (False, True)]
+
+    inputs = tuple(x for x, _ in pairs)
+    assert_exports(norms, *inputs, tolerance=2e-2).save(tmp_path / "portable.onnx")
+    exporter.export(norms, inputs, tmp_path / "cuda.onnx", target="cuda", verify=False)
+    assert [result.get("copies") for result in real_placements(tmp_path.iterdir()).values()] == [0, 0]

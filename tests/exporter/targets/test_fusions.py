@@ -134,3 +134,5 @@ def test_transformers_fuse_and_stay_on_the_device(name):
     assert exported.report.validation.status == "passed"
     assert {op: op_counts(exported)[op] for op in FUSED_ON_CUDA[name]} == FUSED_ON_CUDA[name]
     assert exporter.placement(exported.model).findings == ()
+    grouped = [node for node in exported.model.graph if node.op_type == "GroupQueryAttention"]
+    assert all(node.inputs[2].producer().op_type == "Reshape" for node in grouped)  # or CUDA fuses it wrongly

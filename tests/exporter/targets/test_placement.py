@@ -1,7 +1,5 @@
 import importlib.metadata
 import json
-import shutil
-import sys
 
 import onnx_ir as ir
 import pytest
@@ -59,6 +57,7 @@ CASES = {
     "dtype": (lambda: between("Pad", T.INT32, [0, 0, 0, 1] * 2), 2, ("dtype", "cast to float64")),
     "attribute": (lambda: between("ArgMax", result=T.INT64, select_last_index=1), 2, ("attribute", "without select")),
     "no kernel": (lambda: between("Relu", T.INT64), None, ("dtype", "cast to float64")),
+    "mixed dtypes": (lambda: between("Div", T.FLOAT, 2), None, ("dtype", "one dtype")),
     "shape arithmetic": (lambda: with_sizes("Reshape"), 0, None),
     "size as data": (lambda: with_sizes("Max"), 1, ("transfer", 'target="cuda"')),
     "static size": (lambda: with_sizes("Add", (3, 4)), 0, None),
@@ -81,12 +80,7 @@ def test_findings_name_the_cause_the_cost_the_line_and_a_remedy(case):
         assert finding.op in result.summary()
 
 
-def test_the_real_partitioner_agrees(tmp_path):
-    from scripts.cuda_stand_ins import provider_libraries
-    from scripts.cuda_survey import real_placements
-
-    if sys.platform != "linux" or not provider_libraries()[0].exists() or not all(map(shutil.which, ["cc", "nm"])):
-        pytest.skip("the stand-ins for CUDA need Linux, onnxruntime-gpu, a C compiler and binutils")
+def test_the_real_partitioner_agrees(real_placements, tmp_path):
     for case, (build, _, _) in CASES.items():
         ir.save(build(), tmp_path / f"{case}.onnx")
     real = {path.stem: result.get("copies") for path, result in real_placements(tmp_path.iterdir()).items()}
