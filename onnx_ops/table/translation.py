@@ -25,8 +25,17 @@ from onnx_ops.torch_internals import (
     torchlib_functions,
 )
 
-# These decompose to a check that raises, which `torch.onnx.export` cannot translate.
-_KEPT_WHOLE = frozenset(f"aten::linalg_{name}" for name in ("cholesky", "inv", "ldl_factor", "lu_factor", "solve"))
+# `torch.onnx.export` cannot use the decompositions of these.
+_KEPT_WHOLE = frozenset(
+    f"aten::{name}"
+    for names in (
+        "linalg_cholesky linalg_inv linalg_ldl_factor linalg_lu_factor linalg_solve",  # end in a check that raises
+        "adaptive_max_pool2d adaptive_max_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",  # decline or fix sizes
+        "diagonal_scatter",  # mutates
+        "fft_ihfft fft_ihfft2 fft_ihfftn fft_rfft fft_rfft2 fft_rfftn",  # make complex calls, but never are one
+    )
+    for name in names.split()
+)
 
 
 def build_table() -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -36,7 +45,9 @@ def build_table() -> dict[Callable[..., Any], Callable[..., Any]]:
 
 def _targets() -> Iterator[OpOverload]:
     for name, _ in registered():
-        found: Any = functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), torch.ops)
+        found: Any = torch.ops
+        for part in name.split("."):
+            found = getattr(found, part, None)
         if isinstance(found, OpOverloadPacket):
             yield from (getattr(found, overload) for overload in found.overloads())
         elif found is not None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from tests.conformance.judging import DTYPES, TABLE
+
 
 @dataclasses.dataclass(frozen=True)
 class Gap:
@@ -9,13 +11,46 @@ class Gap:
     columns: str  # likewise
     verdict: str
     reason: str
+    is_drawn: bool = True  # False if only other seeds' samples show it, so that the tests still expect ok
 
     def to_dict(self):
-        return dataclasses.asdict(self) | {"operators": self.operators.split(), "columns": self.columns.split()}
+        reason = self.reason if self.is_drawn else f"On samples other than those drawn. {self.reason}"
+        names = {"operators": self.operators.split(), "columns": self.columns.split()}
+        return names | {"verdict": self.verdict, "reason": reason}
 
 
-GAPS = []
+def _in(*dtypes):
+    """The static and the dynamic columns of these dtypes."""
+    return " ".join(f"{dtype} {dtype}/dynamic" for dtype in dtypes)
+
+
+_HALVES = _in("float16", "bfloat16")
+_NO_COMPLEX32 = "The result is complex32, for which ONNX has no type."
+_COORDINATES = "Eager's CPU kernel rounds the coordinates to half precision; the file computes them in float32."
+_PARTIAL_SUMS = "Eager rounds its intermediate results to half precision; the file keeps them in float32."
+
+GAPS = [
+    Gap("chalf", f"{_in(*DTYPES)} {TABLE}", "refused", _NO_COMPLEX32),
+    Gap("complex polar", _in("float16"), "refused", _NO_COMPLEX32),
+    Gap("matrix_exp", _HALVES, "refused", "Eager's own result is NaN in half precision."),
+    Gap("grid_sampler_2d grid_sampler_3d", _HALVES, "WRONG", _COORDINATES),
+    Gap("nn.functional.grid_sample", _in("bfloat16"), "WRONG", _COORDINATES),
+    Gap("nn.functional.grid_sample", _in("float16"), "WRONG", _COORDINATES, is_drawn=False),
+    Gap("nn.functional.soft_margin_loss", _in("float16"), "WRONG", "Eager's exp overflows to infinity in float16."),
+    Gap("nn.functional.conv_transpose3d", _HALVES, "WRONG", _PARTIAL_SUMS, is_drawn=False),
+    Gap("nn.functional.binary_cross_entropy_with_logits", _in("bfloat16"), "WRONG", _PARTIAL_SUMS, is_drawn=False),
+    Gap(
+        "nn.functional.conv2d",
+        _in("float16"),
+        "WRONG",
+        "With dilation and padding, eager's float16 CPU kernel departs from its own float32 result; the file does not.",
+        is_drawn=False,
+    ),
+    Gap("as_strided_scatter", TABLE, "refused", "It needs the storage, which torch.onnx.export does not keep."),
+    Gap("histogramdd", TABLE, "refused", "torch.onnx.export decomposes it into private ops that have no lowering."),
+]
 
 
 def gap_of(name, column):
-    return next((gap for gap in GAPS if name in gap.operators.split() and column in gap.columns.split()), None)
+    drawn = (gap for gap in GAPS if gap.is_drawn)
+    return next((gap for gap in drawn if name in gap.operators.split() and column in gap.columns.split()), None)

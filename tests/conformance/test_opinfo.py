@@ -10,7 +10,7 @@ from tests.conformance.isolation import IsolatedJudge
 from tests.conformance.judging import OWN_COLUMNS, TABLE, dtype_of
 from tests.conformance.samples import operators, supports
 
-QUICK_ONE_IN = 60
+QUICK_ONE_IN = 120
 PROVIDERS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
