@@ -29,7 +29,7 @@ from onnx_ops.torch_internals import (
 _KEPT_WHOLE = frozenset(
     f"aten::{name}"
     for names in (
-        "linalg_cholesky linalg_inv linalg_ldl_factor linalg_lu_factor linalg_solve",  # end in a check that raises
+        "linalg_cholesky linalg_inv linalg_ldl_factor linalg_lu_factor linalg_solve linalg_tensorinv",  # may raise
         "adaptive_max_pool2d adaptive_max_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",  # decline or fix sizes
         "diagonal_scatter",  # mutates
         "fft_ihfft fft_ihfft2 fft_ihfftn fft_rfft fft_rfft2 fft_rfftn",  # make complex calls, but never are one

@@ -24,14 +24,23 @@ def _in(*dtypes):
     return " ".join(f"{dtype} {dtype}/dynamic" for dtype in dtypes)
 
 
+_REAL_DTYPES = [dtype for dtype in DTYPES if dtype != "complex64"]
 _HALVES = _in("float16", "bfloat16")
 _NO_COMPLEX32 = "The result is complex32, for which ONNX has no type."
 _COORDINATES = "Eager's CPU kernel rounds the coordinates to half precision; the file computes them in float32."
 _PARTIAL_SUMS = "Eager rounds its intermediate results to half precision; the file keeps them in float32."
+_TIES = "The values are right, but among equal ones another index is chosen. PyTorch does not specify which."
+_COMPLEX_CALLS = "It pads a complex tensor, and torch.onnx.export offers a custom table no complex calls."
 
 GAPS = [
     Gap("chalf", f"{_in(*DTYPES)} {TABLE}", "refused", _NO_COMPLEX32),
     Gap("complex polar", _in("float16"), "refused", _NO_COMPLEX32),
+    Gap("hash_tensor", f"{_in(*_REAL_DTYPES)} {TABLE}", "refused", "It has no lowering."),
+    Gap("mode", f"{_HALVES} {_in('int64', 'bool')}", "WRONG", _TIES),
+    Gap("topk", _in("bfloat16", "int64"), "WRONG", _TIES),
+    Gap("kthvalue", _in("int64"), "WRONG", _TIES),
+    Gap("topk kthvalue", _HALVES, "WRONG", _TIES, is_drawn=False),
+    Gap("_unsafe_masked_index_put_accumulate", _HALVES, "WRONG", _PARTIAL_SUMS, is_drawn=False),
     Gap("matrix_exp", _HALVES, "refused", "Eager's own result is NaN in half precision."),
     Gap("grid_sampler_2d grid_sampler_3d", _HALVES, "WRONG", _COORDINATES),
     Gap("nn.functional.grid_sample", _in("bfloat16"), "WRONG", _COORDINATES),
@@ -47,6 +56,8 @@ GAPS = [
         is_drawn=False,
     ),
     Gap("as_strided_scatter", TABLE, "refused", "It needs the storage, which torch.onnx.export does not keep."),
+    Gap("fft.fftn fft.ifftn", TABLE, "refused", _COMPLEX_CALLS),
+    Gap("fft.fft2 fft.ifft2", TABLE, "refused", _COMPLEX_CALLS, is_drawn=False),
     Gap("histogramdd", TABLE, "refused", "torch.onnx.export decomposes it into private ops that have no lowering."),
 ]
 

@@ -1,8 +1,9 @@
 """The LU factorization, with LAPACK's pivots, and what stands on it: solving, inverting and determinants."""
 
+import math
 from typing import Any
 
-from onnx_ops.core import INT32, INT64, Complex, Size, Value, arange, aten, cast, expand, op
+from onnx_ops.core import INT32, INT64, Complex, Size, Value, arange, aten, cast, expand, op, reshape
 from onnx_ops.core.complex import partwise
 from onnx_ops.ops.linalg.matrices import (
     Matrix,
@@ -160,6 +161,13 @@ def inverse_ex(matrix: Matrix, *, check_errors: bool = False) -> list[Matrix]:
 @lowers_in_float64(aten.linalg_inv, aten.inverse)
 def inverse(matrix: Matrix) -> Matrix:
     return inverse_ex(matrix)[0]
+
+
+@lowers_in_float64(aten.linalg_tensorinv)
+def tensorinv(tensor: Matrix, ind: int) -> Matrix:
+    sizes = tensor.sizes()
+    square = partwise(reshape, tensor, [math.prod(sizes[:ind]), math.prod(sizes[ind:])])
+    return partwise(reshape, inverse(square), [*sizes[ind:], *sizes[:ind]])
 
 
 def _signed_diagonal(packed: Matrix, pivots: Value) -> Matrix:
