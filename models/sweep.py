@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 
 import exporter
 from exporter.caches import PAST
@@ -64,6 +65,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=architectures.NAMES)
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
     counts: collections.Counter[str] = collections.Counter()
     for name in options.names:
         parts = parts_of(architectures.build(name))
