@@ -44,7 +44,9 @@ def mul(self: Value, other: Value) -> Value:
     return self & other if self.dtype == BOOL else self * other
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.divide.Tensor, aten.true_divide, promote=INT_TO_FLOAT)
+@lowers(
+    aten.div.Tensor, aten.div.Scalar, aten.divide.Tensor, aten.divide.Scalar, aten.true_divide, promote=INT_TO_FLOAT
+)
 def div(self: Value, other: Value) -> Value:
     return self / other
 
