@@ -16,7 +16,7 @@ def _with_attention(provider: Provider, others: Rules) -> Rules:
 
 FUSIONS: dict[str, Rules] = {
     "portable": {},
-    # The CPU provider fuses GELU and the layer norms by itself as it loads a file, so those would gain nothing.
+    # On the CPU, fusing GELU and the norms brings no steady gain over what ONNX Runtime does as it loads a file.
     "cpu": _with_attention("cpu", {"Add": [rotary_embedding]}),
     "cuda": _with_attention(
         "cuda",
