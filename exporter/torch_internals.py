@@ -11,6 +11,7 @@ import torch
 import torch._decomp
 from torch import _VF as native_functions
 from torch import _check as check
+from torch import _sym_log2 as sym_log2  # type: ignore[attr-defined]
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator
@@ -32,6 +33,7 @@ __all__ = [
     "native_functions",
     "pytree",
     "statically_known_true",
+    "sym_log2",
 ]
 
 COMPOSITE = DispatchKey.CompositeImplicitAutograd

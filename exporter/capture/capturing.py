@@ -16,6 +16,7 @@ from exporter.capture.attributes import leave_inference_mode, restored
 from exporter.capture.examples import ExampleCall, Input, port_names
 from exporter.capture.failures import explain
 from exporter.capture.flat_model import ROOT, FlatModel, Trace
+from exporter.capture.python_numbers import PythonNumbers
 from exporter.capture.subclasses import unwrap_weights
 from exporter.capture.symbols import Symbols
 from exporter.capture.tracing import trace
@@ -120,7 +121,18 @@ def _function_of(model: Any) -> Callable[..., Any]:
     return getattr(model, "_orig_mod", model)  # as it was before torch.compile
 
 
-def _capture(
+def _capture(*arguments: Any, enlarged: bool) -> Captured:
+    numbers = PythonNumbers()
+    while True:
+        try:
+            with numbers.kept_symbolic():
+                return _capture_once(*arguments, enlarged=enlarged)
+        except CaptureError:
+            if not numbers.is_worth_another_try:
+                raise
+
+
+def _capture_once(
     function: Callable[..., Any],
     call: ExampleCall,
     output_names: Sequence[str],

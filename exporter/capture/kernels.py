@@ -9,10 +9,11 @@ from unittest import mock
 
 import torch
 
+from exporter.capture.functions import FUNCTIONS
 from exporter.capture.index_shapes import INDEX_SHAPES
 from exporter.capture.layer_shapes import LAYER_SHAPES
 from exporter.capture.layers import traceable_layers
-from exporter.capture.torch_hooks import fake_over, kernel_replaced, with_usual_kernel
+from exporter.capture.torch_hooks import distributions_unchecked, functions_replaced, fake_over, kernel_replaced, with_usual_kernel
 from exporter.torch_internals import FakeTensor, example_size, statically_known_true
 from onnx_ops.core.arguments import bind
 
@@ -33,6 +34,8 @@ def faithful_kernels() -> Iterator[None]:
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(traceable_layers())
+        stack.enter_context(functions_replaced(FUNCTIONS))
+        stack.enter_context(distributions_unchecked())
         stack.enter_context(
             mock.patch.object(FakeTensor, "data", property(torch.Tensor.detach, _set_data), create=True)
         )

@@ -26,6 +26,15 @@ def current_source() -> str:
     return source_of(_callers(sys._getframe(1)))
 
 
+def user_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != _ENTRY:
+        if not frame.f_code.co_filename.startswith(_PLUMBING):
+            return frame
+        frame = frame.f_back
+    return None
+
+
 def source_in_stack_trace(text: str) -> str:
     return source_of((file, int(line)) for file, line in reversed(re.findall(r'File "(.*)", line (\d+)', text)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -15,6 +15,7 @@ from torch._C import DispatchKey
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.exporter import _flags
 from torch.types import py_sym_types
@@ -117,6 +118,11 @@ class TracedCall:
             return next((result for result in attempts if result is not NotImplemented), NotImplemented)
 
 
+def record_call(target: OpOverload, args: Any, kwargs: Any, results: Any) -> Any:
+    """Add a node to the running trace, with these fake results."""
+    return TracedCall(proxy_tensor.get_proxy_mode(), target, args, kwargs, lambda: results).record_with(results)
+
+
 def fake_over(fake_mode: FakeTensorMode, memory: Any, sizes: Any, strides: Any, offset: Any, device: Any) -> FakeTensor:
     """A fake tensor over the storage of another, or over a new one of `(length, dtype)`."""
     with no_python_dispatcher(), in_kernel_invocation_manager(fake_mode):
@@ -186,6 +192,41 @@ def transforms_unrecorded() -> contextlib.AbstractContextManager[Any]:
         return usual(mode, func, types, args, kwargs)
 
     return mock.patch.object(proxy_tensor.PreDispatchTorchFunctionMode, "__torch_function__", torch_function)
+
+
+def functions_replaced(replacements: Mapping[Any, Callable[..., Any]]) -> contextlib.AbstractContextManager[Any]:
+    """Traces `replacement(function, ...)` for each of these functions, however the model has imported it."""
+    usual = proxy_tensor.PreDispatchTorchFunctionMode.__torch_function__
+
+    def torch_function(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in replacements and not torch.compiler.is_dynamo_compiling():
+            return replacements[func](func, *args, **(kwargs or {}))
+        return usual(mode, func, types, args, kwargs)
+
+    return mock.patch.object(proxy_tensor.PreDispatchTorchFunctionMode, "__torch_function__", torch_function)
+
+
+@contextlib.contextmanager
+def watching_fixed_numbers(notify: Callable[[], None]) -> Iterator[None]:
+    """Calls `notify` whenever a dynamic number is asked for its value."""
+
+    def watched(name: str) -> contextlib.AbstractContextManager[Any]:
+        guard = getattr(SymNode, name)
+
+        def notifying(node: SymNode, *args: Any) -> Any:
+            if not node.expr.is_number:
+                notify()
+            return guard(node, *args)
+
+        return mock.patch.object(SymNode, name, notifying)
+
+    with watched("guard_int"), watched("guard_float"):
+        yield
+
+
+def distributions_unchecked() -> contextlib.AbstractContextManager[Any]:
+    """A distribution reads its parameters' values, only to refuse bad ones."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
 class _RecordingBeneath(TorchDispatchMode):

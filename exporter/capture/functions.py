@@ -1,0 +1,157 @@
+"""Traceable equivalents of the functions that would fix a dynamic size before, or instead of, being recorded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from exporter.capture.symbols import SYMBOLIC
+from exporter.capture.torch_hooks import record_call
+from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
+
+aten = torch.ops.aten
+
+
+def _is_dynamic(arguments: Any) -> bool:
+    return any(isinstance(leaf, SYMBOLIC) for leaf in leaves(arguments))
+
+
+def _taking_sizes(target: Any, last_axes: Callable[..., Sequence[Any]], **defaults: Any) -> Callable[..., Any]:
+    """For an op whose schema says `int` where it means a size. The lowerings take dynamic ones all the same."""
+
+    def traceable(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not _is_dynamic([args, kwargs]) or "out" in kwargs:
+            return function(*args, **kwargs)
+        fixed_args, fixed_kwargs = map_leaves(lambda leaf: 2 if isinstance(leaf, SYMBOLIC) else leaf, [args, kwargs])
+        sample, named = function(*fixed_args, **fixed_kwargs), bind(target, args, defaults | kwargs)
+        sizes = last_axes(**named)
+        return record_call(target, *unbind(target, named), sample.new_empty((*sample.shape[: -len(sizes)], *sizes)))
+
+    return traceable
+
+
+def _window(target: Any, **defaults: float) -> Callable[..., Any]:
+    return _taking_sizes(target, lambda window_length, **_: [window_length], periodic=True, **defaults)
+
+
+def _lower_triangle(row: Any, col: Any, offset: Any, **_: Any) -> Any:
+    """The number of its elements."""
+
+    def stairs(rows: Any) -> Any:
+        rising = torch.sym_min(rows := torch.sym_max(rows, 0), col)
+        return rising * (rising + 1) // 2 + (rows - rising) * col
+
+    return stairs(row + offset) - stairs(offset)
+
+
+def _adaptive_max_pool(
+    target: Any, function: Callable[..., Any], input: torch.Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    rank = int(target.__name__.partition("pool")[2][0])
+    given = output_size if isinstance(output_size, (list, tuple)) else [output_size] * rank
+    sizes = [input.shape[axis] if size is None else size for axis, size in enumerate(given, start=-rank)]
+    if not _is_dynamic(sizes):
+        return function(input, output_size, return_indices=return_indices)
+    results = tuple(input.new_empty((*input.shape[:-rank], *sizes), dtype=dtype) for dtype in (None, torch.int64))
+    return record_call(target, (input, sizes), {}, results)[slice(None) if return_indices else 0]
+
+
+def _one_hot(function: Callable[..., Any], input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+    if not _is_dynamic(num_classes):
+        return function(input, num_classes)
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+def _as_tensor(function: Callable[..., Any], data: Any, dtype: Any = None, device: Any = None) -> torch.Tensor:
+    return _from_numbers(data, dtype, device) if _is_dynamic(data) else function(data, dtype=dtype, device=device)
+
+
+def _new_tensor(function: Callable[..., Any], self: torch.Tensor, data: Any, **options: Any) -> torch.Tensor:
+    if not _is_dynamic(data):
+        return function(self, data, **options)
+    return _from_numbers(data, options.get("dtype") or self.dtype, options.get("device") or self.device)
+
+
+def _from_numbers(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+    if isinstance(data, (list, tuple)):
+        return torch.stack([_from_numbers(item, dtype, device) for item in data])
+    return data.to(device, dtype) if isinstance(data, torch.Tensor) else torch.full((), data, dtype=dtype, device=device)
+
+
+def _unravel_index(function: Callable[..., Any], indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
+    if not _is_dynamic(shape):
+        return function(indices, shape)
+    coordinates, rest = [], indices.long()
+    for size in reversed(list(leaves(shape))):
+        coordinates.append(rest % size)
+        rest = rest // size
+    return tuple(reversed(coordinates))
+
+
+def _fill_diagonal(function: Callable[..., Any], self: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if wrap or self.ndim != 2:
+        return function(self, fill_value, wrap)
+    self.diagonal().fill_(fill_value)
+    return self
+
+
+def _kron(_: Any, input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    rank = max(input.ndim, other.ndim)
+    outer, inner = ((1,) * (rank - factor.ndim) + tuple(factor.shape) for factor in (input, other))
+    blocks = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape([n for size in inner for n in (1, size)])
+    return blocks.reshape([first * second for first, second in zip(outer, inner, strict=True)])
+
+
+def _cov(function: Callable[..., Any], input: torch.Tensor, *, correction: int = 1, **weights: Any) -> torch.Tensor:
+    """PyTorch's version reads a tensor to decide on a warning."""
+    if any(weight is not None for weight in weights.values()) or input.ndim > 2:
+        return function(input, correction=correction, **weights)
+    rows = torch.atleast_2d(input)
+    centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
+    return (centred @ centred.mH / torch.sym_max(rows.shape[1] - correction, 0)).squeeze()
+
+
+def _corrcoef(function: Callable[..., Any], input: torch.Tensor) -> torch.Tensor:
+    if input.is_complex():
+        return function(input)
+    covariance = _cov(torch.cov, input)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = covariance.diagonal().sqrt()
+    return (covariance / spread[:, None] / spread).clamp(-1, 1)
+
+
+# Each is called with the function that it stands in for, and then that function's arguments.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),
+    torch.logspace: _taking_sizes(aten.logspace.default, lambda steps, **_: [steps]),
+    torch.fft.fftfreq: _taking_sizes(aten.fft_fftfreq.default, lambda n, **_: [n]),
+    torch.fft.rfftfreq: _taking_sizes(aten.fft_rfftfreq.default, lambda n, **_: [n // 2 + 1]),
+    torch.tril_indices: _taking_sizes(aten.tril_indices.default, lambda **named: [_lower_triangle(**named)]),
+    torch.triu_indices: _taking_sizes(
+        aten.triu_indices.default, lambda row, col, offset, **_: [_lower_triangle(col, row, -offset)]
+    ),
+    torch.bartlett_window: _window(aten.bartlett_window.periodic),
+    torch.blackman_window: _window(aten.blackman_window.periodic),
+    torch.hamming_window: _window(aten.hamming_window.periodic_alpha_beta, alpha=0.54, beta=0.46),
+    torch.hann_window: _window(aten.hann_window.periodic),
+    torch.kaiser_window: _window(aten.kaiser_window.beta, beta=12.0),
+    **dict.fromkeys((torch.istft, torch.Tensor.istft), _taking_sizes(aten.istft.default, lambda length, **_: [length])),
+    **{
+        getattr(F, name + suffix): functools.partial(_adaptive_max_pool, getattr(aten, name).default)
+        for name in ("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+        for suffix in ("", "_with_indices")
+    },
+    F.one_hot: _one_hot,
+    torch.as_tensor: _as_tensor,
+    torch.unravel_index: _unravel_index,
+    torch.Tensor.new_tensor: _new_tensor,
+    torch.Tensor.fill_diagonal_: _fill_diagonal,
+    **dict.fromkeys((torch.kron, torch.Tensor.kron), _kron),
+    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
+    **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _corrcoef),
+}
