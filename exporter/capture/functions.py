@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from exporter.capture.symbols import SYMBOLIC
 from exporter.capture.torch_hooks import record_call
+from exporter.torch_internals import example_size
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 
 aten = torch.ops.aten
@@ -99,6 +100,31 @@ def _fill_diagonal(function: Callable[..., Any], self: torch.Tensor, fill_value:
     return self
 
 
+def _set_item(function: Callable[..., Any], self: torch.Tensor, index: Any, value: Any) -> Any:
+    """PyTorch's version needs the value of a slice's bound that comes from a tensor, as in `cache[at : at + 4] = new`."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    bounds = [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop)]
+    is_basic = all(item is None or item is ... or type(item) in (slice, int, torch.SymInt) for item in items)
+    if not is_basic or not any(map(_comes_from_data, bounds)):
+        return function(self, index, value)
+    view, axis = self, 0
+    for item in items:
+        if isinstance(item, slice):
+            numbers = (n.item() if isinstance(n, torch.Tensor) else n for n in (item.start, item.stop, item.step or 1))
+            view, axis = aten.slice(view, axis, *numbers), axis + 1
+        elif item is ...:
+            axis += self.ndim - sum(other is not None and other is not ... for other in items)
+        else:
+            view, axis = (view.unsqueeze(axis), axis + 1) if item is None else (view.select(axis, item), axis)
+    if not isinstance(value, torch.Tensor):
+        return view.fill_(value)
+    return view.copy_(value.view(value.shape[value.ndim - view.ndim :]) if value.ndim > view.ndim else value)
+
+
+def _comes_from_data(number: Any) -> bool:
+    return isinstance(number, torch.Tensor) or (isinstance(number, torch.SymInt) and example_size(number) is None)
+
+
 def _kron(_: Any, input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     rank = max(input.ndim, other.ndim)
     outer, inner = ((1,) * (rank - factor.ndim) + tuple(factor.shape) for factor in (input, other))
@@ -149,6 +175,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.one_hot: _one_hot,
     torch.as_tensor: _as_tensor,
     torch.unravel_index: _unravel_index,
+    torch.Tensor.__setitem__: _set_item,
     torch.Tensor.new_tensor: _new_tensor,
     torch.Tensor.fill_diagonal_: _fill_diagonal,
     **dict.fromkeys((torch.kron, torch.Tensor.kron), _kron),

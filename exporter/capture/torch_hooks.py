@@ -16,7 +16,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _flags
 from torch.types import py_sym_types
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
@@ -222,6 +222,21 @@ def watching_fixed_numbers(notify: Callable[[], None]) -> Iterator[None]:
 
     with watched("guard_int"), watched("guard_float"):
         yield
+
+
+def undecidable_guards_answered_by(answer: Callable[[Any], bool | None]) -> contextlib.AbstractContextManager[Any]:
+    """Asks `answer(condition)` about a condition on data. If that says None, the trace fails as usual."""
+    usual = SymNode.guard_bool
+
+    def guard_bool(node: SymNode, *args: Any) -> bool:
+        try:
+            return usual(node, *args)
+        except GuardOnDataDependentSymNode:
+            if (holds := answer(node.expr)) is None:
+                raise
+            return holds
+
+    return mock.patch.object(SymNode, "guard_bool", guard_bool)
 
 
 def distributions_unchecked() -> contextlib.AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ from exporter.capture.examples import ExampleCall, Input
 from exporter.capture.flat_model import FlatModel
 from exporter.capture.kernels import faithful_kernels
 from exporter.capture.recall import Recall
-from exporter.capture.sources import current_source, source_in_stack_trace
+from exporter.capture.sources import current_source, source_in_stack_trace, user_frame
 from exporter.capture.strides import StrideCorrection
 from exporter.capture.torch_hooks import (
     TracedCall,
@@ -25,23 +25,29 @@ from exporter.capture.torch_hooks import (
     is_transformed,
     size_oblivious,
     transforms_unrecorded,
+    undecidable_guards_answered_by,
     without_unread_bookkeeping,
 )
 from exporter.randomness import private_randomness
 from exporter.torch_internals import is_traceable_wrapper_subclass
 from onnx_ops.core.arguments import leaves
+from onnx_ops.torch_internals import OpOverload
 
 SOURCE = "onnx_ops.source"  # the key of a node's source line in its `meta`
+# Functions whose tests on a size only choose a quicker way.
+_SHORTCUTS = {("torchvision.ops.boxes", name) for name in ("batched_nms", "_batched_nms_coordinate_trick")}
 
 
 def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.export.ExportedProgram:
+    recording = _Recording()
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         quiet(),
         private_randomness(),
         faithful_kernels(),
-        intercepting_traced_calls(_Recording().handle),
+        intercepting_traced_calls(recording.handle),
+        undecidable_guards_answered_by(recording.settle),
         without_unread_bookkeeping(lambda: model.trace.is_over),
         guards_located_by(current_source),
         size_oblivious(call.has_tiny_axis and not enlarged),
@@ -57,6 +63,15 @@ def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.expor
 class _Recording:
     def __init__(self) -> None:
         self._recall, self._correct = Recall(), StrideCorrection()
+        self._is_within_op = False
+
+    def settle(self, condition: Any) -> bool | None:
+        """The answer to a question about a data-dependent size, where either answer leads to the same results."""
+        if self._is_within_op:  # a shape rule's shortcut for an empty tensor; the lowering does not depend on it
+            is_emptiness = getattr(condition, "rel_op", "") in ("==", "!=") and condition.rhs == 0
+            return condition.rel_op == "!=" if is_emptiness else None
+        frame = user_frame()
+        return False if frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SHORTCUTS else None
 
     def handle(self, call: TracedCall) -> Any:
         if is_transformed():
@@ -68,7 +83,11 @@ class _Recording:
             return call.record_with(results)
         if any(map(is_traceable_wrapper_subclass, leaves([call.args, call.kwargs]))):
             return call.run_as_eager_does()
-        results = call.record()
+        outer, self._is_within_op = self._is_within_op, isinstance(call.target, OpOverload)
+        try:
+            results = call.record()
+        finally:
+            self._is_within_op = outer
         with call.mode:
             results = self._correct(call.target, call.args, call.kwargs, results)
         self._recall.remember(question, call.args, call.kwargs, results)
