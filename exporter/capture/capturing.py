@@ -122,14 +122,17 @@ def _function_of(model: Any) -> Callable[..., Any]:
 
 
 def _capture(*arguments: Any, enlarged: bool) -> Captured:
-    numbers = PythonNumbers()
+    """Tries again for as long as Python's own functions are found to have fixed a dynamic size."""
+    numbers, captured = PythonNumbers(), None
     while True:
         try:
             with numbers.kept_symbolic():
-                return _capture_once(*arguments, enlarged=enlarged)
+                captured = _capture_once(*arguments, enlarged=enlarged)
         except CaptureError:
-            if not numbers.is_worth_another_try:
+            if captured is None and not numbers.is_worth_another_try:
                 raise
+        if captured is not None and not numbers.is_worth_another_try:
+            return captured
 
 
 def _capture_once(

@@ -80,7 +80,9 @@ def _new_tensor(function: Callable[..., Any], self: torch.Tensor, data: Any, **o
 def _from_numbers(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
     if isinstance(data, (list, tuple)):
         return torch.stack([_from_numbers(item, dtype, device) for item in data])
-    return data.to(device, dtype) if isinstance(data, torch.Tensor) else torch.full((), data, dtype=dtype, device=device)
+    return (
+        data.to(device, dtype) if isinstance(data, torch.Tensor) else torch.full((), data, dtype=dtype, device=device)
+    )
 
 
 def _unravel_index(function: Callable[..., Any], indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
@@ -100,13 +102,27 @@ def _fill_diagonal(function: Callable[..., Any], self: torch.Tensor, fill_value:
     return self
 
 
+def _with_tensor_lists(self: torch.Tensor, index: Any) -> Any:
+    """A list of sizes in an index, as in `x[[0, n - 1]]`, would be read as plain numbers."""
+    if isinstance(index, tuple):
+        return tuple(_with_tensor_lists(self, item) for item in index)
+    is_list_of_sizes = isinstance(index, list) and all(type(item) in (int, torch.SymInt) for item in index)
+    return _from_numbers(index, torch.int64, self.device) if is_list_of_sizes and _is_dynamic(index) else index
+
+
+def _attention(function: Callable[..., Any], *args: Any, scale: Any = None, **kwargs: Any) -> torch.Tensor:
+    if _is_dynamic(scale) and args:
+        return function(args[0] * scale, *args[1:], scale=1.0, **kwargs)
+    return function(*args, scale=scale, **kwargs)
+
+
 def _set_item(function: Callable[..., Any], self: torch.Tensor, index: Any, value: Any) -> Any:
     """PyTorch's version needs the value of a slice's bound that comes from a tensor, as in `cache[at : at + 4] = new`."""
     items = list(index) if isinstance(index, tuple) else [index]
     bounds = [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop)]
     is_basic = all(item is None or item is ... or type(item) in (slice, int, torch.SymInt) for item in items)
     if not is_basic or not any(map(_comes_from_data, bounds)):
-        return function(self, index, value)
+        return function(self, _with_tensor_lists(self, index), value)
     view, axis = self, 0
     for item in items:
         if isinstance(item, slice):
@@ -128,7 +144,9 @@ def _comes_from_data(number: Any) -> bool:
 def _kron(_: Any, input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     rank = max(input.ndim, other.ndim)
     outer, inner = ((1,) * (rank - factor.ndim) + tuple(factor.shape) for factor in (input, other))
-    blocks = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape([n for size in inner for n in (1, size)])
+    blocks = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape(
+        [n for size in inner for n in (1, size)]
+    )
     return blocks.reshape([first * second for first, second in zip(outer, inner, strict=True)])
 
 
@@ -173,8 +191,10 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
         for suffix in ("", "_with_indices")
     },
     F.one_hot: _one_hot,
+    F.scaled_dot_product_attention: _attention,
     torch.as_tensor: _as_tensor,
     torch.unravel_index: _unravel_index,
+    torch.Tensor.__getitem__: lambda function, self, index: function(self, _with_tensor_lists(self, index)),
     torch.Tensor.__setitem__: _set_item,
     torch.Tensor.new_tensor: _new_tensor,
     torch.Tensor.fill_diagonal_: _fill_diagonal,

@@ -13,12 +13,23 @@ from exporter.capture.functions import FUNCTIONS
 from exporter.capture.index_shapes import INDEX_SHAPES
 from exporter.capture.layer_shapes import LAYER_SHAPES
 from exporter.capture.layers import traceable_layers
-from exporter.capture.torch_hooks import distributions_unchecked, functions_replaced, fake_over, kernel_replaced, with_usual_kernel
+from exporter.capture.torch_hooks import (
+    distributions_unchecked,
+    fake_over,
+    functions_replaced,
+    kernel_replaced,
+    with_usual_kernel,
+)
 from exporter.torch_internals import FakeTensor, example_size, statically_known_true
 from onnx_ops.core.arguments import bind
 
 aten = torch.ops.aten
 _PAST_ANY_AXIS = 2**62
+_FAKE_QUANTIZE = (
+    aten.fake_quantize_per_channel_affine.default,
+    aten.fake_quantize_per_tensor_affine.default,
+    aten.fake_quantize_per_tensor_affine.tensor_qparams,
+)
 
 
 @contextlib.contextmanager
@@ -30,6 +41,9 @@ def faithful_kernels() -> Iterator[None]:
         aten.slice.Tensor: _slice,
         aten.view_copy.default: _view_copy,
         aten.istft.default: _istft,
+        aten.mean.default: aten.sum.default,  # that of a complex tensor would fix its size
+        aten.mean.dim: aten.sum.dim_IntList,
+        **dict.fromkeys(_FAKE_QUANTIZE, lambda self, *_, **__: torch.empty_like(self)),
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
     with contextlib.ExitStack() as stack:

@@ -44,9 +44,14 @@ def _affine_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) 
     return theta.new_empty((size[0], *size[2:], len(size) - 2))
 
 
+def _cdist(x1: torch.Tensor, x2: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return x1.new_empty((*torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2]))
+
+
 LAYER_SHAPES: dict[Any, Any] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _packed_rnn),
+    aten.cdist.default: _cdist,
     aten.ctc_loss.Tensor: _ctc_loss,
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,

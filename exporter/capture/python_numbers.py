@@ -1,6 +1,6 @@
 """`len(x)`, `int(n)`, `float(n)` and `math.sqrt(n)` must give plain numbers, and so they fix a dynamic size.
 
-After a trace has failed, the modules where that happened get versions of them that pass symbols through, for another try.
+A module in which that happens gets versions of them that pass symbols through, for the length of a second trace.
 """
 
 from __future__ import annotations
@@ -60,7 +60,8 @@ _SHADOWS = {
 }
 _MODULE = types.SimpleNamespace(**vars(math) | {plain.__name__: shadow for plain, shadow in _MATH.items()})
 _NAMES = {*_SHADOWS, *(plain.__name__ for plain in _MATH)}
-_AS_A_VALUE = r"(?:\bis|\bnot|==|!=|\btype\(.*\bin\b.*)\s*\b{}\b(?!\()"  # as in `type(n) is int`, which a shadow would change
+# As in `type(n) is int`, whose answer a shadow would change.
+_AS_A_VALUE = r"(?:\bis|\bnot|==|!=|\btype\(.*\bin\b.*)\s*\b{}\b(?!\()"
 
 
 class PythonNumbers:

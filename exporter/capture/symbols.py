@@ -140,7 +140,7 @@ def _pins(condition: Any, size: Any, example: int) -> bool:
     """
     if not condition.is_Equality or condition.free_symbols != {size}:
         return False
-    if (condition.lhs - condition.rhs).is_polynomial(size):
+    if (condition.lhs - condition.rhs).is_polynomial(size) or condition.rhs.is_Float:
         return True
     if "Mod" in str(condition) or not any(side.is_number and side > 1 for side in condition.args):
         return False

@@ -18,7 +18,8 @@ from exporter.origin import Origin
 from exporter.targets.device_forms import DEVICE_FORMS
 from exporter.targets.device_sizes import make_sizes_on_device
 from exporter.targets.misfusions import hide_mixed_norm
-from exporter.targets.rewrites import REWRITES, Rewrite, lost_at_load
+from exporter.targets.misreadings import MISREAD
+from exporter.targets.rewrites import REWRITES, Rewrite
 from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import SELECTING, Form
 
@@ -30,7 +31,6 @@ _PROVIDERS: dict[str, Sequence[Sequence[Provider]]] = {
     "cpu": [("cpu",)],
     "cuda": [("cuda",), ("cpu",)],
 }
-_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _DTYPE_FROM_ATTRIBUTE = {
     **dict.fromkeys(["Bernoulli", "EyeLike", "Multinomial"], "dtype"),
@@ -149,7 +149,7 @@ class _Fitter:
                 if body.type == ir.AttributeType.GRAPH:
                     self.fit_graph(body.value, casts.new_child())
             return
-        if op in _ARITHMETIC and self._rewrite(node, lost_at_load, casts):
+        if op in MISREAD and self._rewrite(node, MISREAD[op], casts):
             return
         reduction = attribute(node, "reduction", "") if op.startswith("Scatter") else ""
         dtypes = tensor_dtypes(node.inputs), tensor_dtypes(node.outputs)

@@ -1,0 +1,100 @@
+"""Code that `torch.export` alone would trace at one size, or not at all."""
+
+import math
+from math import sqrt
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import exporter
+from tests.support import assert_exports, ramp
+
+
+def python_numbers(x):
+    rows = len(x)
+    assert isinstance(len([x]), int)
+    assert int("3") == 3
+    padded = F.pad(x, (0, 0, 0, 2 ** math.ceil(math.log2(rows)) - rows))
+    return x.view(rows, -1) / sqrt(rows), x[: int(rows * 0.7)] * float(rows), padded * math.log(rows)
+
+
+def factories(x):
+    rows = x.shape[0]
+    windows = torch.hann_window(rows), torch.hamming_window(rows, False), torch.kaiser_window(rows, beta=3.0)
+    spaced = torch.linspace(0, rows, rows, dtype=torch.int64), torch.logspace(-1, 1, steps=rows)
+    triangles = torch.tril_indices(rows, 3, -1), torch.triu_indices(rows, rows, offset=1)
+    return windows, spaced, triangles, torch.fft.rfftfreq(rows), x.new_tensor([rows / 2, 1]), torch.as_tensor(x.shape)
+
+
+def sizes_as_arguments(x):
+    rows, places = x.shape[0], x[:, 0].long()
+    heads = x[None, None] / 9
+    return (
+        F.one_hot(places % rows, rows),
+        torch.unravel_index(places, x.shape),
+        x[[0, rows - 1]],
+        F.adaptive_max_pool2d(x[None], (None, 1)),
+        F.scaled_dot_product_attention(heads, heads, heads, scale=1 / rows),
+    )
+
+
+def composites(x):
+    return (
+        (x @ x.T).fill_diagonal_(-1),
+        torch.kron(x, x[:, 0]),
+        torch.corrcoef(x.sin().T),
+        torch.view_as_complex(x).mean(),
+        torch.fake_quantize_per_tensor_affine(x, 0.7, 3, 0, 255),
+        torch.distributions.Normal(x, x).log_prob(x + 1),
+    )
+
+
+@pytest.mark.parametrize("program", [python_numbers, factories, sizes_as_arguments, composites])
+def test_the_axis_stays_dynamic(program):
+    assert_exports(program, ramp(5, 2), dynamic=[[0]], more=[(ramp(2, 2),), (ramp(9, 2),)])
+    assert not {"len", "int", "float"} & globals().keys()
+    assert sqrt is math.sqrt
+
+
+def test_a_loop_over_the_axis_is_still_refused():
+    with pytest.raises(exporter.CaptureError, match="fixes its size to 5"):
+        exporter.export(lambda x: sum(x[row] for row in range(len(x))), (ramp(5),), dynamic_shapes=[{0: "n"}])
+
+
+def test_istft_to_the_length_of_its_input():
+    def round_trip(x):
+        window = torch.hann_window(8)
+        return torch.istft(torch.stft(x, 8, 3, window=window, return_complex=True), 8, 3, window=window, length=len(x))
+
+    assert_exports(round_trip, ramp(20).sin(), dynamic=[[0]], more=[(ramp(31).sin(),)])
+
+
+def test_writes_to_slices_whose_bounds_are_tensors():
+    def write(cache, new, at):
+        cache[at : at + new.shape[0]] = new
+        cache[..., None, at:] = -1
+        return cache.new_ones(int(at) + 1)
+
+    more = [(ramp(9, 4), ramp(4, 4), torch.tensor(0))]
+    assert_exports(write, ramp(9, 4), ramp(2, 4), torch.tensor(3), dynamic=[None, [0], None], more=more)
+
+
+def test_ops_on_a_selection_that_may_be_empty():
+    def program(x):
+        kept = x[x[:, 0] > 4]
+        normed = F.batch_norm(kept, torch.ones(2), torch.ones(2))
+        return normed, kept.roll(1, 0), kept.logsumexp(0), torch.cdist(kept, x), torch.fft.rfft(kept)
+
+    assert_exports(program, ramp(5, 2), more=[(-ramp(5, 2),), (ramp(5, 2) + 9,)])
+
+
+def test_suppression_of_the_boxes_above_a_threshold():
+    ops = pytest.importorskip("torchvision.ops")
+
+    def detect(boxes, scores):
+        kept = scores > 1
+        return ops.batched_nms(boxes[kept], scores[kept], scores[kept].long() // 4, 0.5)
+
+    boxes = ramp(5, 1) + torch.tensor([0, 0, 9, 9])
+    assert_exports(detect, boxes, ramp(5), more=[(boxes, -ramp(5))])
