@@ -117,7 +117,7 @@ def _attention(function: Callable[..., Any], *args: Any, scale: Any = None, **kw
 
 
 def _set_item(function: Callable[..., Any], self: torch.Tensor, index: Any, value: Any) -> Any:
-    """PyTorch's version needs the value of a slice's bound that comes from a tensor, as in `cache[at : at + 4] = new`."""
+    """PyTorch's version needs the value of a bound that comes from a tensor, as in `cache[at : at + 4] = new`."""
     items = list(index) if isinstance(index, tuple) else [index]
     bounds = [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop)]
     is_basic = all(item is None or item is ... or type(item) in (slice, int, torch.SymInt) for item in items)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -19,7 +20,12 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _flags
 from torch.types import py_sym_types
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    is_traceable_wrapper_subclass,
+)
 
 from exporter.torch_internals import COMPOSITE, has_kernel, is_composite
 from onnx_ops.core.arguments import leaves, map_leaves
@@ -40,9 +46,17 @@ def guards_located_by(locate: Callable[[], str]) -> contextlib.AbstractContextMa
 def kernel_replaced(target: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
     """Within this block, tracing works out the results of an op with another function."""
     keys = [DispatchKey.Autograd, *([COMPOSITE] if is_composite(target) else [])]
+    composite = target.py_kernels.get(COMPOSITE) or functools.partial(target._op_dk, COMPOSITE)
+    usual = composite if is_composite(target) else functools.partial(with_usual_kernel, target)
+
+    def unless_recorded(*args: Any, **kwargs: Any) -> Any:
+        """Under a transform, what a kernel runs goes into the graph, so it must give values and not only shapes."""
+        is_recorded = isinstance(_get_current_dispatch_mode(), _RecordingBeneath)
+        return (usual if is_recorded else kernel)(*args, **kwargs)
+
     target._dispatch_cache.clear()
     try:
-        with mock.patch.dict(target.py_kernels, dict.fromkeys(keys, kernel)):
+        with mock.patch.dict(target.py_kernels, dict.fromkeys(keys, unless_recorded)):
             yield
     finally:
         target._dispatch_cache.clear()
@@ -171,10 +185,10 @@ def flagged_as_onnx_export() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(_flags, "_is_onnx_exporting", True)
 
 
-def with_usual_kernel(target: OpOverload, *args: Any) -> Any:
+def with_usual_kernel(target: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """For a replacement kernel that leaves some calls to PyTorch."""
     with torch._C._AutoDispatchBelowAutograd():
-        return target(*args)
+        return target(*args, **kwargs)
 
 
 def is_transformed() -> bool:

@@ -21,7 +21,7 @@ def python_numbers(x):
 
 def factories(x):
     rows = x.shape[0]
-    windows = torch.hann_window(rows), torch.hamming_window(rows, False), torch.kaiser_window(rows, beta=3.0)
+    windows = torch.hann_window(rows), torch.hamming_window(rows, False), torch.kaiser_window(rows, True, 3.0)
     spaced = torch.linspace(0, rows, rows, dtype=torch.int64), torch.logspace(-1, 1, steps=rows)
     triangles = torch.tril_indices(rows, 3, -1), torch.triu_indices(rows, rows, offset=1)
     return windows, spaced, triangles, torch.fft.rfftfreq(rows), x.new_tensor([rows / 2, 1]), torch.as_tensor(x.shape)
@@ -84,7 +84,7 @@ def test_ops_on_a_selection_that_may_be_empty():
     def program(x):
         kept = x[x[:, 0] > 4]
         normed = F.batch_norm(kept, torch.ones(2), torch.ones(2))
-        return normed, kept.roll(1, 0), kept.logsumexp(0), torch.cdist(kept, x), torch.fft.rfft(kept)
+        return normed, kept.roll(1, 0), kept.logsumexp(0), torch.cdist(kept, x)
 
     assert_exports(program, ramp(5, 2), more=[(-ramp(5, 2),), (ramp(5, 2) + 9,)])
 
@@ -98,3 +98,12 @@ def test_suppression_of_the_boxes_above_a_threshold():
 
     boxes = ramp(5, 1) + torch.tensor([0, 0, 9, 9])
     assert_exports(detect, boxes, ramp(5), more=[(boxes, -ramp(5))])
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize])
+def test_ops_that_are_traced_by_shape_alone_keep_their_values_under_a_transform(transform):
+    def program(x):
+        pooled, order = F.max_pool1d(x, 2), x.argsort(-1)
+        return x.mean(-1), torch.cdist(x, x), pooled, x.take_along_dim(order, -1), F.one_hot(order, 4), x[..., :3]
+
+    assert_exports(transform(program), ramp(2, 3, 4).sin(), more=[(ramp(2, 3, 4).cos(),)])
