@@ -43,16 +43,14 @@ def _log(number: Any, base: float = math.e) -> Any:
     return sym_log2(torch.sym_float(number)) / math.log2(base)
 
 
-_MATH: dict[Any, Any] = {
-    plain: _passing_symbols(plain, symbolic)
-    for plain, symbolic in {
-        math.sqrt: torch.sym_sqrt,
-        math.isqrt: lambda number: torch.sym_int(torch.sym_sqrt(number)),
-        math.pow: lambda base, exponent: torch.sym_float(base) ** exponent,
-        math.log: _log,
-        math.log2: lambda number: _log(number, 2),
-    }.items()
+_ON_SYMBOLS: dict[Any, Any] = {
+    math.sqrt: torch.sym_sqrt,
+    math.isqrt: lambda number: torch.sym_int(torch.sym_sqrt(number)),
+    math.pow: lambda base, exponent: torch.sym_float(base) ** exponent,
+    math.log: _log,
+    math.log2: lambda number: _log(number, 2),
 }
+_MATH = {plain: _passing_symbols(plain, symbolic) for plain, symbolic in _ON_SYMBOLS.items()}
 _SHADOWS = {
     "len": lambda sized: sized.shape[0] if isinstance(sized, FakeTensor) and sized.ndim else len(sized),
     "int": _type_passing_symbols(int, torch.sym_int),

@@ -40,8 +40,8 @@ def _gather_of_range(build: Builder, node: ir.Node, data: ir.Value, indices: ir.
 
 def _whole_reciprocal(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
     """`(1 / y) * z` would become `z / y`, for integers too."""
-    is_one = x.const_value is not None and x.const_value.size == 1 and (ones := elements(x)) is not None and ones == 1
-    if is_one and x.dtype in (ir.DataType.INT32, ir.DataType.INT64):
+    ones = elements(x) if x.dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
+    if ones is not None and ones.size == 1 and ones.item() == 1:
         return build("Neg", build("Div", build.editor.constant(-ones, x.dtype), y))
     return lost_at_load(build, node, x, y)
 

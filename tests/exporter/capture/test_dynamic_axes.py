@@ -158,7 +158,7 @@ def test_an_axis_that_is_broadcast_cannot_be_dynamic(rows):
 
 @pytest.mark.parametrize(
     "program",
-    [lambda x: x.unfold(1, x.shape[1] // 2, 1), lambda x: nn.functional.leaky_relu(x, 1 / x.shape[1])],
+    [lambda x: x.unfold(1, x.shape[1] // 2, 1), lambda x: nn.functional.pad(x, (1, 1), value=1 / x.shape[1])],
 )
 def test_an_axis_that_is_fixed_through_an_expression_is_named(program):
     with pytest.raises(exporter.CaptureError, match=r"axis 1 .*fixes its size"):
