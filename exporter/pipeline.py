@@ -95,12 +95,7 @@ def export(
         verdict.check_example(model, args, kwargs, lowered)
         lowered.check()
         onnx_model = lowered.model
-        if optimize:
-            _progress("optimizing")
-            passes.optimize(onnx_model, FUSIONS[target])
-        if opset_version is None:
-            raise_opset_if_it_gains(onnx_model, target)
-        notes = [*captured.notes, *fit_to_target(onnx_model, target)]
+        notes = [*captured.notes, *finish(onnx_model, target, opset_version, optimize=optimize)]
         size = None if f is None else save_model(onnx_model, f, external_data)
         seconds = time.perf_counter() - started
         _progress("validating" if verify else "not validating")
@@ -110,6 +105,16 @@ def export(
     return ExportedModel(
         onnx_model, ExportReport(onnx_model, target, size, seconds, lowered.dropped, notes, validation)
     )
+
+
+def finish(model: ir.Model, target: str, requested_opset: int | None, *, optimize: bool = True) -> list[str]:
+    """Turn a lowered model into the one that is saved. Returns notes for the report."""
+    if optimize:
+        _progress("optimizing")
+        passes.optimize(model, FUSIONS[target])
+    if requested_opset is None:
+        raise_opset_if_it_gains(model, target)
+    return fit_to_target(model, target)
 
 
 def _unoptimized(captured: Captured, opset: int, table: Mapping[Any, Any] | None, target: str) -> ir.Model:

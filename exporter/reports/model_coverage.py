@@ -13,12 +13,10 @@ from exporter.capture.capturing import ONE_AT_A_TIME, capture, example_arguments
 from exporter.errors import Problem, UnsupportedError
 from exporter.lowering.model import lower
 from exporter.lowering.walk import Call
-from exporter.optimizer import passes
 from exporter.origin import Origin
-from exporter.pipeline import choose_opset
+from exporter.pipeline import choose_opset, finish
 from exporter.reports.coverage_report import CoverageReport, OpCoverage, combined
 from exporter.targets.cuda_placement import placement
-from exporter.targets.fitting import fit_to_target
 from exporter.validation.verdict import check_example
 
 
@@ -54,14 +52,15 @@ def coverage(
         lowered = lower(captured, opset, custom_translation_table)
         check_example(model, args, kwargs, lowered)
         _feed_gaps(lowered.model.graph)
-        passes.optimize(lowered.model)
         try:
-            notes, unfit = fit_to_target(lowered.model, target), tuple[Problem, ...]()
+            notes, unfit = finish(lowered.model, target, opset_version), tuple[Problem, ...]()
         except UnsupportedError as error:
             notes, unfit = [], error.problems
     ops = combined(_entries(lowered.calls, lowered.model, unfit))
     problems = tuple(dict.fromkeys([*lowered.problems, *unfit]))
-    return CoverageReport(_name_of(model), target, opset, ops, problems, (*captured.notes, *notes))
+    return CoverageReport(
+        _name_of(model), target, lowered.model.opset_imports[""], ops, problems, (*captured.notes, *notes)
+    )
 
 
 def _feed_gaps(graph: ir.Graph) -> None:
