@@ -141,34 +141,6 @@ def _comes_from_data(number: Any) -> bool:
     return isinstance(number, torch.Tensor) or (isinstance(number, torch.SymInt) and example_size(number) is None)
 
 
-def _kron(_: Any, input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    rank = max(input.ndim, other.ndim)
-    outer, inner = ((1,) * (rank - factor.ndim) + tuple(factor.shape) for factor in (input, other))
-    blocks = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape(
-        [n for size in inner for n in (1, size)]
-    )
-    return blocks.reshape([first * second for first, second in zip(outer, inner, strict=True)])
-
-
-def _cov(function: Callable[..., Any], input: torch.Tensor, *, correction: int = 1, **weights: Any) -> torch.Tensor:
-    """PyTorch's version reads a tensor to decide on a warning."""
-    if any(weight is not None for weight in weights.values()) or input.ndim > 2:
-        return function(input, correction=correction, **weights)
-    rows = torch.atleast_2d(input)
-    centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
-    return (centred @ centred.mH / torch.sym_max(rows.shape[1] - correction, 0)).squeeze()
-
-
-def _corrcoef(function: Callable[..., Any], input: torch.Tensor) -> torch.Tensor:
-    if input.is_complex():
-        return function(input)
-    covariance = _cov(torch.cov, input)
-    if not covariance.ndim:
-        return covariance / covariance
-    spread = covariance.diagonal().sqrt()
-    return (covariance / spread[:, None] / spread).clamp(-1, 1)
-
-
 # Each is called with the function that it stands in for, and then that function's arguments.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),
@@ -198,7 +170,4 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__setitem__: _set_item,
     torch.Tensor.new_tensor: _new_tensor,
     torch.Tensor.fill_diagonal_: _fill_diagonal,
-    **dict.fromkeys((torch.kron, torch.Tensor.kron), _kron),
-    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
-    **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _corrcoef),
 }

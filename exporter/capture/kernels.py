@@ -13,6 +13,7 @@ from exporter.capture.functions import FUNCTIONS
 from exporter.capture.index_shapes import INDEX_SHAPES
 from exporter.capture.layer_shapes import LAYER_SHAPES
 from exporter.capture.layers import traceable_layers
+from exporter.capture.numerics import NUMERICS
 from exporter.capture.torch_hooks import (
     distributions_unchecked,
     fake_over,
@@ -48,7 +49,7 @@ def faithful_kernels() -> Iterator[None]:
     }
     with contextlib.ExitStack() as stack:
         stack.enter_context(traceable_layers())
-        stack.enter_context(functions_replaced(FUNCTIONS))
+        stack.enter_context(functions_replaced(FUNCTIONS | NUMERICS))
         stack.enter_context(distributions_unchecked())
         stack.enter_context(
             mock.patch.object(FakeTensor, "data", property(torch.Tensor.detach, _set_data), create=True)

@@ -107,3 +107,28 @@ def test_ops_that_are_traced_by_shape_alone_keep_their_values_under_a_transform(
         return x.mean(-1), torch.cdist(x, x), pooled, x.take_along_dim(order, -1), F.one_hot(order, 4), x[..., :3]
 
     assert_exports(transform(program), ramp(2, 3, 4).sin(), more=[(ramp(2, 3, 4).cos(),)])
+
+
+def test_numerical_routines():
+    def routines(x):
+        slopes = (
+            torch.gradient(x),
+            torch.gradient(x, spacing=0.5, dim=-2),
+            torch.gradient(x, spacing=[2, 3], dim=(2, 0)),
+        )
+        norms = torch.linalg.matrix_norm(x, 2), torch.linalg.matrix_norm(x, ord=-2, dim=(2, 0), keepdim=True)
+        tall, wide = torch.linalg.lstsq(x[..., :2], x[..., 2:]), torch.linalg.lstsq(x[:, :2], x[:, 2:4, 0])
+        return slopes, norms, tuple(tall), wide.solution
+
+    seeded = torch.Generator().manual_seed(0)
+    example, other = (torch.randn(batch, 5, 4, generator=seeded) for batch in (3, 7))
+    assert_exports(routines, example, dynamic=[[0]], more=[(other,)])
+
+
+def test_a_failure_at_size_one_names_the_remedy():
+    def first_two(x):
+        return torch.ones(x[:2].shape)
+
+    with pytest.raises(exporter.ValidationError, match=r"if rows is never below that.*min=2"):
+        exporter.export(first_two, (ramp(4),), dynamic_shapes=[{0: "rows"}])
+    exporter.export(first_two, (ramp(4),), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
