@@ -47,6 +47,8 @@ def faithful_kernels() -> Iterator[None]:
         **dict.fromkeys(_FAKE_QUANTIZE, lambda self, *_, **__: torch.empty_like(self)),
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
+    if per_token := getattr(torch.ops.quantized_decomposed, "choose_qparams_per_token", None):
+        kernels[per_token.default] = _parameters_per_token
     with contextlib.ExitStack() as stack:
         stack.enter_context(traceable_layers())
         stack.enter_context(functions_replaced(FUNCTIONS | NUMERICS))
@@ -65,6 +67,12 @@ def _set_data(*_: Any) -> None:
 
 def _dropout(input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     return torch.empty_like(input) if train and p else input
+
+
+def _parameters_per_token(input: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Eager returns floats of the input's kind, where PyTorch's version declares float64 and int64."""
+    scales = input.new_empty((*input.shape[:-1], 1), dtype=torch.float32 if input.dtype == torch.float16 else None)
+    return scales, torch.empty_like(scales)
 
 
 def _view_copy(self: torch.Tensor, size: Any) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Element types, and their translation between PyTorch and ONNX."""
 
+import functools
+
 import onnx_ir as ir
 import torch
 
@@ -56,6 +58,16 @@ def default_float() -> DType:
 def is_inexact(dtype: DType) -> bool:
     """Whether this is a floating-point or a complex type."""
     return dtype.is_floating_point() or dtype in PART_OF
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.is_floating_point() and dtype.bitwidth == 8
+
+
+@functools.cache
+def saturates(dtype: DType) -> bool:
+    """Whether eager gives the largest number for one beyond a float8 type. That depends on PyTorch's version."""
+    return bool(torch.tensor(1e9, device="cpu").to(to_torch(dtype)).float().isfinite())
 
 
 def widened(dtype: DType) -> DType:

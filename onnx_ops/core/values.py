@@ -11,9 +11,12 @@ import onnx_ir as ir
 from onnxscript import evaluator
 from onnxscript import opset23 as op
 
-from onnx_ops.core.dtypes import BOOL, DOUBLE, DType
+from onnx_ops.core.dtypes import BOOL, DOUBLE, FLOAT, DType, is_float8, saturates
 from onnx_ops.core.errors import Unsupported
 from onnx_ops.core.inference import infer_shape
+
+# ONNX Runtime's Cast gets numbers just past these wrong, and infinity right.
+_MISROUNDED_FROM = {DType.FLOAT8E4M3FN: 480.0, DType.FLOAT8E5M2: 61440.0}
 
 
 class Value(ir.Value):
@@ -63,7 +66,14 @@ class Value(ir.Value):
         return math.prod(self.sizes())  # type: ignore[type-var, return-value]
 
     def to(self, dtype: DType) -> Value:
-        return self if dtype == self.dtype else op.Cast(self, to=dtype).shaped_like(self)
+        if dtype == self.dtype:
+            return self
+        if not is_float8(dtype) or saturates(dtype):
+            return op.Cast(self, to=dtype).shaped_like(self)
+        wide = self.to(FLOAT)
+        if dtype in _MISROUNDED_FROM:
+            wide = wide * op.Where(abs(wide) < _MISROUNDED_FROM[dtype], 1.0, math.inf).to(FLOAT)
+        return op.Cast(wide, to=dtype, saturate=0).shaped_like(self)
 
     def shaped_like(self, other: Value) -> Value:
         """Declare a shape that ONNX cannot infer."""

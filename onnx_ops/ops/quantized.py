@@ -10,6 +10,7 @@ import numpy as np
 from onnx_ops.core import (
     DOUBLE,
     FLOAT,
+    FLOAT16,
     INT8,
     INT32,
     INT64,
@@ -125,7 +126,29 @@ def choose_qparams_symmetric(input: Value, low: int, high: int, eps: float, dtyp
     return scale.to(DOUBLE), full_like(scale, 128 if dtype == UINT8 else 0, INT64)
 
 
-@lowers(aten.fake_quantize_per_channel_affine)
+@lowers(_op("choose_qparams_per_token"))
+def choose_qparams_per_token(input: Value, dtype: DType) -> tuple[Value, Value]:
+    peak = op.ReduceMax(abs(input), [-1]).to(FLOAT if input.dtype == FLOAT16 else input.dtype)
+    scales = op.Max(peak, 1e-5) / 127
+    return scales, full_like(scales, 0)
+
+
+@lowers(_op("choose_qparams_per_token_asymmetric"))
+def choose_qparams_per_token_asymmetric(input: Value, dtype: DType) -> tuple[Value, Value]:
+    """The zero point comes from whichever end of the range gives it with less rounding."""
+    least, greatest = op.Min(op.ReduceMin(input, [-1]), 0.0), op.Max(op.ReduceMax(input, [-1]), 0.0)
+    scales = op.Max((greatest - least) / 255, float(np.finfo(np.float32).eps))
+    low, high = least / scales, greatest / scales
+    zeros = op.Where((low - 128) + (high + 127) > 0, -128 - low, 127 - high)
+    return scales.to(DOUBLE), op.Round(op.Clip(zeros, -128, 127)).to(INT64)
+
+
+@lowers(_op("convert_element_type"))
+def convert_element_type(input: Value, dtype: DType) -> Value:
+    return op.Identity(input.to(dtype))
+
+
+@lowers(aten.fake_quantize_per_channel_affine, _op("fake_quant_per_channel"))
 def fake_quantize(self: Value, scale: Scalar, zero_point: Scalar, axis: int | None, low: int, high: int) -> Value:
     if isinstance(zero_point, Value) and zero_point.dtype.is_floating_point():
         raise Unsupported("QuantizeLinear needs an integer zero point")

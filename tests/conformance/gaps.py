@@ -34,7 +34,7 @@ _COMPLEX_CALLS = "It pads a complex tensor, and torch.onnx.export offers a custo
 
 GAPS = [
     Gap("chalf", f"{_in(*DTYPES)} {TABLE}", "refused", _NO_COMPLEX32),
-    Gap("complex polar", _in("float16"), "refused", _NO_COMPLEX32),
+    Gap("complex polar view_as_complex", _in("float16"), "refused", _NO_COMPLEX32),
     Gap("hash_tensor", f"{_in(*_REAL_DTYPES)} {TABLE}", "refused", "It has no lowering."),
     Gap("mode", f"{_HALVES} {_in('int64', 'bool')}", "WRONG", _TIES),
     Gap("topk", _in("bfloat16", "int64"), "WRONG", _TIES),

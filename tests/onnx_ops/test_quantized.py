@@ -51,3 +51,33 @@ def test_fake_quantization():
         return whole, torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -128, 127)
 
     assert_exports(program, torch.randn(3, 8), torch.rand(3) / 9, torch.tensor([0, 1, -3], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("choose", [quantized.choose_qparams_per_token, quantized.choose_qparams_per_token_asymmetric])
+def test_parameters_chosen_for_each_token(choose):
+    def program(x):
+        scales, zeros = choose(x, torch.int8)
+        return scales, zeros, quantized.quantize_per_token(x, scales, zeros, -128, 127, torch.int8)
+
+    tokens = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(0))
+    assert_exports(program, tokens, dynamic=[[1]], more=[(tokens.abs()[:, :3],), (torch.zeros(2, 1, 8),)])
+
+
+def test_fake_quantization_and_conversion():
+    def program(x, scales, zeros):
+        rounded = quantized.fake_quant_per_channel(x, scales, zeros, 1, -8, 7)
+        return rounded, quantized.convert_element_type.no_fuse(x, torch.float16)
+
+    assert_exports(
+        program, torch.linspace(-2, 2, 6).view(2, 3), torch.tensor([0.13, 0.3, 0.07]), torch.tensor([0, 1, 2])
+    )
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz]
+)
+@pytest.mark.parametrize("source", [torch.float32, torch.float16, torch.bfloat16])
+def test_float8_rounds_and_overflows_as_in_eager(source, dtype):
+    every_half = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    numbers = torch.cat([every_half.float(), torch.tensor([7e4, -1e9, 3e38])]).to(source)
+    assert_exports(lambda x: x.to(dtype).float(), numbers, tolerance=0)
