@@ -3,18 +3,19 @@
     python -m models.benchmark_export --chart docs/export-speed.svg
 
 Each figure comes from a fresh process that has loaded the model and exported one linear layer, which pays for imports.
+It needs Linux, for the peak memory.
 """
 
 from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import ctypes
 import dataclasses
+import gc
 import multiprocessing
 import os
-import resource
 import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -59,7 +60,14 @@ EXPORTERS: dict[str, Callable[[zoo.Example, Path], None]] = {OURS: _ours, PEER: 
 
 
 def _peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def _forget_peak() -> None:
+    """Or what loading the model took, and then freed, would hide what the export takes."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _measure_here(who: str, name: str, options: Mapping[str, Any]) -> Cost:
@@ -70,6 +78,7 @@ def _measure_here(who: str, name: str, options: Mapping[str, Any]) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         layer = zoo.Example(torch.nn.Linear(2, 2).eval(), {"input": torch.ones(2, 2)}, {"input": {0: "rows"}})
         EXPORTERS[who](layer, Path(folder, "layer.onnx"))
+        _forget_peak()
         before, started = _peak_megabytes(), time.perf_counter()
         EXPORTERS[who](example, Path(folder, "model.onnx"))
         return Cost(time.perf_counter() - started, _peak_megabytes() - before)

@@ -20,6 +20,10 @@ _KNOWN = {
         "Use torch's own ops here, or wrap the code with torch.library.custom_op and give it a translation.",
     ),
     r"shape or strides of an input": ("", "Use the form of the op without the underscore."),
+    r"fake tensor in the exported program constant": (
+        "A tensor is made where the trace cannot see it, as one that autograd saves inside an op can be.",
+        "For a derivative, use torch.func.grad.",
+    ),
     r"PackedParams": (
         "Its quantized modules keep their weights in opaque objects.",
         "Quantize it with torchao instead.",

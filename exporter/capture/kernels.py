@@ -14,9 +14,9 @@ from exporter.capture.index_shapes import INDEX_SHAPES
 from exporter.capture.layer_shapes import LAYER_SHAPES
 from exporter.capture.layers import traceable_layers
 from exporter.capture.numerics import NUMERICS
+from exporter.capture.slices import exact_slice
 from exporter.capture.torch_hooks import (
     distributions_unchecked,
-    fake_over,
     functions_replaced,
     kernel_replaced,
     with_usual_kernel,
@@ -25,7 +25,6 @@ from exporter.torch_internals import FakeTensor, example_size, statically_known_
 from onnx_ops.core.arguments import bind
 
 aten = torch.ops.aten
-_PAST_ANY_AXIS = 2**62
 _FAKE_QUANTIZE = (
     aten.fake_quantize_per_channel_affine.default,
     aten.fake_quantize_per_tensor_affine.default,
@@ -39,7 +38,8 @@ def faithful_kernels() -> Iterator[None]:
         **INDEX_SHAPES,
         **LAYER_SHAPES,
         aten.dropout.default: _dropout,
-        aten.slice.Tensor: _slice,
+        aten.slice.Tensor: exact_slice,
+        aten.diagonal.default: _diagonal,
         aten.view_copy.default: _view_copy,
         aten.istft.default: _istft,
         aten.mean.default: aten.sum.default,  # that of a complex tensor would fix its size
@@ -80,26 +80,12 @@ def _view_copy(self: torch.Tensor, size: Any) -> torch.Tensor:
     return self.new_empty(self.shape).view(size)
 
 
-def _slice(self: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> torch.Tensor:
-    """`x[:4]` on a dynamic axis has the size `min(4, n)`. PyTorch would assume `n >= 4`, or else `n < 4`."""
-    is_plain = type(self) is FakeTensor and self.ndim and not (self.is_conj() or self.is_neg() or self.requires_grad)
-    is_fixed = all(isinstance(bound, int | None) for bound in (start, end, step)) and step > 0
-    if not is_plain or not is_fixed or isinstance(length := self.shape[dim], int) or example_size(length) is None:
-        return with_usual_kernel(aten.slice.Tensor, self, dim, start, end, step)
-
-    def clamped(bound: int) -> Any:
-        if bound >= _PAST_ANY_AXIS or statically_known_true(length >= abs(bound)):
-            return length if bound >= _PAST_ANY_AXIS else bound if bound >= 0 else length + bound
-        return torch.sym_min(length, bound) if bound >= 0 else torch.sym_max(length + bound, 0)
-
-    first, last = clamped(start or 0), length if end is None else clamped(end)
-    span = torch.sym_min(length, -start) if end is None and (start or 0) < -2 else last - first
-    span = span if end is None or statically_known_true(span >= 0) else torch.sym_max(span, 0)
-    sizes, strides = list(self.shape), list(self.stride())
-    offset = self.storage_offset() + first * strides[dim]
-    sizes[dim], strides[dim] = (span + (step - 1)) // step if step > 1 else span, strides[dim] * step
-    with self.fake_mode.shape_env.suppress_guards():
-        return fake_over(self.fake_mode, self, sizes, strides, offset, self.device)
+def _diagonal(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Eager leaves the storage offset alone if the diagonal is empty."""
+    diagonal = with_usual_kernel(aten.diagonal.default, self, *args, **kwargs)
+    if not statically_known_true(diagonal.shape[-1] == 0):
+        return diagonal
+    return with_usual_kernel(aten.as_strided.default, self, diagonal.shape, diagonal.stride(), self.storage_offset())
 
 
 def _as_strided_scatter(self: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Numerical routines spelled out in simpler ops, as PyTorch's own would fix a dynamic size or read a tensor's values."""
+"""Numerical routines spelled out in simpler ops, as PyTorch would fix a dynamic size or read a tensor's values."""
 
 from __future__ import annotations
 

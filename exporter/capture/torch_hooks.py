@@ -46,13 +46,16 @@ def guards_located_by(locate: Callable[[], str]) -> contextlib.AbstractContextMa
 def kernel_replaced(target: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
     """Within this block, tracing works out the results of an op with another function."""
     keys = [DispatchKey.Autograd, *([COMPOSITE] if is_composite(target) else [])]
-    composite = target.py_kernels.get(COMPOSITE) or functools.partial(target._op_dk, COMPOSITE)
-    usual = composite if is_composite(target) else functools.partial(with_usual_kernel, target)
+    if target.has_kernel_for_dispatch_key(keys[-1]):
+        usual = target.py_kernels.get(keys[-1]) or functools.partial(target._op_dk, keys[-1])
+    else:
+        usual = functools.partial(with_usual_kernel, target)
 
     def unless_recorded(*args: Any, **kwargs: Any) -> Any:
-        """Under a transform, what a kernel runs goes into the graph, so it must give values and not only shapes."""
+        """What a kernel runs under a transform goes into the graph, as does its derivative. Shapes are not enough."""
         is_recorded = isinstance(_get_current_dispatch_mode(), _RecordingBeneath)
-        return (usual if is_recorded else kernel)(*args, **kwargs)
+        is_differentiated = torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)
+        return (usual if is_recorded or is_differentiated else kernel)(*args, **kwargs)
 
     target._dispatch_cache.clear()
     try:
@@ -114,6 +117,14 @@ class TracedCall:
         with _RecordingBeneath(self):
             return self.target(*self.args, **self.kwargs)
 
+    def is_known(self, tensor: torch.Tensor) -> bool:
+        return proxy_tensor.get_proxy_slot(tensor, self.mode.tracer, None) is not None
+
+    def identify(self, tensor: torch.Tensor, known: torch.Tensor) -> None:
+        """From here on, the trace takes a tensor for another that it has recorded."""
+        tracer = self.mode.tracer
+        proxy_tensor.set_proxy_slot(tensor, tracer, proxy_tensor.get_proxy_slot(known, tracer))
+
     def changes_an_inputs_geometry(self) -> bool:
         if torch.Tag.inplace_view not in self.target.tags or self.target is torch.ops.aten.detach_.default:
             return False
@@ -121,7 +132,7 @@ class TracedCall:
         return slot is None or slot.proxy.node.op in ("placeholder", "get_attr")
 
     def run_as_eager_does(self) -> Any:
-        """For a call on a wrapper subclass: trace what the subclass does with its inner tensors."""
+        """Trace the ops inside a composite one, or what a wrapper subclass does with its inner tensors."""
         kinds: tuple[Any, ...] = tuple(
             {type(leaf): None for leaf in leaves([self.args, self.kwargs]) if is_traceable_wrapper_subclass(leaf)}
         )

@@ -15,6 +15,7 @@ from exporter.capture.examples import ExampleCall, Input
 from exporter.capture.flat_model import FlatModel
 from exporter.capture.kernels import faithful_kernels
 from exporter.capture.recall import Recall
+from exporter.capture.saved_results import SavedResults, hides_what_it_saves
 from exporter.capture.sources import current_source, source_in_stack_trace, user_frame
 from exporter.capture.strides import StrideCorrection
 from exporter.capture.torch_hooks import (
@@ -62,7 +63,7 @@ def trace(model: FlatModel, call: ExampleCall, *, enlarged: bool) -> torch.expor
 
 class _Recording:
     def __init__(self) -> None:
-        self._recall, self._correct = Recall(), StrideCorrection()
+        self._recall, self._correct, self._saved = Recall(), StrideCorrection(), SavedResults()
         self._is_within_op = False
 
     def settle(self, condition: Any) -> bool | None:
@@ -76,12 +77,18 @@ class _Recording:
     def handle(self, call: TracedCall) -> Any:
         if is_transformed():
             return call.record_beneath()
+        self._saved.recognize_arguments(call)
+        results = self._record(call)
+        self._saved.note(results)
+        return results
+
+    def _record(self, call: TracedCall) -> Any:
         if call.changes_an_inputs_geometry():
             raise RuntimeError(f"{call.target} changes the shape or strides of an input or a weight in place")
         question = self._recall.question(call.mode.tracer, call.target, call.args, call.kwargs)
         if (results := self._recall.answer(question, call.args, call.kwargs)) is not None:
             return call.record_with(results)
-        if any(map(is_traceable_wrapper_subclass, leaves([call.args, call.kwargs]))):
+        if hides_what_it_saves(call) or any(map(is_traceable_wrapper_subclass, leaves([call.args, call.kwargs]))):
             return call.run_as_eager_does()
         outer, self._is_within_op = self._is_within_op, isinstance(call.target, OpOverload)
         try:

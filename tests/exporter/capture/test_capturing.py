@@ -139,6 +139,25 @@ def test_vmap_and_grad():
     assert_exports(program, ramp(5, 2), dynamic=[[0]], more=[(ramp(3, 2),)])
 
 
+def test_derivatives_pass_through_ops_whose_kernels_the_capture_replaces():
+    def energy(y):
+        return (y[1:] ** 2).sum() + y.diagonal().sin().mean()
+
+    assert_exports(torch.func.grad(energy), ramp(5, 2), dynamic=[[0]], more=[(ramp(3, 2),)])
+
+
+def test_forces_from_autograd():
+    layers = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.LayerNorm(4), nn.Linear(4, 4), nn.SiLU(), nn.ReLU()).eval()
+
+    def forces(positions):
+        with torch.enable_grad():
+            positions = positions.detach().requires_grad_()
+            energy = layers(positions).softmax(-1)[:, 1:].exp().mean() + positions.norm(dim=-1).sum()
+            return energy.detach(), -torch.autograd.grad(energy, positions)[0]
+
+    assert_exports(forces, ramp(5, 3) / 9, dynamic=[[0]], more=[(ramp(3, 3) / 5,)])
+
+
 @pytest.mark.parametrize("as_graph", [False, True])
 def test_a_functionalized_bert_gives_eagers_loss_and_logits(as_graph):
     import transformers

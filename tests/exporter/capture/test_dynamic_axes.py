@@ -140,6 +140,14 @@ def test_slices_are_right_on_both_sides_of_their_bounds(example):
     assert_exports(program, ramp(example, 2), dynamic=[{0: "n"}], more=more)
 
 
+def test_slices_have_their_sizes_on_an_axis_of_one_element():
+    def program(x):
+        pieces = x[:2], x[-2:], x[2:], x[:-2], x[1:2], x[1:-1], x[1:][:1]
+        return [torch.ones(piece.shape) for piece in pieces], x[1:-1] + x[2:] + x[:-2]
+
+    assert_exports(program, ramp(5, 2), dynamic=[{0: "n"}], more=[(ramp(size, 2),) for size in (1, 2, 3)])
+
+
 def test_squeezing_a_dynamic_axis_is_an_assumption_or_a_refusal():
     exported = exporter.export(lambda x: x.squeeze(), (ramp(3, 1),), dynamic_shapes=[{0: "n"}], verify=False)
     assert [one.condition for one in Interface.of(exported.model).assumptions] == ["n != 1"]

@@ -126,9 +126,9 @@ def test_numerical_routines():
 
 
 def test_a_failure_at_size_one_names_the_remedy():
-    def first_two(x):
-        return torch.ones(x[:2].shape)
+    def scaled(x):
+        return x if x.shape[0] == 1 else x * 2
 
     with pytest.raises(exporter.ValidationError, match=r"if rows is never below that.*min=2"):
-        exporter.export(first_two, (ramp(4),), dynamic_shapes=[{0: "rows"}])
-    exporter.export(first_two, (ramp(4),), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
+        exporter.export(scaled, (ramp(4),), dynamic_shapes=[{0: "rows"}])
+    exporter.export(scaled, (ramp(4),), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])

@@ -65,3 +65,7 @@ def test_a_weight_is_read_beyond_its_own_elements():
     model = torch.nn.Module()
     model.register_buffer("row", ramp(3, 4)[1])
     assert_exports(lambda x: model.row.as_strided((3,), (4,), 1) + x, ramp(3))
+
+
+def test_an_empty_diagonal_keeps_the_storage_offset():
+    assert_exports(lambda x: x[1:].diagonal(5).as_strided((3,), (1,)), ramp(4, 5))
