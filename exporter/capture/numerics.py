@@ -89,7 +89,7 @@ def _least_squares(
     rank = torch.linalg.matrix_rank(input, rtol=rcond)
     residuals, singular_values = (input.new_zeros(0, dtype=input.dtype.to_real()) for _ in range(2))
     fields = (solution.squeeze(-1) if is_vector else solution, residuals, rank, singular_values)
-    return torch.return_types.linalg_lstsq(fields)
+    return torch.return_types.linalg_lstsq(fields)  # type: ignore[attr-defined]
 
 
 # Each is called with the function that it stands in for, and then that function's arguments.

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from exporter.capture.assertions import truth_that_passes
 from exporter.capture.examples import ExampleCall, Input
 from exporter.capture.flat_model import FlatModel
 from exporter.capture.kernels import faithful_kernels
@@ -67,11 +68,13 @@ class _Recording:
         self._is_within_op = False
 
     def settle(self, condition: Any) -> bool | None:
-        """The answer to a question about a data-dependent size, where either answer leads to the same results."""
+        """The answer to a question about data, where the other answer leads to the same results or to an error."""
+        frame = user_frame()
+        if frame and (passing := truth_that_passes(frame)) is not None:
+            return passing
         if self._is_within_op:  # a shape rule's shortcut for an empty tensor; the lowering does not depend on it
             is_emptiness = getattr(condition, "rel_op", "") in ("==", "!=") and condition.rhs == 0
             return condition.rel_op == "!=" if is_emptiness else None
-        frame = user_frame()
         return False if frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SHORTCUTS else None
 
     def handle(self, call: TracedCall) -> Any:

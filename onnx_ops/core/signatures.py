@@ -45,7 +45,7 @@ def signature_of(op_type: str, opset: int, domain: str = "") -> Signature:
         schema,
         tuple(map(_parameter, schema.inputs)),
         tuple(map(_parameter, schema.outputs)),
-        {name: ir.AttributeType(attribute.type.value) for name, attribute in schema.attributes.items()},
+        {name: ir.AttributeType(int(attribute.type)) for name, attribute in schema.attributes.items()},
         {name: _default(attribute) for name, attribute in schema.attributes.items() if attribute.default_value.type},
     )
 

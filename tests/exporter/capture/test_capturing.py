@@ -84,6 +84,32 @@ def test_an_exported_program_keeps_its_axes_state_and_lines(form):
     assert origin.source
 
 
+CHECKED = """
+def checked(x):
+    assert (x > 0).all() and x.sum().item() > 1, f"not positive: {x.shape}"
+    assert not x.isnan().any()
+    assert x[x > 2].shape[0] > 1
+    assert x.max()
+    return x * 2
+
+def branching(x):
+    assert x.sum() > 0
+    if x.mean() > 0:
+        assert x.ndim
+        return x * 2
+    return x
+"""
+
+
+def test_assertions_on_values_are_left_out():
+    functions = {}
+    exec(CHECKED, functions)  # pytest would rewrite the assertions of a function in this file
+    exported = assert_exports(functions["checked"], ramp(5), dynamic=[[0]], more=[(ramp(7),)])
+    assert [node.op_type for node in exported.model.graph] == ["Mul"]
+    with pytest.raises(exporter.CaptureError, match="depends on the values"):
+        exporter.export(functions["branching"], (ramp(5),))
+
+
 def test_a_branch_on_data_gets_the_line_and_a_remedy():
     def program(x):
         return x if x.sum() > 0 else -x
