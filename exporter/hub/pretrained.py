@@ -97,7 +97,10 @@ def loading_errors(name: object) -> Iterator[None]:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
+    if isinstance(error, KeyError):  # its text is the key alone
+        return f"unknown name {error}"[:400]
+    first, *rest = map(str.strip, str(error).strip().split("\n"))
+    return " ".join([first, *rest[: first.endswith(":")]])[:400] or type(error).__name__
 
 
 def _repository_of(name: str) -> str:

@@ -119,6 +119,16 @@ def test_a_truncated_file_in_a_folder(tmp_path, saved, file):
         resolve(folder)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"hidden_act": "GELU"}, "unknown name 'GELU'"), ({"hidden_size": "32"}, "expected int")]
+)
+def test_a_wrong_value_in_a_config_is_named(tmp_path, saved, change, cause):
+    config = shutil.copytree(saved("vit"), tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(exporter.ModelFileError, match=cause):
+        resolve(config.parent)
+
+
 class HubWithoutModels(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.send_response(401)
