@@ -89,6 +89,14 @@ def decompositions_of(target: OpOverload) -> list[Callable[..., Any]]:
 
 
 @contextlib.contextmanager
+def lazy_signs_honoured() -> Iterator[None]:
+    """Within a dispatch mode, an op that conjugates or negates lazily inside, as `pinv` does, would ignore that."""
+    guard = torch._C._SetExcludeDispatchKeyGuard
+    with guard(DispatchKey.Conjugate, False), guard(DispatchKey.Negative, False):
+        yield
+
+
+@contextlib.contextmanager
 def computing_fakes(fake_mode: FakeTensorMode) -> Iterator[None]:
     """Runs ops on fake tensors, below autograd, so that a dispatch mode sees composite ops whole."""
     with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._AutoDispatchBelowAutograd():

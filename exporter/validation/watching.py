@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode
+from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode, lazy_signs_honoured
 
 # Runs one op: (op, args, kwargs) -> result.
 Arithmetic = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -72,7 +72,8 @@ class Watcher(TorchDispatchMode):
         for storage in written:
             if storage not in self._own and storage not in self._overwritten:
                 self._overwritten[storage] = storage.clone()
-        result, drew = self._run(op, args, kwargs)
+        with lazy_signs_honoured():
+            result, drew = self._run(op, args, kwargs)
         fresh = [storage for storage in storages_of(result) if storage not in read]
         self._own.update(storages_of(result) if op is torch.ops.aten.lift_fresh.default else fresh)
         if self._follow(read, fresh + written, drew) and isinstance(result, int | float | complex):

@@ -46,7 +46,9 @@ GAPS = [
     Gap("nn.functional.grid_sample", _in("bfloat16"), "WRONG", _COORDINATES),
     Gap("nn.functional.grid_sample", _in("float16"), "WRONG", _COORDINATES, is_drawn=False),
     Gap("nn.functional.soft_margin_loss", _in("float16"), "WRONG", "Eager's exp overflows to infinity in float16."),
-    Gap("nn.functional.conv_transpose3d", _HALVES, "WRONG", _PARTIAL_SUMS, is_drawn=False),
+    Gap("nn.functional.conv_transpose2d nn.functional.conv_transpose3d", _HALVES, "WRONG", _PARTIAL_SUMS),
+    Gap("nn.functional.conv_transpose1d", "bfloat16/dynamic", "WRONG", _PARTIAL_SUMS),
+    Gap("nn.functional.conv_transpose1d", f"{_in('float16')} bfloat16", "WRONG", _PARTIAL_SUMS, is_drawn=False),
     Gap("nn.functional.binary_cross_entropy_with_logits", _in("bfloat16"), "WRONG", _PARTIAL_SUMS, is_drawn=False),
     Gap(
         "nn.functional.conv2d",

@@ -106,6 +106,7 @@ def expm1(z: Complex) -> Complex:
 
 
 @lowers(aten.sigmoid, complex=ONLY)
+@in_float64
 def sigmoid(z: Complex) -> Complex:
     return (tanh(z / 2) + 1) / 2
 

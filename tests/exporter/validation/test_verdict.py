@@ -248,3 +248,11 @@ def test_an_example_of_one_number_hides_no_fault(filler):
 def test_an_output_of_nothing_but_nan_is_pointed_out():
     x = -1 - torch.rand(4)
     assert "NaN throughout" in exporter.validate(torch.sqrt, file_of(torch.sqrt, x), x).summary()
+
+
+def test_an_op_that_conjugates_inside_raises_no_false_alarm():
+    def program(z):
+        return torch.linalg.pinv(z), z.mH @ z, z.conj().imag * 2, (z - 10).sigmoid()
+
+    z = torch.randn(3, 3, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    assert exporter.export(program, (z,)).report.validation.passed
