@@ -51,7 +51,7 @@ class StrideCorrection:
         self._probed: dict[str, list[_Layout | None]] = {}
 
     def __call__(self, target: Any, args: Any, kwargs: Any, results: Any) -> Any:
-        if not _makes_new_tensors(target):
+        if not _can_be_probed(target):
             return results
         tensors = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
         try:
@@ -97,9 +97,11 @@ class _Described:
 
 
 @functools.cache
-def _makes_new_tensors(target: Any) -> bool:
+def _can_be_probed(target: Any) -> bool:
     if not isinstance(target, OpOverload) or target.namespace not in ("aten", "prims"):
         return False
+    if any("pivots" in argument.name for argument in schema_of(target).arguments):
+        return False  # on made-up pivots, LAPACK writes out of bounds
     returns = schema_of(target).returns
     is_fresh = all(result.alias_info is None for result in returns) and not schema_of(target).is_mutable
     return (
