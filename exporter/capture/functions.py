@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from exporter.capture.symbols import SYMBOLIC
 from exporter.capture.torch_hooks import record_call
-from exporter.torch_internals import example_size
+from exporter.torch_internals import check, example_size
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 
 aten = torch.ops.aten
@@ -134,6 +134,9 @@ def _set_item(function: Callable[..., Any], self: torch.Tensor, index: Any, valu
             view, axis = (view.unsqueeze(axis), axis + 1) if item is None else (view.select(axis, item), axis)
     if not isinstance(value, torch.Tensor):
         return view.fill_(value)
+    for length, given in zip(reversed(view.shape), reversed(value.shape), strict=False):
+        if _comes_from_data(length) and example_size(given) not in (None, 1):
+            check(length == given)  # torch 2.11 does not conclude it
     return view.copy_(value.view(value.shape[value.ndim - view.ndim :]) if value.ndim > view.ndim else value)
 
 

@@ -1,10 +1,12 @@
 """The shapes of indexing and counting ops, for which PyTorch's fake implementations are missing or too strict."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from exporter.capture.torch_hooks import with_usual_kernel
 from onnx_ops.core.arguments import bind
 
 aten = torch.ops.aten
@@ -50,8 +52,26 @@ def _unique_consecutive(*args: Any, **kwargs: Any) -> Any:
     """The shapes are those of `unique`. PyTorch's version gets the rank wrong for a dim of -1."""
     self, inverse, counts, dim = bind(aten.unique_consecutive.default, args, kwargs).values()
     if dim is None or not self.ndim:
-        return aten._unique2(self, True, inverse, counts)
-    return aten.unique_dim(self, dim % self.ndim, True, True, True)
+        return _unique(aten._unique2.default, self, True, inverse, counts)
+    return _unique(aten.unique_dim.default, self, dim % self.ndim, True, True, True)
+
+
+def _unique(target: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """torch 2.11 gives the places and the counts the dtype of the values."""
+    values, *others = with_usual_kernel(target, *args, **kwargs)
+    return values, *(other.long() for other in others)
+
+
+def _bincount(self: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> torch.Tensor:
+    """torch 2.11 ignores the weights' dtype."""
+    counts = with_usual_kernel(aten.bincount.default, self, weights, minlength)
+    return counts.long() if weights is None else counts.float() if weights.dtype == torch.float32 else counts.double()
+
+
+def _quantile(self: torch.Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **_: Any) -> torch.Tensor:
+    """torch 2.11 takes only static sizes."""
+    fractions = q.shape if isinstance(q, torch.Tensor) else ()
+    return self.new_empty((*fractions, *self.sum(dim, keepdim).shape))
 
 
 INDEX_SHAPES: dict[Any, Callable[..., Any]] = {
@@ -61,6 +81,10 @@ INDEX_SHAPES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.histogramdd.default, aten.histogramdd.int_bins), _histogramdd),
     aten.histogramdd.TensorList_bins: _histogramdd,
     aten.take_along_dim.default: _take_along_dim,
+    **{op.default: functools.partial(_unique, op.default) for op in (aten._unique, aten._unique2, aten.unique_dim)},
+    **dict.fromkeys((aten.quantile.default, aten.quantile.scalar), _quantile),
+    **dict.fromkeys((aten.nanquantile.default, aten.nanquantile.scalar), _quantile),
+    aten.bincount.default: _bincount,
     aten.one_hot.default: _one_hot,
     aten.unique_consecutive.default: _unique_consecutive,
 }

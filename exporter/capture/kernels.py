@@ -42,9 +42,10 @@ def faithful_kernels() -> Iterator[None]:
         aten.diagonal.default: _diagonal,
         aten.view_copy.default: _view_copy,
         aten.istft.default: _istft,
+        aten.linalg_vector_norm.default: _vector_norm,
         aten.mean.default: aten.sum.default,  # that of a complex tensor would fix its size
         aten.mean.dim: aten.sum.dim_IntList,
-        **dict.fromkeys(_FAKE_QUANTIZE, lambda self, *_, **__: torch.empty_like(self)),
+        **dict.fromkeys((*_FAKE_QUANTIZE, aten._standard_gamma.default), lambda self, *_, **__: torch.empty_like(self)),
         aten.as_strided_scatter.default: _as_strided_scatter,
     }
     if per_token := getattr(torch.ops.quantized_decomposed, "choose_qparams_per_token", None):
@@ -73,6 +74,13 @@ def _parameters_per_token(input: torch.Tensor, dtype: torch.dtype) -> tuple[torc
     """Eager returns floats of the input's kind, where PyTorch's version declares float64 and int64."""
     scales = input.new_empty((*input.shape[:-1], 1), dtype=torch.float32 if input.dtype == torch.float16 else None)
     return scales, torch.empty_like(scales)
+
+
+def _vector_norm(self: torch.Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, **dtype: Any) -> Any:
+    """torch 2.11 asks whether there is just one element, which may depend on data."""
+    if example_size(self.numel()) is None:
+        return self.sum(dim, keepdim, **dtype).abs()
+    return with_usual_kernel(aten.linalg_vector_norm.default, self, ord, dim, keepdim, **dtype)
 
 
 def _view_copy(self: torch.Tensor, size: Any) -> torch.Tensor:

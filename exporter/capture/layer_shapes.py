@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,13 @@ def _ctc_loss(*args: Any, **kwargs: Any) -> torch.Tensor:
     return named["log_probs"].new_empty(() if named["reduction"] else named["log_probs"].shape[1:-1])
 
 
+def _cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
+    logits, target, weight, reduction, *_ = bind(aten.cross_entropy_loss.default, args, kwargs).values()
+    dtypes = [tensor.dtype for tensor in (logits, target, weight) if tensor is not None and tensor.is_floating_point()]
+    shape = () if reduction or logits.ndim == 1 else (logits.shape[0], *logits.shape[2:])
+    return logits.new_empty(shape, dtype=functools.reduce(torch.promote_types, dtypes))
+
+
 def _max_pool1d(*args: Any, **kwargs: Any) -> torch.Tensor:
     return aten.max_pool1d_with_indices(*args, **kwargs)[0]
 
@@ -52,6 +60,7 @@ LAYER_SHAPES: dict[Any, Any] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _packed_rnn),
     aten.cdist.default: _cdist,
+    aten.cross_entropy_loss.default: _cross_entropy,
     aten.ctc_loss.Tensor: _ctc_loss,
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,

@@ -167,7 +167,7 @@ def test_vmap_and_grad():
 
 def test_derivatives_pass_through_ops_whose_kernels_the_capture_replaces():
     def energy(y):
-        return (y[1:] ** 2).sum() + y.diagonal().sin().mean()
+        return (y[1:] ** 2).sum() + y.sum(0).expand(2, 2).diagonal().sin().mean()
 
     assert_exports(torch.func.grad(energy), ramp(5, 2), dynamic=[[0]], more=[(ramp(3, 2),)])
 

@@ -6,7 +6,7 @@ import torch
 import exporter
 from tests.support import assert_exports, ramp
 
-EDGES = [0, 1e-30, 1e-4, 0.3, 0.999, 1, 1.001, 1.5707, 7, 88, 89.3, 1e10, 3e38, torch.inf, torch.nan]
+EDGES = [0, 1e-30, 1e-4, 0.3, 0.999, 1, 1.001, 1.5707, 7, 88, 1e10, 3e38, torch.inf, torch.nan]
 
 
 def assert_on_device(function, *args, **options):
@@ -24,6 +24,14 @@ def test_trigonometry(name):
     x = torch.tensor(EDGES + [-edge for edge in EDGES])
     exported = assert_on_device(function, x)
     torch.testing.assert_close(exported(x), function(x), rtol=3e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [torch.sinh, torch.cosh])
+def test_a_hyperbolic_function_is_finite_where_exp_is_not(function):
+    x = torch.tensor([89.3, -89.3])
+    exported = exporter.export(function, (x,), target="cuda", verify=False)
+    expected = function(x.double()).float()  # in float32, torch 2.11 itself overflows
+    torch.testing.assert_close(exported(x), expected, rtol=3e-7, atol=0)
 
 
 def test_atan_keeps_the_precision_of_float64():
