@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from onnx_ops.core import (
     AS_WELL,
     COMMON,
@@ -21,11 +23,13 @@ from onnx_ops.core import (
 )
 from onnx_ops.core.dtypes import PART_OF
 from onnx_ops.ops.elementwise import exponentials, trigonometry
-from onnx_ops.ops.elementwise.blocks import in_float64, known_number, piecewise, with_sign_of
+from onnx_ops.ops.elementwise.blocks import in_float64, known_number, piecewise, signbit, with_sign_of
 from onnx_ops.ops.elementwise.comparisons import equal
 from onnx_ops.ops.elementwise.exponentials import hypot, repeated_product
 from onnx_ops.ops.elementwise.selection import select
 from onnx_ops.ops.elementwise.trigonometry import atan2
+
+_MINUS_ZERO_HAS_AN_ANGLE = bool(torch.tensor(-0.0, device="cpu").angle())  # in newer versions of PyTorch
 
 
 @lowers(aten.complex)
@@ -74,7 +78,7 @@ def magnitude(z: Complex) -> Value:
 def angle(z: Tensor) -> Value:
     if isinstance(z, Complex):
         return atan2(z.imag, z.real)
-    return piecewise((z < 0, math.pi), (z >= 0, 0), otherwise=z)
+    return piecewise((signbit(z) if _MINUS_ZERO_HAS_AN_ANGLE else z < 0, math.pi), (z >= 0, 0), otherwise=z)
 
 
 @lowers(aten.sgn, prims.sign, complex=ONLY)
