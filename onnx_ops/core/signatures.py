@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, SupportsInt, cast
 
 import onnx
 import onnx_ir as ir
@@ -45,9 +45,14 @@ def signature_of(op_type: str, opset: int, domain: str = "") -> Signature:
         schema,
         tuple(map(_parameter, schema.inputs)),
         tuple(map(_parameter, schema.outputs)),
-        {name: ir.AttributeType(int(attribute.type)) for name, attribute in schema.attributes.items()},
+        {name: _attribute_type(attribute) for name, attribute in schema.attributes.items()},
         {name: _default(attribute) for name, attribute in schema.attributes.items() if attribute.default_value.type},
     )
+
+
+def _attribute_type(attribute: onnx.defs.OpSchema.Attribute) -> ir.AttributeType:
+    # onnx's stubs leave out that this enum converts to an integer.
+    return ir.AttributeType(int(cast(SupportsInt, attribute.type)))
 
 
 def _parameter(formal: onnx.defs.OpSchema.FormalParameter) -> Parameter:
