@@ -14,11 +14,11 @@ from exporter.errors import (
 )
 
 if TYPE_CHECKING:
+    from exporter.cuda.placement import placement
     from exporter.exported import ExportedModel
+    from exporter.model_coverage import coverage
     from exporter.pipeline import export
-    from exporter.reports.model_coverage import coverage
     from exporter.runtime.runner import load
-    from exporter.targets.cuda_placement import placement
     from exporter.validation.verdict import validate
 
 __all__ = [
@@ -40,10 +40,10 @@ __all__ = [
 # Imported on first use, so that `onnx-ops --help` does not wait for torch.
 _HOME_OF = {
     "ExportedModel": "exporter.exported",
-    "coverage": "exporter.reports.model_coverage",
+    "coverage": "exporter.model_coverage",
     "export": "exporter.pipeline",
     "load": "exporter.runtime.runner",
-    "placement": "exporter.targets.cuda_placement",
+    "placement": "exporter.cuda.placement",
     "validate": "exporter.validation.verdict",
 }
 

@@ -12,18 +12,18 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter import peer_arguments
+from exporter import torch_onnx_arguments
 from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture, example_arguments
 from exporter.errors import InvalidInputError
 from exporter.exported import ExportedModel
 from exporter.files.saving import Destination, check_destination, save_model
 from exporter.lowering.model import lower
-from exporter.optimizer import passes
+from exporter.passes import optimize as passes
+from exporter.passes.fusion.targets import FUSIONS
+from exporter.passes.legalize.legalization import default_opset, legalize, raise_opset_if_it_gains
 from exporter.reports.export_report import ExportReport
-from exporter.targets.fitting import default_opset, fit_to_target, raise_opset_if_it_gains
-from exporter.targets.fusions.choice import FUSIONS
 from exporter.validation import verdict
-from exporter.validation.blame.finding import Making
+from exporter.validation.blame.finding import ExportContext
 from onnx_ops.core.recorder import OPSETS
 
 _progress = logging.getLogger(__name__).info  # the command shows these
@@ -73,7 +73,7 @@ def export(
         ValidationError: The result departs from eager. The file is left for inspection.
     """
     started = time.perf_counter()
-    peer_arguments.check(others)
+    torch_onnx_arguments.check(others)
     opset = choose_opset(opset_version, target)
     if f is not None:
         check_destination(f, external_data)
@@ -99,9 +99,11 @@ def export(
         size = None if f is None else save_model(onnx_model, f, external_data)
         seconds = time.perf_counter() - started
         _progress("validating" if verify else "not validating")
-        making = Making(captured, target, lambda: _unoptimized(captured, opset, custom_translation_table, target))
+        context = ExportContext(
+            captured, target, lambda: _unoptimized(captured, opset, custom_translation_table, target)
+        )
         saved = f if isinstance(f, str | os.PathLike) and os.path.isfile(f) else onnx_model
-        validation = verdict.verify(model, saved, args, kwargs, making=making) if verify else None
+        validation = verdict.verify(model, saved, args, kwargs, context=context) if verify else None
     return ExportedModel(
         onnx_model, ExportReport(onnx_model, target, size, seconds, lowered.dropped, notes, validation)
     )
@@ -114,12 +116,12 @@ def finish(model: ir.Model, target: str, requested_opset: int | None, *, optimiz
         passes.optimize(model, FUSIONS[target])
     if requested_opset is None:
         raise_opset_if_it_gains(model, target)
-    return fit_to_target(model, target)
+    return legalize(model, target)
 
 
 def _unoptimized(captured: Captured, opset: int, table: Mapping[Any, Any] | None, target: str) -> ir.Model:
     model = lower(captured, opset, table).model
-    fit_to_target(model, target)
+    legalize(model, target)
     return model
 
 

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 import exporter
 from exporter.files.reading import read_model
-from exporter.reports.text import print_table
+from exporter.text import print_table
 from models import zoo
 
 PEER = "torch.onnx"

@@ -23,9 +23,9 @@ import torch
 from transformers.exporters import OnnxConfig, OnnxExporter
 
 import exporter
-from exporter.hub.decoding import Generator
+from exporter.generation.decoding import Generator
 from exporter.hub.graphs import parts_of
-from exporter.reports.text import print_table
+from exporter.text import print_table
 from models import zoo
 
 Decode = Callable[[torch.Tensor, int], Iterator[torch.Tensor]]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from exporter.caches import is_cache
-from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
+from exporter.pytree import Path, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,24 +26,24 @@ class DynamicAxis:
 AxesOf = dict[int, DynamicAxis]  # an int argument counts as having the one axis 0
 
 
-def from_dynamic_shapes(spec: Any, nest: Nest, path: Path, where: str) -> Iterator[tuple[Path, AxesOf]]:
+def from_dynamic_shapes(spec: Any, pytree: PyTree, path: Path, where: str) -> Iterator[tuple[Path, AxesOf]]:
     """The dynamic axes of each leaf of one argument."""
     if spec is None:
         return
-    if isinstance(nest.value, torch.Tensor):
-        yield path, _axes_of_tensor(spec, nest.value, where)
-    elif nest.members is None:
-        if type(nest.value) is not int:
-            raise InvalidInputError(f"{where} must be None, as that argument is a {type(nest.value).__name__}")
-        if axis := _axis(spec, nest.value, where):
+    if isinstance(pytree.value, torch.Tensor):
+        yield path, _axes_of_tensor(spec, pytree.value, where)
+    elif pytree.members is None:
+        if type(pytree.value) is not int:
+            raise InvalidInputError(f"{where} must be None, as that argument is a {type(pytree.value).__name__}")
+        if axis := _axis(spec, pytree.value, where):
             yield path, {0: axis}
-    elif is_cache(nest.value) and isinstance(spec, Mapping) and all(type(axis) is int for axis in spec):
-        for key, member in nest.members.items():  # one entry for all of its tensors
+    elif is_cache(pytree.value) and isinstance(spec, Mapping) and all(type(axis) is int for axis in spec):
+        for key, member in pytree.members.items():  # one entry for all of its tensors
             own = {axis: dim for axis, dim in spec.items() if axis < getattr(member.value, "ndim", 0)}
             yield from from_dynamic_shapes(own or None, member, (*path, key), where)
     else:
-        for key, member_spec in specs_by_key(spec, list(nest.members), where).items():
-            yield from from_dynamic_shapes(member_spec, nest.members[key], (*path, key), f"{where}[{key!r}]")
+        for key, member_spec in specs_by_key(spec, list(pytree.members), where).items():
+            yield from from_dynamic_shapes(member_spec, pytree.members[key], (*path, key), f"{where}[{key!r}]")
 
 
 def specs_by_key(spec: Any, keys: Sequence[Any], where: str) -> Mapping[Any, Any]:

@@ -171,7 +171,7 @@ def _capture_once(
         names,
         {name: dynamic_axes[name] for name in names if name in dynamic_axes},
         found.reassigned,
-        call.nest.tree({one.path: one.name for one in call.inputs}),
+        call.pytree.tree({one.path: one.name for one in call.inputs}),
         found.results.tree(dict(zip(found.outputs, names, strict=True))),
         symbols,
         fake_mode,

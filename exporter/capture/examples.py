@@ -13,8 +13,8 @@ import torch
 from exporter.caches import PAST, CacheKey
 from exporter.capture import axes
 from exporter.capture.axes import AxesOf, DynamicAxis
-from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
+from exporter.pytree import Path, PyTree
 
 _ARGS, _KWARGS = 0, 1
 
@@ -51,7 +51,7 @@ def sizes_of(example: Any) -> Sequence[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class ExampleCall:
-    nest: Nest  # of the pair (args, kwargs)
+    pytree: PyTree  # of the pair (args, kwargs)
     inputs: list[Input]
 
     @classmethod
@@ -65,14 +65,14 @@ class ExampleCall:
         dynamic_axes: Mapping[str, Any],
         input_names: Sequence[str],
     ) -> ExampleCall:
-        nest = Nest.of((tuple(args), dict(kwargs)))
+        pytree = PyTree.of((tuple(args), dict(kwargs)))
         parameters = _parameters(forward, args, kwargs)
-        for path, leaf in nest.leaves():
+        for path, leaf in pytree.leaves():
             if isinstance(leaf, np.ndarray):
                 name = _default_name(path, parameters)
                 raise InvalidInputError(f"input {name!r} is a NumPy array; pass a tensor, with torch.from_numpy")
-        dynamic = dict(_dynamic_leaves(dynamic_shapes, parameters, nest))
-        leaves = {path: leaf for path, leaf in nest.leaves() if isinstance(leaf, torch.Tensor) or path in dynamic}
+        dynamic = dict(_dynamic_leaves(dynamic_shapes, parameters, pytree))
+        leaves = {path: leaf for path, leaf in pytree.leaves() if isinstance(leaf, torch.Tensor) or path in dynamic}
         names = port_names((_default_name(path, parameters) for path in leaves), input_names, "input_names")
         inputs = [
             Input(name, path, leaves[path], dynamic.get(path, {})) for name, path in zip(names, leaves, strict=True)
@@ -83,7 +83,7 @@ class ExampleCall:
                 labels = axes.from_dynamic_axes(one.name, dynamic_axes[one.name], len(sizes_of(one.example)))
                 one.axes |= {axis: DynamicAxis(label) for axis, label in labels.items()}
         _check_shared_names(inputs, sizes_must_agree=not dynamic_axes)
-        return cls(nest, inputs)
+        return cls(pytree, inputs)
 
     def without_optional_tiny_axes(self) -> ExampleCall:
         """Dim.AUTO leaves the choice to us, and an axis of size 1 is often there to be broadcast."""
@@ -91,7 +91,7 @@ class ExampleCall:
         def kept(one: Input) -> AxesOf:
             return {index: axis for index, axis in one.axes.items() if not axis.may_be_fixed or one.size(index) > 1}
 
-        return ExampleCall(self.nest, [dataclasses.replace(one, axes=kept(one)) for one in self.inputs])
+        return ExampleCall(self.pytree, [dataclasses.replace(one, axes=kept(one)) for one in self.inputs])
 
     @property
     def has_tiny_axis(self) -> bool:
@@ -139,7 +139,7 @@ def _parameters(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     return parameters
 
 
-def _dynamic_leaves(spec: Any, parameters: Mapping[str, Any], nest: Nest) -> Iterator[tuple[Path, AxesOf]]:
+def _dynamic_leaves(spec: Any, parameters: Mapping[str, Any], pytree: PyTree) -> Iterator[tuple[Path, AxesOf]]:
     if spec is None:
         return
     spread = [name for name, paths in parameters.items() if isinstance(paths, list)]
@@ -150,11 +150,11 @@ def _dynamic_leaves(spec: Any, parameters: Mapping[str, Any], nest: Nest) -> Ite
     for name, entry in axes.specs_by_key(spec, list(parameters), "dynamic_shapes").items():
         where, paths = f"dynamic_shapes[{name!r}]", parameters[name]
         if isinstance(paths, tuple):
-            yield from axes.from_dynamic_shapes(entry, _member(nest, paths), paths, where)
+            yield from axes.from_dynamic_shapes(entry, _member(pytree, paths), paths, where)
         elif entry is not None:
             for index, item in axes.specs_by_key(entry, range(len(paths)), where).items():
                 yield from axes.from_dynamic_shapes(
-                    item, _member(nest, paths[index]), paths[index], f"{where}[{index}]"
+                    item, _member(pytree, paths[index]), paths[index], f"{where}[{index}]"
                 )
 
 
@@ -178,8 +178,8 @@ def _spread_out(parameters: Mapping[str, Any]) -> dict[str, Path]:
     return spread
 
 
-def _member(nest: Nest, path: Path) -> Nest:
-    return _member((nest.members or {})[path[0]], path[1:]) if path else nest
+def _member(pytree: PyTree, path: Path) -> PyTree:
+    return _member((pytree.members or {})[path[0]], path[1:]) if path else pytree
 
 
 def _default_name(path: Path, parameters: Mapping[str, Any]) -> str:

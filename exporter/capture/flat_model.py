@@ -13,7 +13,7 @@ import torch
 from exporter.capture.attributes import restored
 from exporter.capture.examples import ExampleCall, sizes_of
 from exporter.capture.failures import explain
-from exporter.capture.nesting import Nest, Path
+from exporter.pytree import Path, PyTree
 from exporter.torch_internals import check, is_traceable_wrapper_subclass
 
 ROOT = "model"
@@ -28,7 +28,7 @@ class Trace:
     call: ExampleCall
     rewrap_weights: Callable[[], None] = lambda: None
     is_over: bool = False
-    results: Nest = dataclasses.field(default_factory=lambda: Nest(None))
+    results: PyTree = dataclasses.field(default_factory=lambda: PyTree(None))
     outputs: list[Path] = dataclasses.field(default_factory=list)
     reassigned: list[str] = dataclasses.field(default_factory=list)  # each adds its old and new tensor as outputs
     first_assigned: list[str] = dataclasses.field(default_factory=list)
@@ -43,13 +43,13 @@ class FlatModel(torch.nn.Module):
     def forward(self, *leaves: Any) -> tuple[Any, ...]:
         trace, root = self.trace, self.get_submodule(ROOT)
         _tie_axes(trace.call, leaves)
-        args, kwargs = trace.call.nest.filled(
+        args, kwargs = trace.call.pytree.filled(
             {one.path: leaf for one, leaf in zip(trace.call.inputs, leaves, strict=True)}
         )
         with restored(root):
             trace.rewrap_weights()
             with restored(root) as attributes:
-                trace.results = Nest.of(_explaining(trace.function, args, kwargs))
+                trace.results = PyTree.of(_explaining(trace.function, args, kwargs))
                 assigned = list(attributes.assigned_tensors())
         outputs = {path: leaf for path, leaf in trace.results.leaves() if isinstance(leaf, (torch.Tensor, *_NUMBERS))}
         trace.outputs = list(outputs)

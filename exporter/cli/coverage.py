@@ -61,8 +61,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _coverage_of(source: Source, options: argparse.Namespace) -> CoverageReport:
+    from exporter.model_coverage import coverage
     from exporter.reports.coverage_report import merged
-    from exporter.reports.model_coverage import coverage
 
     choices = {"opset_version": options.opset, "target": options.target or "portable"}
     reports = [coverage(part.model, part.args, kwargs=part.kwargs, **part.options, **choices) for part in source.parts]
@@ -70,8 +70,8 @@ def _coverage_of(source: Source, options: argparse.Namespace) -> CoverageReport:
 
 
 def _deliver(report: Report, format: str, output: str | None) -> None:
-    from exporter.reports.text import plain_console
     from exporter.reports.text_formats import print_document
+    from exporter.text import plain_console
 
     if output:
         report.save(output, format)

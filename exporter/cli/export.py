@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
             else:
                 summaries = _export_pair(source, graph, options)
     print("\n\n".join(summaries))
-    _save_companions(source, graph)
+    _save_sidecar_files(source, graph)
 
 
 def _export(part: Part, path: Path | None, options: argparse.Namespace) -> Any:
@@ -77,8 +77,8 @@ def _export(part: Part, path: Path | None, options: argparse.Namespace) -> Any:
 def _export_pair(source: Source, decoder: Path, options: argparse.Namespace) -> list[str]:
     """Neither file is written until both are right, and a shared mark tells if only one of them got written."""
     from exporter.files.saving import check_destination, save_model
-    from exporter.hub.companions import encoder_beside
-    from exporter.hub.decoding import PAIR_KEY
+    from exporter.generation.decoding import PAIR_KEY
+    from exporter.hub.sidecar_files import encoder_beside
 
     paths, results = (encoder_beside(decoder), decoder), []
     for path in paths:
@@ -94,10 +94,10 @@ def _export_pair(source: Source, decoder: Path, options: argparse.Namespace) -> 
     return summaries
 
 
-def _save_companions(source: Source, graph: Path) -> None:
-    from exporter.hub.companions import save_companions
+def _save_sidecar_files(source: Source, graph: Path) -> None:
+    from exporter.hub.sidecar_files import save_sidecar_files
 
-    if source.companions and graph.is_file() and (paths := save_companions(source, graph)):
+    if source.companions and graph.is_file() and (paths := save_sidecar_files(source, graph)):
         folder = Path(os.path.commonpath([path.parent for path in paths]))
         where = "beside it" if folder == graph.parent else f"in {folder}, as other files have those names beside it"
         print(f"Saved {', '.join(str(path.relative_to(folder)) for path in paths)} {where}")
@@ -107,7 +107,7 @@ def _save_companions(source: Source, graph: Path) -> None:
 def _destination(output: str) -> Iterator[Callable[[str], Path]]:
     """The main graph's path by its role. It is checked before any download, and a failure leaves no empty folder."""
     from exporter.files import atomic
-    from exporter.hub.companions import main_graph_in
+    from exporter.hub.sidecar_files import main_graph_in
 
     if not output:
         raise InvalidInputError("the output path is empty")

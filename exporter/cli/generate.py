@@ -41,9 +41,9 @@ def run(options: argparse.Namespace) -> None:
 
     _check_ranges(options)
     require_hub_extra("generating text")
-    from exporter.hub.sampling import Sampling
-    from exporter.hub.writer import Request, Writer
-    from exporter.reports.text import counted
+    from exporter.generation.sampling import Sampling
+    from exporter.generation.text_generator import Request, TextGenerator
+    from exporter.text import counted
 
     temperature = float(bool(options.top_k or options.top_p)) if options.temperature is None else options.temperature
     sampling = Sampling(temperature, options.top_k, options.top_p, options.seed)
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
     request = Request(
         prompts, options.chat, options.audio, options.image, options.language, options.max_new_tokens, sampling
     )
-    writer = Writer(options.model, options.provider, trust_remote_code=options.trust_remote_code)
+    writer = TextGenerator(options.model, options.provider, trust_remote_code=options.trust_remote_code)
     started = time.perf_counter()
     steps = (step.tolist() for step in writer.tokens(request))
     count = (_print_rows if len(prompts) > 1 else _stream)(steps, writer.text_of)

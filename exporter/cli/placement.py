@@ -21,7 +21,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from exporter.targets.cuda_placement import placement
+    from exporter.cuda.placement import placement
 
     result = placement(options.model)
     print(json.dumps(result.to_dict(), indent=2) if options.json else result)

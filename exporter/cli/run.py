@@ -58,8 +58,8 @@ def _read_feeds(paths: Sequence[str], input_names: Sequence[str]) -> dict[str, t
 
 
 def _print_summary(outputs: Mapping[str, torch.Tensor]) -> None:
-    from exporter.reports.text import print_table
     from exporter.runtime.signature import describe
+    from exporter.text import print_table
 
     rows = [[name, describe(tensor.dtype, tensor.shape), *_statistics(tensor)] for name, tensor in outputs.items()]
     print_table(["output", "type", "min", "mean", "max", "not finite"], rows)

@@ -37,8 +37,8 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from exporter.files.reading import read_model
-    from exporter.hub.companions import encoder_beside, find_main_graph
-    from exporter.reports.text import printable
+    from exporter.hub.sidecar_files import encoder_beside, find_main_graph
+    from exporter.text import printable
 
     main = find_main_graph(Path(options.model))
     read_model(main)  # refuse a bad file before any download

@@ -1,1 +1,1 @@
-"""From a model's name to what an export needs, and from an exported language model to text."""
+"""From a model's name to what an export needs, and the folder beside the file."""

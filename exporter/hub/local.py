@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from exporter.capture.nesting import Nest
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.hub.parts import Choices, Part, Source
+from exporter.pytree import PyTree
 
 _OPTIONS = ("dynamic_shapes", "dynamic_axes", "input_names", "output_names", "custom_translation_table")
 _FORMS = "(model, args), (model, kwargs), (model, args, kwargs), or a dict of the arguments of exporter.export"
@@ -116,9 +116,9 @@ def _adjusted(part: Part, choices: Choices) -> Part:
         return part
     if not isinstance(part.model, torch.nn.Module):
         raise InvalidInputError("--dtype needs an nn.Module; set the dtype in the function that builds the model")
-    nest = Nest.of((part.args, part.kwargs))
-    tensors = {path: leaf for path, leaf in nest.leaves() if isinstance(leaf, torch.Tensor)}
-    args, kwargs = nest.filled(
+    pytree = PyTree.of((part.args, part.kwargs))
+    tensors = {path: leaf for path, leaf in pytree.leaves() if isinstance(leaf, torch.Tensor)}
+    args, kwargs = pytree.filled(
         {path: leaf.to(choices.dtype) for path, leaf in tensors.items() if leaf.is_floating_point()}
     )
     return dataclasses.replace(part, model=part.model.to(choices.dtype), args=args, kwargs=kwargs)

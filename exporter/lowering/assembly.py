@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from exporter.optimizer.cleanup import remove_dead_nodes
-from exporter.optimizer.naming import register_constants
+from exporter.graph.cleanup import remove_dead_nodes
+from exporter.graph.naming import register_constants
 from onnx_ops.core.recorder import Recorder
 
 _IR_VERSION_OF_OPSET = {23: 11, 24: 12}

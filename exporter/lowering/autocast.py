@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from exporter.lowering.memory import Alias
+from exporter.lowering.memory.aliases import Alias
 from exporter.torch_internals import computing_fakes, is_autocast_op
 from onnx_ops.core import cast
 from onnx_ops.core.arguments import leaves, map_leaves

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from exporter.lowering.memory import Alias, on_parts
+from exporter.lowering.memory.aliases import Alias, on_parts
 from exporter.lowering.results import conform
 from exporter.lowering.sizes import dtype_of_number
 from exporter.lowering.tensors import constant_of
@@ -17,7 +17,7 @@ from exporter.origin import Origin
 from onnx_ops.core import BOOL, Complex, Unsupported, Value, branch, constant, loop, op, reshape
 
 if TYPE_CHECKING:
-    from exporter.lowering.walk import Walk
+    from exporter.lowering.interpreter import Walk
 
 Graph = torch.fx.GraphModule
 

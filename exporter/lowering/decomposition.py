@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from exporter.lowering.memory import Alias
+from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.tensors import constant_of
 from exporter.torch_internals import FakeTensor, TorchDispatchMode, computing_fakes, decompositions_of
 from onnx_ops.core import Unsupported

@@ -10,10 +10,10 @@ import torch
 
 from exporter.capture.symbols import expression_of
 from exporter.lowering import geometry
-from exporter.lowering.addressing import strided_view
-from exporter.lowering.memory import Alias
+from exporter.lowering.functional_variants import Twin, twin_of, written_by
+from exporter.lowering.memory.addressing import strided_view
+from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.results import conform
-from exporter.lowering.twins import Twin, twin_of, written_by
 from exporter.torch_internals import computing_fakes
 from onnx_ops.core import Unsupported, cast, full
 from onnx_ops.core.arguments import bind, formals_of, leaves
@@ -21,7 +21,7 @@ from onnx_ops.core.dtypes import PART_OF, from_torch
 from onnx_ops.torch_internals import OpOverload
 
 if TYPE_CHECKING:
-    from exporter.lowering.calls import Calls
+    from exporter.lowering.context import Calls
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Named = Mapping[str, Any]

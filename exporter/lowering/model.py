@@ -19,13 +19,13 @@ from exporter.errors import Problem, UnsupportedError
 from exporter.interface import UPDATED, Interface, Port
 from exporter.lowering import autocast, geometry
 from exporter.lowering.assembly import assemble
-from exporter.lowering.calls import Calls
+from exporter.lowering.context import Calls
 from exporter.lowering.custom import Table, read_table
-from exporter.lowering.memory import Alias
+from exporter.lowering.interpreter import Call, Walk
+from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.requests import DroppedRequest
 from exporter.lowering.sizes import dtype_of_number
 from exporter.lowering.tensors import as_real, port
-from exporter.lowering.walk import Call, Walk
 from exporter.lowering.weights import Uses, Weights, store_default
 from exporter.torch_internals import storage_id
 from onnx_ops.core import INT64, Unsupported, Value, constant, op

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from exporter.lowering.memory import Alias
+from exporter.lowering.memory.aliases import Alias
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 
 from exporter.capture.capturing import Weight
 from exporter.lowering import geometry
-from exporter.lowering.addressing import strided_view
-from exporter.lowering.memory import Alias
+from exporter.lowering.memory.addressing import strided_view
+from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.tensors import constant_of, elements_of, port
 from exporter.torch_internals import storage_id
 from onnx_ops.core import Value

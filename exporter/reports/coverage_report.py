@@ -12,7 +12,7 @@ from exporter.errors import Problem
 from exporter.reports.document import Bar, Cell, Chart, Column, Document, Finding, Row, Table, Tone
 from exporter.reports.remedies import table_entry
 from exporter.reports.report import Report
-from exporter.reports.text import counted
+from exporter.text import counted
 
 Item = TypeVar("Item")
 

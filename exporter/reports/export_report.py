@@ -9,11 +9,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from exporter.cuda.placement import Placement, placement
 from exporter.interface import Interface, Port
 from exporter.lowering.requests import DroppedRequest
-from exporter.reports.text import counted, printable
 from exporter.runtime.signature import describe
-from exporter.targets.cuda_placement import Placement, placement
+from exporter.text import counted, printable
 from exporter.validation.report import ValidationReport
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from exporter.reports.document import Document
-from exporter.reports.text import printable
+from exporter.text import printable
 
 
 def as_html(document: Document) -> str:

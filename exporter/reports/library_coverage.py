@@ -13,7 +13,7 @@ from typing import Any
 from exporter.errors import InvalidInputError
 from exporter.reports.document import Bar, Cell, Chart, Column, Document, Row, Table, Tone
 from exporter.reports.report import Report
-from exporter.reports.text import counted
+from exporter.text import counted
 
 _STATIC, _DYNAMIC, _PEER, _TABLE = "static", "dynamic", "torch.onnx.export", "torch.onnx.export with our table"
 _MODES = {"": _STATIC, "/dynamic": _DYNAMIC, "/torch.onnx": _PEER, "/table": _TABLE}  # by a column's suffix

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from exporter.reports.document import Cell, Document, Finding, Table
-from exporter.reports.text import PIPED_WIDTH, markdown_text, plain_table, printable
+from exporter.text import PIPED_WIDTH, markdown_text, plain_table, printable
 
 _STYLES = {"good": "green", "info": "magenta", "warn": "yellow", "bad": "red", "worst": "bold red", "muted": "dim"}
 _ROOM_FOR_CODE = 180  # the width from which a terminal has a column for source text

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from exporter.validation.watching import name_of, storages_of, tensors_in, written_by
+from exporter.validation.mutation_tracker import name_of, storages_of, tensors_in, written_by
 
 _WIDE = {
     torch.float16: torch.float64,
@@ -68,7 +68,7 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _call_with(convert, op, args, kwargs)
 
 
-class Disturbed:
+class Perturbed:
     """Runs ops as another correct implementation might: the rounding of last bits, ties and signs chosen at random.
 
     The rounding depends on the value alone and spares short numbers, so equal values stay equal and 2.5 stays 2.5.

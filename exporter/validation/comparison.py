@@ -71,18 +71,18 @@ class Comparison:
         moved = moved.where(moved <= _PLAUSIBLE_ROUNDING[self._expected.dtype] * self._scale, 0)
         self._allow(self._floor + _MARGIN * moved + _SPREAD * _median(moved), "float64 run")
 
-    def admit_disturbed(self, disturbed: torch.Tensor) -> None:
+    def admit_perturbed(self, perturbed: torch.Tensor) -> None:
         """Allow for how far the result moves when operands are rounded differently."""
-        if disturbed.shape != self._expected.shape:
-            if self._form_problem() and (self._basis == "random" or disturbed.shape == self._actual.shape):
+        if perturbed.shape != self._expected.shape:
+            if self._form_problem() and (self._basis == "random" or perturbed.shape == self._actual.shape):
                 self._sizes_vary = True
                 self._basis = "random" if self._basis == "random" else "unstable"
         elif not self._form_problem():
-            moved = _distance(disturbed, self._expected)
-            self._wrong &= ~(moved.isinf() & (disturbed.double().isfinite() == self._actual.double().isfinite()))
+            moved = _distance(perturbed, self._expected)
+            self._wrong &= ~(moved.isinf() & (perturbed.double().isfinite() == self._actual.double().isfinite()))
             moved = moved.nan_to_num(posinf=0)
             spread = _median(moved) if self._expected.dtype in _FLOOR else 0
-            self._allow(self._floor + _MARGIN * (moved + spread), "disturbed runs")
+            self._allow(self._floor + _MARGIN * (moved + spread), "perturbed runs")
 
     def check(self, name: str, call: int = 1) -> Check:
         if problem := self._form_problem():
@@ -98,7 +98,7 @@ class Comparison:
         worst = tuple(int(index) for index in torch.unravel_index(error.argmax(), error.shape)) if error.dim() else ()
         allowed = float(self._allowed.expand(error.shape)[worst])
         largest = float(self._error.nan_to_num(posinf=0).max())
-        loose = self._basis == "disturbed runs" and self._is_far()
+        loose = self._basis == "perturbed runs" and self._is_far()
         return Check(
             name,
             call,

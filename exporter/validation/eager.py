@@ -12,14 +12,14 @@ import torch
 
 from exporter.capture.capturing import ONE_AT_A_TIME
 from exporter.capture.flat_model import modules_of
-from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
+from exporter.pytree import Path, PyTree
 from exporter.randomness import private_randomness
 from exporter.validation.comparison import identical
 from exporter.validation.inputs import Inputs, plain
 from exporter.validation.isolation import Snapshot, plain_eager
-from exporter.validation.watching import Arithmetic, Watcher, as_written
+from exporter.validation.mutation_tracker import Arithmetic, MutationTracker, as_written
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
 
@@ -55,17 +55,17 @@ class Eager:
 
     def run(self, inputs: Inputs, arithmetic: Arithmetic = as_written, *, seed: int = 0, filler: int = 0) -> Outcome:
         """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
-        outcome, watcher = Outcome(), Watcher(arithmetic, filler)
+        outcome, tracker = Outcome(), MutationTracker(arithmetic, filler)
         with ONE_AT_A_TIME, plain_eager(), private_randomness(seed), warnings.catch_warnings(action="ignore"):
             snapshot = Snapshot(self._modules, self.model, *inputs.leaves.values())
             try:
-                self._call(inputs, watcher, outcome)
-                if self.interface.state or watcher.wrote_state or snapshot.changed():
-                    self._call(inputs, watcher, outcome)
+                self._call(inputs, tracker, outcome)
+                if self.interface.state or tracker.wrote_state or snapshot.changed():
+                    self._call(inputs, tracker, outcome)
             finally:
-                watcher.undo()
+                tracker.undo()
                 snapshot.restore()
-        outcome.saw_uninitialised, outcome.largest_result = watcher.saw_uninitialised, watcher.largest_result
+        outcome.saw_uninitialised, outcome.largest_result = tracker.saw_uninitialised, tracker.largest_result
         return outcome
 
     def run_example(self, example: Inputs) -> Outcome:
@@ -75,14 +75,14 @@ class Eager:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise InvalidInputError(f"the model does not run on these arguments in eager PyTorch: {cause}") from error
 
-    def _call(self, inputs: Inputs, watcher: Watcher, outcome: Outcome) -> None:
+    def _call(self, inputs: Inputs, tracker: MutationTracker, outcome: Outcome) -> None:
         outcome.calls += 1
         own = inputs.copy()
         args, kwargs = own.arguments()
-        watcher.adopt([*own.leaves.values(), *(leaf for _, leaf in Nest.of((args, kwargs)).leaves())])
-        with watcher:
+        tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
+        with tracker:
             returned = self.model(*args, **kwargs)
-        results = self._named({path: leaf for path, leaf in Nest.of(returned).leaves() if isinstance(leaf, _RESULTS)})
+        results = self._named({path: leaf for path, leaf in PyTree.of(returned).leaves() if isinstance(leaf, _RESULTS)})
         for (name, before), after in zip(inputs.tensors.items(), own.tensors.values(), strict=True):
             if name in self.interface.mutated_inputs or not identical(plain(before), plain(after)):
                 results[name + UPDATED] = after
@@ -91,7 +91,7 @@ class Eager:
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():
-            outcome.add(name, value, watcher.is_random(value))
+            outcome.add(name, value, tracker.is_random(value))
 
     def _named(self, results: dict[Path, Any]) -> dict[str, Any]:
         """In order; but another exporter's file may have picked its outputs by key from a dict."""

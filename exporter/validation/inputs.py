@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from exporter.capture.nesting import Nest, Path
 from exporter.errors import InvalidInputError
 from exporter.interface import Interface
+from exporter.pytree import Path, PyTree
 from exporter.runtime.signature import listed
 from exporter.runtime.trees import bind_arguments
-from exporter.validation.resizing import enlivened, is_filler, resized
+from exporter.validation.resizing import is_filler, randomized, resized
 from exporter.validation.sizes import Shapes
 
 _SPARE_BYTES = 1 << 24  # of an input's storage outside the input, beyond which a copy leaves them out
@@ -21,14 +21,14 @@ _SPARE_BYTES = 1 << 24  # of an input's storage outside the input, beyond which 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    nest: Nest  # of the pair (args, kwargs)
+    pytree: PyTree  # of the pair (args, kwargs)
     leaves: Mapping[Path, Any]
     places: Mapping[str, Path]  # the leaf that feeds each input of the file
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], interface: Interface) -> Inputs:
-        nest = Nest.of((tuple(args), dict(kwargs)))
-        leaves = dict(nest.leaves())
+        pytree = PyTree.of((tuple(args), dict(kwargs)))
+        leaves = dict(pytree.leaves())
         named = kwargs if interface.arguments is None else bind_arguments(interface, args, kwargs)
         places: dict[str, Path] = {}
         for name in (port.name for port in interface.inputs if port.name in named):
@@ -37,7 +37,7 @@ class Inputs:
                 places[name] = path
         places |= _rest_in_order(interface, leaves, places)
         detached = {path: leaf.detach() for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
-        return cls(nest, leaves | detached, places)
+        return cls(pytree, leaves | detached, places)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -49,14 +49,14 @@ class Inputs:
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """(args, kwargs) in new containers, which a model is free to change."""
-        return self.nest.filled(self.leaves)
+        return self.pytree.filled(self.leaves)
 
     def copy(self) -> Inputs:
         """The same tensors in other memory, with their strides, offsets and overlaps."""
         storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         return dataclasses.replace(self, leaves={path: _copied(leaf, storages) for path, leaf in self.leaves.items()})
 
-    def enlivened(self) -> Inputs | None:
+    def randomized(self) -> Inputs | None:
         """Other values for an example whose floating-point data is all filler; None for one that has real data."""
         data = {
             name: tensor for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.numel() > 1
@@ -64,7 +64,7 @@ class Inputs:
         fillers = {name: tensor for name, tensor in data.items() if is_filler(name, tensor)}
         if not fillers or any("mask" not in name for name in data.keys() - fillers.keys()):
             return None
-        fresh = {self.places[name]: enlivened(name, tensor) for name, tensor in fillers.items()}
+        fresh = {self.places[name]: randomized(name, tensor) for name, tensor in fillers.items()}
         return dataclasses.replace(self, leaves={**self.leaves, **fresh})
 
     def resized(self, shapes: Shapes, cautious: bool) -> Inputs:

@@ -18,7 +18,7 @@ _HELPER_DEPTH = 2  # how far to follow objects that are not modules: a cache, th
 class Snapshot:
     """The Python side of a model: attributes, containers, and which memory each tensor looks at.
 
-    No tensor data is copied. `watching.Watcher` saves the data that a run is about to overwrite.
+    No tensor data is copied. `MutationTracker` saves the data that a run is about to overwrite.
     """
 
     def __init__(self, *roots: Any) -> None:

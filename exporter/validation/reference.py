@@ -11,7 +11,7 @@ from exporter.interface import UPDATED
 from exporter.runtime.runner import Runner
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Key, Outcome
-from exporter.validation.evidence import explain, rerun
+from exporter.validation.error_analysis import explain, rerun
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import Check
 

@@ -42,7 +42,7 @@ def is_filler(name: str, example: torch.Tensor) -> bool:
     return bool((example.double() == example.flatten()[0].item()).all())
 
 
-def enlivened(name: str, filler: torch.Tensor) -> torch.Tensor:
+def randomized(name: str, filler: torch.Tensor) -> torch.Tensor:
     """Random numbers around a filler's one, and of its sign if it has one."""
     noise = torch.rand(filler.shape, generator=_generator_for(name, filler.shape), device="cpu") - 0.5
     number = filler.flatten()[0].item()

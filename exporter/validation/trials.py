@@ -74,8 +74,8 @@ class Trials:
     def _cases(self) -> Iterator[tuple[Sizes, Reference]]:
         yield self._axes.example, self.latest
         goals = self._axes.goals(self.latest.outcome.largest_result)
-        if (lively := self.example.enlivened()) and (reference := self._accepted(lively)):
-            self._pattern = lively
+        if (randomized := self.example.randomized()) and (reference := self._accepted(randomized)):
+            self._pattern = randomized
             yield self._axes.example, reference
         for goal in goals:
             yield from self._first_accepted(goal)

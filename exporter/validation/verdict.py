@@ -13,6 +13,7 @@ import torch
 
 from exporter.capture.capturing import example_arguments
 from exporter.capture.programs import Replay
+from exporter.cuda.placement import placement
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model
 from exporter.interface import Interface
@@ -21,8 +22,7 @@ from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import cuda_obstacle
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
-from exporter.targets.cuda_placement import placement
-from exporter.validation.blame.finding import Making, find_blame
+from exporter.validation.blame.finding import ExportContext, find_blame
 from exporter.validation.comparison import Tolerance
 from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
@@ -59,7 +59,7 @@ def verify(
     kwargs: Mapping[str, Any],
     provider: str = "auto",
     tolerance: Tolerance | None = None,
-    making: Making | None = None,
+    context: ExportContext | None = None,
 ) -> ValidationReport:
     function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
     if isinstance(function, type) or not callable(function):
@@ -71,13 +71,13 @@ def verify(
     try:
         trials = Trials(Eager(function, interface), start, Inputs.of(args, kwargs, interface), tolerance)
     except ProviderError:
-        is_for_cuda = making is None or making.target == "cuda"
+        is_for_cuda = context is None or context.target == "cuda"
         if is_for_cuda and provider == "auto" and cuda_obstacle() and placement(onnx_model).loads:
             return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
         raise
     report = trials.run()
     if not report.passed:
-        report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, making))
+        report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, context))
         raise ValidationError(str(report), report)
     if report.provider == "cuda":
         return dataclasses.replace(report, placement=live_placement(source).summary())

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from onnx_ops.core.dtypes import HALVES
 from onnx_ops.kernels.registry import Binding, Operator, Provider
 
 T = ir.DataType
@@ -51,7 +52,6 @@ _QUANTIZED = _ops(
 )
 
 # Kernels that are registered and then fail when they run, by op and `reduction` attribute.
-_HALVES = frozenset({T.FLOAT16, T.BFLOAT16})
 _FAILING: dict[tuple[str, str, str], frozenset[T]] = {
     **{("cpu", op, ""): frozenset({T.DOUBLE}) for op in ("GRU", "LSTM")},
     **{("cpu", op, ""): frozenset({T.BOOL}) for op in ("ReduceMax", "ReduceMin")},  # on an empty axis
@@ -59,7 +59,7 @@ _FAILING: dict[tuple[str, str, str], frozenset[T]] = {
         (provider, op, reduction): failing
         for op in ("ScatterElements", "ScatterND")
         for reduction in ("add", "mul", "max", "min")
-        for provider, failing in (("cpu", _HALVES | {T.BOOL}), ("cuda", frozenset({T.BFLOAT16, T.BOOL})))
+        for provider, failing in (("cpu", HALVES | {T.BOOL}), ("cuda", frozenset({T.BFLOAT16, T.BOOL})))
     },
 }
 # ONNX Runtime expands a function that has no kernel. These expand to ops that all have float64 kernels.

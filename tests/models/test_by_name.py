@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from exporter.cli import main
-from exporter.hub.media import read_wav
-from exporter.hub.writer import Request, Writer
+from exporter.generation.media import read_wav
+from exporter.generation.text_generator import Request, TextGenerator
 from models import zoo
 
 pytestmark = pytest.mark.sweep
@@ -50,7 +50,10 @@ def test_exports_and_validates(name, tmp_path):
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
 def test_a_decoder_gives_eagers_tokens(name, tmp_path):
     export(name, tmp_path)
-    writer, model = Writer(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    writer, model = (
+        TextGenerator(tmp_path),
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     for prompts in (["The history of the bicycle begins"], ["Once", "A list of the planets, nearest the Sun first:"]):
@@ -70,7 +73,7 @@ def test_t5_gives_eagers_tokens(tmp_path):
         transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
     )
     expected = model.generate(**tokenizer(prompts, padding=True, return_tensors="pt"), max_new_tokens=64)
-    assert_same_tokens(Writer(tmp_path), Request(prompts), expected[:, 1:], tokenizer.eos_token_id)
+    assert_same_tokens(TextGenerator(tmp_path), Request(prompts), expected[:, 1:], tokenizer.eos_token_id)
 
 
 def test_whisper_gives_eagers_tokens(tmp_path):
@@ -83,4 +86,4 @@ def test_whisper_gives_eagers_tokens(tmp_path):
     inputs = processor(read_wav(path, 16000), sampling_rate=16000, return_tensors="pt")
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     expected = model.generate(**inputs, max_new_tokens=64, return_dict_in_generate=True).sequences[:, 4:]
-    assert_same_tokens(Writer(tmp_path), Request(audio=path), expected, processor.tokenizer.eos_token_id)
+    assert_same_tokens(TextGenerator(tmp_path), Request(audio=path), expected, processor.tokenizer.eos_token_id)

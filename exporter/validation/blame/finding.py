@@ -14,7 +14,7 @@ from exporter.errors import ProviderError
 from exporter.origin import Origin
 from exporter.randomness import private_randomness
 from exporter.runtime.runner import Runner
-from exporter.validation.blame.locating import Departure, Locator
+from exporter.validation.blame.locating import Divergence, Locator
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.reproduction import write_reproduction
 from exporter.validation.blame.steps import Steps
@@ -24,7 +24,7 @@ from exporter.validation.trials import Trials
 
 
 @dataclasses.dataclass(frozen=True)
-class Making:
+class ExportContext:
     """What an export knows about its file, and a later validation does not."""
 
     captured: Captured
@@ -32,16 +32,16 @@ class Making:
     unoptimized: Callable[[], ir.Model]
 
 
-def find_blame(trials: Trials, model: ir.Model, making: Making | None) -> Blame:
+def find_blame(trials: Trials, model: ir.Model, context: ExportContext | None) -> Blame:
     """For trials that have just failed. What cannot be found out is left out: the mismatch stands either way."""
     stage: Stage = "file"
     with contextlib.suppress(Exception), ONE_AT_A_TIME, private_randomness(0):
-        stage, model = _stage_of(trials, model, making)
-        return _located(trials, model, stage, making.captured if making else _captured_again(trials))
+        stage, model = _stage_of(trials, model, context)
+        return _located(trials, model, stage, context.captured if context else _captured_again(trials))
     return Blame(stage)
 
 
-def _stage_of(trials: Trials, model: ir.Model, making: Making | None) -> tuple[Stage, ir.Model]:
+def _stage_of(trials: Trials, model: ir.Model, context: ExportContext | None) -> tuple[Stage, ir.Model]:
     """The first stage whose model is wrong, and that model."""
 
     def is_right(model: ir.Model) -> bool:
@@ -50,9 +50,9 @@ def _stage_of(trials: Trials, model: ir.Model, making: Making | None) -> tuple[S
 
     if is_right(model):
         return "runtime optimizations", model
-    if making is None:
+    if context is None:
         return "file", model
-    unoptimized = making.unoptimized()
+    unoptimized = context.unoptimized()
     return ("optimizer", model) if is_right(unoptimized) else ("lowering", unoptimized)
 
 
@@ -71,48 +71,48 @@ def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) 
     inputs, runner = trials.latest.inputs, trials.runner
     probe = Probe(model.clone(), runner.signature.checked(inputs.feeds()), runner.provider, is_fusion)
     locator = Locator(Steps(captured, inputs), probe, trials.latest.tolerance, is_optimized=stage != "lowering")
-    departure = locator.first_fused_departure() if is_fusion else locator.first_departure()
-    if departure is None:
+    divergence = locator.first_fused_divergence() if is_fusion else locator.first_divergence()
+    if divergence is None:
         # The graph does what the captured program does, so it is the program that differs from the model.
         is_capture = stage == "lowering" and trials.done[-1].breaks
         blame = Blame("capture" if is_capture else stage)
     else:
-        origin = departure.origin
-        blame = Blame(stage, origin.op, origin.module, origin.source, departure.problem)
+        origin = divergence.origin
+        blame = Blame(stage, origin.op, origin.module, origin.source, divergence.problem)
     with contextlib.suppress(Exception):
-        shown = departure if departure and departure.value else _at_an_output(trials)
+        shown = divergence if divergence and divergence.value else _at_an_output(trials)
         return dataclasses.replace(blame, script=_reproduction(probe, shown, str(blame)))
     return blame
 
 
-def _at_an_output(trials: Trials) -> Departure:
+def _at_an_output(trials: Trials) -> Divergence:
     check = next(check for check in trials.done[-1].failures if check.call == 1)
-    return Departure(Origin(), check.problem, check.name, trials.latest.outcome.values[1, check.name], check.tolerance)
+    return Divergence(Origin(), check.problem, check.name, trials.latest.outcome.values[1, check.name], check.tolerance)
 
 
-def _reproduction(probe: Probe, departure: Departure, description: str) -> str:
-    """A script for the shortest stretch of the graph, ending at the departure, that still shows it."""
-    assert departure.expected is not None
-    earlier, dropped = list(departure.earlier.items()), 0
-    while earlier and not _shows(probe, departure, dict(earlier)):
+def _reproduction(probe: Probe, divergence: Divergence, description: str) -> str:
+    """A script for the shortest stretch of the graph, ending at the divergence, that still shows it."""
+    assert divergence.expected is not None
+    earlier, dropped = list(divergence.earlier.items()), 0
+    while earlier and not _shows(probe, divergence, dict(earlier)):
         dropped = 2 * dropped or 1
         del earlier[-dropped:]
-    piece, feeds = probe.cut([departure.value], dict(earlier))
+    piece, feeds = probe.cut([divergence.value], dict(earlier))
     return write_reproduction(
         piece,
         feeds,
-        departure.expected,
-        allowed=departure.allowed,
+        divergence.expected,
+        allowed=divergence.allowed,
         description=description,
         provider=probe.provider,
         graph_optimizations=probe.graph_optimizations,
     )
 
 
-def _shows(probe: Probe, departure: Departure, given: dict[str, torch.Tensor]) -> bool:
-    assert departure.expected is not None
+def _shows(probe: Probe, divergence: Divergence, given: dict[str, torch.Tensor]) -> bool:
+    assert divergence.expected is not None
     try:
-        actual = probe.compute([departure.value], given)[departure.value].to(departure.expected.dtype)
+        actual = probe.compute([divergence.value], given)[divergence.value].to(divergence.expected.dtype)
     except ProviderError:
         return True
-    return Comparison(actual, departure.expected, Tolerance(atol=departure.allowed)).wrong_elements > 0
+    return Comparison(actual, divergence.expected, Tolerance(atol=divergence.allowed)).wrong_elements > 0

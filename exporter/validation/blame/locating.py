@@ -20,7 +20,7 @@ _ABSENT = "its result is nowhere in the graph"
 
 
 @dataclasses.dataclass(frozen=True)
-class Departure:
+class Divergence:
     origin: Origin
     problem: str
     value: str = ""  # a value of the graph that shows it
@@ -40,26 +40,26 @@ class Locator:
         self._outputs = [step for step in self._holders if self._holders[step] in outputs.values()]
         self._is_ours = any(Origin.of(node).step for node in probe.model.graph)
 
-    def first_departure(self) -> Departure | None:
+    def first_divergence(self) -> Divergence | None:
         if not self._is_ours:
             return self._by_value()
         return self._among(list(self._holders)) or self._unseen_cause("output", list(self._holders.values()))
 
-    def first_fused_departure(self) -> Departure | None:
+    def first_fused_divergence(self) -> Divergence | None:
         """Asking for a value keeps ONNX Runtime from fusing across it, so ask for as many as leave the fault in."""
         if not self._is_ours:
             return None
         steps = list(self._holders)
 
-        def hiding(count: int) -> Departure | None:
+        def hiding(count: int) -> Divergence | None:
             return self._among([step for at, step in enumerate(steps) if at >= count or step in self._outputs])
 
         return hiding(0) or hiding(bisect.bisect(range(len(steps)), False, key=lambda count: bool(hiding(count))))
 
-    def _among(self, steps: Sequence[str]) -> Departure | None:
+    def _among(self, steps: Sequence[str]) -> Divergence | None:
         computed, error = self._probe.compute_until_error([self._holders[step] for step in steps])
         actual = {step: computed[self._holders[step]] for step in steps if self._holders[step] in computed}
-        check = self._steps.first_departure(actual, self._tolerance)
+        check = self._steps.first_divergence(actual, self._tolerance)
         if check is None and error:
             check = Check(steps[len(actual)], problem=error)
         if check is None:
@@ -67,13 +67,13 @@ class Locator:
         step = check.name
         earlier = {self._holders[one]: actual[one] for one in steps[: steps.index(step)]}
         expected = self._steps.values([step])[step]
-        found = Departure(
+        found = Divergence(
             self._steps.origin(step), check.problem, self._holders[step], expected, check.tolerance, earlier
         )
         cause = self._unseen_cause(step, [found.value])
         return dataclasses.replace(found, origin=cause.origin, problem=cause.problem) if cause else found
 
-    def _unseen_cause(self, reader: str, targets: Sequence[str]) -> Departure | None:
+    def _unseen_cause(self, reader: str, targets: Sequence[str]) -> Divergence | None:
         """A fault behind a step that no named value shows: a write that a view misses, or an op left out."""
         writes = self._steps.writes_read_by(reader)
         unnamed = [] if self._is_optimized else self._steps.between(self._holders, reader)
@@ -89,14 +89,14 @@ class Locator:
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
         for name, step in suspects.items():
             if expected[name] not in haystack:
-                return Departure(self._steps.origin(step), "a view misses this write" if name in writes else _ABSENT)
+                return Divergence(self._steps.origin(step), "a view misses this write" if name in writes else _ABSENT)
         return None
 
-    def _by_value(self) -> Departure | None:
+    def _by_value(self) -> Divergence | None:
         computed, _ = self._probe.compute_until_error(tensor_names(self._probe.model.graph))
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
         step = first_lost(self._steps, haystack)
-        return Departure(self._steps.origin(step), _ABSENT) if step else None
+        return Divergence(self._steps.origin(step), _ABSENT) if step else None
 
     def _is_result_of(self, step: str, value: ir.Value) -> bool:
         node, origin = value.producer(), self._steps.origin(step)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from exporter.capture.capturing import Captured, Weight
-from exporter.capture.nesting import Nest
 from exporter.interface import Interface, Port
-from exporter.lowering.walk import origin_of
+from exporter.lowering.interpreter import origin_of
 from exporter.origin import Origin
+from exporter.pytree import PyTree
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Outcome
-from exporter.validation.evidence import explain, rerun
+from exporter.validation.error_analysis import explain, rerun
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import Check
 
@@ -57,7 +57,7 @@ class Steps:
         """The result of each named step. "step:operand" names an operand as that step finds it."""
         return {name: value for (call, name), value in self._run(names).values.items() if call == 1}
 
-    def first_departure(self, actual: Mapping[str, torch.Tensor], tolerance: Tolerance) -> Check | None:
+    def first_divergence(self, actual: Mapping[str, torch.Tensor], tolerance: Tolerance) -> Check | None:
         """The first of these steps whose value in the file is not eager's, by more than rounding explains."""
         expected = self._run([name for name in self.nodes if name in actual])
         differing = _differing(actual, expected, tolerance)
@@ -93,7 +93,7 @@ class Steps:
 
     def _run(self, names: Collection[str], *how: Any, **options: Any) -> Outcome:
         def replay(*args: Any, **kwargs: Any) -> list[Any]:
-            given = dict(Nest.of((args, kwargs)).leaves())
+            given = dict(PyTree.of((args, kwargs)).leaves())
             interpreter = _Recording(self._captured.program.graph_module, names)
             interpreter.run(
                 *(one.tensor if isinstance(one, Weight) else given[one.path] for one in self._captured.sources)

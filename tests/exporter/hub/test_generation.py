@@ -12,9 +12,9 @@ import transformers
 
 import exporter
 from exporter.cli import main
-from exporter.hub.decoding import Generator
+from exporter.generation.decoding import Generator
+from exporter.generation.media import read_wav
 from exporter.hub.graphs import parts_of
-from exporter.hub.media import read_wav
 from models import architectures
 
 PROMPTS = ["w10 w20 w30 w40", "w50 w60"]

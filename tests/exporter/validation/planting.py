@@ -3,7 +3,7 @@
 import pytest
 
 import exporter
-from exporter.lowering import calls
+from exporter.lowering import context as calls
 from onnx_ops.core.recorder import active
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import exporter
-from exporter.lowering import calls
-from exporter.optimizer import passes
+from exporter.lowering import context as calls
+from exporter.passes import optimize as passes
 from exporter.runtime import session
 from tests.exporter.validation.planting import failed_export, plant, with_arguments
 from tests.onnx_files import model_from

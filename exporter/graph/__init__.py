@@ -1,0 +1,1 @@
+"""Reading, matching and editing ONNX graphs."""

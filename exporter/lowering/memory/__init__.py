@@ -1,0 +1,1 @@
+"""PyTorch's storages and aliases, in a graph that has only values."""

@@ -1,0 +1,1 @@
+"""Rules that replace several nodes by fewer: standard ops, or ONNX Runtime's contrib ops for a target."""

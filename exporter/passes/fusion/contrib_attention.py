@@ -1,0 +1,158 @@
+"""Attention as MultiHeadAttention, or as GroupQueryAttention, which can also update a cache in place."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import onnx_ir as ir
+
+from exporter.graph.editing import Builder, Operand
+from exporter.graph.matching import attribute, before_widening, dims_of, made_by, operands, same, same_dims
+from exporter.passes.fusion.attention import (
+    HEADS_FIRST,
+    TOKENS_FIRST,
+    Attention,
+    Heads,
+    attention_ending_at,
+    split_heads,
+)
+from exporter.passes.fusion.positions import causal_key_count, conditions_of
+from onnx_ops.core.dtypes import HALVES
+from onnx_ops.kernels.registry import Provider
+
+T = ir.DataType
+_LOWEST_BIAS = {T.FLOAT16: -65504.0, T.BFLOAT16: -1e30, T.FLOAT: -1e30}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """An attention, and what is proved of its mask."""
+
+    attention: Attention
+    provider: Provider
+    dtype: T | None
+    causal_keys: ir.Value | None  # the number of keys, if no query sees a later one
+    only_causal: bool
+
+
+def fused_attention(build: Builder, node: ir.Node, *, provider: Provider) -> ir.Value | None:
+    given = attention_ending_at(node)
+    if given is None or given.dtype != T.FLOAT or not given.scale > 0:  # to these ops, a scale of 0 means the default
+        return None
+    attention = given.without_idle_mask()
+    call = _Call(attention, provider, _dtype_for(attention, provider), *_causality(attention))
+    fused = _grouped_query(build, call) or _multi_head(build, call)
+    if fused is None:
+        return None
+    merged, sighted = fused
+    if sighted is not None and dims_of(attention.bias)[-3:-2] in ((), (1,)):
+        rows = build("Squeeze", _with_four_axes(build, sighted, attention), [1])
+        merged, sighted = build("Mul", merged, build.cast(rows, call.dtype), dims=dims_of(merged)), None
+    result = split_heads(build, build.cast(merged, node.outputs[0].dtype), attention.dims)
+    return result if sighted is None else build("Mul", result, build.cast(sighted, result.dtype))
+
+
+def _dtype_for(attention: Attention, provider: Provider) -> T | None:
+    """On CUDA, the half-precision type of the operands, if they all have it."""
+    sources = [heads.base for heads in (attention.query, attention.key, attention.value)]
+    if attention.bias is not None and attention.mask is None:
+        sources.append(before_widening(operands(attention.bias, "Where", 2)[1] or attention.bias))
+    dtypes = {source.dtype for source in sources}
+    return dtypes.pop() if provider == "cuda" and len(dtypes) == 1 and dtypes <= HALVES else T.FLOAT
+
+
+def _causality(attention: Attention) -> tuple[ir.Value | None, bool]:
+    if attention.mask is None:
+        return None, False
+    conditions = list(conditions_of(attention.mask))
+    for condition in conditions:
+        is_full_size = same_dims(dims_of(condition)[-2:], (attention.query.dims[2], attention.key.dims[2]))
+        if is_full_size and (count := causal_key_count(condition)) is not None:
+            return count, len(conditions) == 1
+    return None, False
+
+
+def _grouped_query(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | None] | None:
+    attention, dtype = call.attention.with_shared_heads(), call.dtype
+    (batch, heads, length, width), groups = attention.query.dims, attention.key.dims[1]
+    if width % 8 or width != attention.dims[3] or (call.provider == "cuda" and dtype not in HALVES):
+        return None
+    caches = [_cache_update(one, attention, dtype) for one in (attention.key, attention.value)]
+    updates = [update for update in caches if update is not None] if call.causal_keys is not None else []
+    if len(updates) == 2:
+        (past_key, key), (past_value, value) = updates
+    elif groups < heads and same(length, attention.key.dims[2]):
+        past_key, key, past_value, value = None, attention.key, None, attention.value
+    else:
+        return None
+
+    def count(size: int | ir.Value, less: int = 0) -> ir.Value:
+        scalar = build("Reshape", build.vector([size]) if isinstance(size, int) else size, [], dims=())
+        return build.cast(build("Sub", scalar, less, dims=()), T.INT32)
+
+    rows, new = [attention.query.size(build, 0)], attention.query.size(build, 2)
+    total = new if past_key is None or call.causal_keys is None else call.causal_keys
+    inputs: list[Operand] = [one.merged(build, dtype) for one in (attention.query, key, value)]
+    if call.provider == "cuda":
+        # Seeing a MatMul here, it would move the rotary embedding into this op, which reads the tables differently.
+        inputs[2] = build("Reshape", inputs[2], [0, 0, groups * width])
+    inputs += [past_key, past_value, build("Expand", count(total, 1), rows), count(total), None, None, None]
+    inputs.append(None if call.only_causal else _bias(build, call))
+    if past_key is not None:  # without the count of new tokens, it refuses a batch of several after a cache
+        inputs += [None, None, None, None, None, build("Expand", count(new), rows)]
+    merged = build.editor.value(dtype, ir.Shape([batch, length, heads * width]))
+    presents = [build.editor.value(dtype) for _ in range(2)]
+    settings = {"num_heads": heads, "kv_num_heads": groups, "causal": int(call.causal_keys is not None)}
+    build.add("com.microsoft::GroupQueryAttention", inputs, [merged, *presents], scale=attention.scale, **settings)
+    if past_key is not None:
+        for joined, present in zip((attention.key.base, attention.value.base), presents, strict=True):
+            build.editor.take_over_output(joined, present)
+    return merged, None if call.only_causal else attention.sighted
+
+
+def _cache_update(joined: Heads, attention: Attention, dtype: T | None) -> tuple[ir.Value, Heads] | None:
+    """The past and the new tokens, if these keys or values are the former followed by one for each query."""
+    concat = made_by(joined.base, "Concat")
+    if concat is None or len(concat.inputs) != 2 or attribute(concat, "axis") not in (2, -2):
+        return None
+    past, new = operands(joined.base, "Concat", 2)
+    heads = Heads.of(new) if joined.order == HEADS_FIRST and past.dtype == dtype else None
+    return (past, heads) if heads is not None and same(heads.dims[2], attention.query.dims[2]) else None
+
+
+def _multi_head(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | None] | None:
+    attention, dtype = call.attention, call.dtype
+    (batch, heads, length, _), key, value = attention.query.dims, attention.key, attention.value
+    if key.dims[1] != heads:
+        return None
+    is_square = same(length, key.dims[2])
+    if is_square or key.order == value.order == TOKENS_FIRST:
+        pair = [one.merged(build, dtype) for one in (key, value)]
+    else:
+        pair = [one.arranged(build, dtype) for one in (key, value)]
+    is_causal = call.only_causal and is_square
+    inputs = [attention.query.merged(build, dtype), *pair, None, None, None if is_causal else _bias(build, call)]
+    settings = {"num_heads": heads, "scale": attention.scale, "unidirectional": int(is_causal)}
+    merged = build(
+        "com.microsoft::MultiHeadAttention", *inputs, dims=[batch, length, heads * value.dims[3]], **settings
+    )
+    return merged, None if is_causal else attention.sighted
+
+
+def _bias(build: Builder, call: _Call) -> ir.Value | None:
+    """As the fused ops take it: [batch or 1, heads or 1, queries, keys]."""
+    attention, bias = call.attention, call.attention.bias
+    if bias is None:
+        return None
+    is_full_size = same_dims(dims_of(bias)[-2:], (attention.query.dims[2], attention.key.dims[2]))
+    if call.provider == "cuda":  # its tiled kernels make NaN of a tile in which every score is -inf
+        bias = build.cast(build("Max", bias, _LOWEST_BIAS[call.dtype]), call.dtype)  # type: ignore[index]
+    bias = _with_four_axes(build, bias, attention)
+    if is_full_size:
+        return bias
+    return build("Expand", bias, [attention.query.size(build, 2), attention.key.size(build, 2)])
+
+
+def _with_four_axes(build: Builder, like_bias: ir.Value, attention: Attention) -> ir.Value:
+    missing = 4 - len(dims_of(attention.bias))
+    return build("Unsqueeze", like_bias, list(range(missing))) if missing else like_bias

@@ -1,0 +1,114 @@
+"""Rotary embedding, GELU with its bias, and norms with the residual sum before them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from exporter.graph.cleanup import is_read
+from exporter.graph.editing import Builder
+from exporter.graph.matching import (
+    attribute,
+    before_widening,
+    dims_of,
+    either_way,
+    integers,
+    made_by,
+    number,
+    operands,
+    same,
+    same_dims,
+)
+from exporter.passes.fusion.attention import TOKENS_FIRST, Heads, split_heads
+from exporter.passes.fusion.layers import Rotation, rms_operands
+from onnx_ops.core.dtypes import HALVES
+
+_DTYPES = (ir.DataType.FLOAT, *HALVES)
+
+
+def rotary_embedding(build: Builder, node: ir.Node) -> ir.Value | None:
+    """The cosines and sines that the graph computes for this call's tokens serve as the op's tables."""
+    rotation = Rotation.of(node.outputs[0])
+    heads = None if rotation is None or rotation.x.dtype not in _DTYPES else Heads.of(rotation.x)
+    if rotation is None or heads is None:
+        return None
+    (batch, count, length, width), x = heads.dims, rotation.x
+    rows = (*[1] * (4 - len(dims_of(rotation.cos))), *dims_of(rotation.cos))
+    fits = any(same_dims(rows, (first, 1, length, width)) for first in (1, batch))
+    if not fits or not same_dims(dims_of(rotation.cos), dims_of(rotation.sin)):
+        return None
+    if not _has_equal_halves(rotation.cos) or not _has_equal_halves(rotation.sin):
+        return None
+    halves = [build("Slice", one, [0], [rotation.half], [-1]) for one in (rotation.cos, rotation.sin)]
+    tables = [build("Reshape", one, [-1, rotation.half]) for one in halves]
+    positions = build.vector([0])  # of the first token
+    if rows[0] != 1:
+        indices = build("Range", 0, build("Squeeze", build("Shape", tables[0], end=1), dims=()), 1)
+        positions = build("Reshape", indices, [heads.size(build, 0), heads.size(build, 2)], allowzero=1)
+    if heads.order != TOKENS_FIRST:
+        return build("com.microsoft::RotaryEmbedding", x, positions, *tables)
+    merged = heads.merged(build, x.dtype)
+    rotated = build("com.microsoft::RotaryEmbedding", merged, positions, *tables, dims=[batch, length, count * width])
+    return split_heads(build, rotated, heads.dims)
+
+
+def _has_equal_halves(value: ir.Value | None) -> bool:
+    """Whether the last axis holds the same elements twice."""
+    while node := made_by(value, "Cast", "Cos", "Mul", "Sin", "Unsqueeze"):
+        if node.op_type == "Mul" and number(node.inputs[1]) is None:
+            return False
+        if node.op_type == "Unsqueeze" and {-1, len(dims_of(value)) - 1} & set(integers(node.inputs[1]) or [-1]):
+            return False
+        value = node.inputs[0]
+    if (node := made_by(value, "Concat")) is not None:
+        is_last = attribute(node, "axis") in (-1, len(dims_of(value)) - 1)
+        return is_last and len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
+    return False
+
+
+def biased_gelu(build: Builder, node: ir.Node) -> ir.Value | None:
+    for x, bias in either_way(node.inputs[0], "Add"):
+        if x.dtype in _DTYPES and _is_vector_along(bias, x) and len(node.inputs[0].uses()) == 1:  # type: ignore[union-attr]
+            is_tanh = attribute(node, "approximate") == "tanh"
+            return build("com.microsoft::FastGelu" if is_tanh else "com.microsoft::BiasGelu", x, bias)
+    return None
+
+
+def skip_layer_norm(build: Builder, node: ir.Node) -> ir.Value | None:
+    total, *parameters = (value for value in node.inputs if value is not None)
+    if attribute(node, "axis", -1) not in (-1, 2) or any(map(is_read, node.outputs[1:])):
+        return None
+    return _after_residual(build, "SkipLayerNormalization", total, parameters, attribute(node, "epsilon", 1e-5))
+
+
+def skip_rms_norm(build: Builder, node: ir.Node) -> ir.Value | None:
+    """A norm without a sum before it stays in the form that ONNX Runtime fuses as it loads a file."""
+    for weight, scaled in either_way(node.outputs[0], "Mul"):
+        x, root = operands(operands(scaled, "Cast", 1)[0] if scaled.dtype in HALVES else scaled, "Div", 2)
+        found = rms_operands(root)
+        if found is not None and found[0] is x:
+            total = before_widening(x) if weight.dtype in HALVES else x
+            return _after_residual(build, "SkipSimplifiedLayerNormalization", total, [weight], found[1])
+    return None
+
+
+def _after_residual(
+    build: Builder, op: str, total: ir.Value, parameters: list[ir.Value], epsilon: float
+) -> ir.Value | None:
+    """The fused node takes the place of the Add, and gives the sum too, for whatever else reads it."""
+    add = made_by(total, "Add")
+    if add is None or add.graph is not build.anchor.graph or total.dtype not in _DTYPES or len(dims_of(total)) != 3:
+        return None
+    if not all(same_dims(dims_of(term), dims_of(total)) for term in add.inputs) or 0 in dims_of(total):
+        return None
+    if not all(_is_vector_along(one, total) and one.producer() is None for one in parameters):
+        return None
+    editor = build.editor
+    outputs = [editor.value(total.dtype), ir.Value(name=""), ir.Value(name=""), editor.value(total.dtype)]
+    add.prepend(editor.node(build.anchor, f"com.microsoft::{op}", [*add.inputs, *parameters], outputs, epsilon=epsilon))
+    editor.take_over(total, outputs[3])
+    return outputs[0]
+
+
+def _is_vector_along(vector: ir.Value, x: ir.Value) -> bool:
+    is_vector = vector.dtype == x.dtype and len(dims_of(vector)) == 1
+    return is_vector and bool(dims_of(x)) and same(dims_of(vector)[0], dims_of(x)[-1])

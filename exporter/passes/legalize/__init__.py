@@ -1,0 +1,1 @@
+"""Making every node one that the target's providers have a kernel for."""

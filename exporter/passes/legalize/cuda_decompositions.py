@@ -1,0 +1,83 @@
+"""Other forms of the ops that CUDA has no kernel for, in ops that it has. They have the signature of `rewrites`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from exporter.graph.editing import Builder, Operand
+from exporter.graph.matching import attribute
+from exporter.passes.legalize.decompositions import Rewrite
+from onnx_ops.core import DOUBLE, INT64, Value, op
+from onnx_ops.core.recorder import Recorder
+from onnx_ops.ops.elementwise import trigonometry
+
+_WORD = 2**32
+
+
+def _in_float64(formula: Callable[[Value], Value]) -> Rewrite:
+    """The op library composes these functions from Sin, Cos, Exp and Log for float64, which the CPU lacks too."""
+
+    def rewrite(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+        with Recorder(build.opset).recording() as recorder:
+            result = formula(argument := recorder.new_value(DOUBLE, x.shape))
+        twins: dict[Operand, Operand] = {None: None, argument: build.cast(x, DOUBLE)}
+        for step in recorder.nodes:
+            for constant in step.inputs:
+                if constant not in twins:
+                    twins[constant] = build.editor.constant(constant.known, constant.dtype)  # type: ignore[union-attr]
+            outputs = [build.editor.value(value.dtype) for value in step.outputs]
+            build.add(step.op_type, [twins[value] for value in step.inputs], outputs, **step.attributes)
+            twins |= zip(step.outputs, outputs, strict=True)
+        return build("Cast", twins[result], to=x.dtype)
+
+    return rewrite
+
+
+def _atan(x: Value) -> Value:
+    """From a guess within 0.08, each step by the tangent of the error cubes it."""
+    slope = op.Max(op.Min(x, 1e300), -1e300)
+    angle = slope / (1 + abs(slope)) * (math.pi / 2)
+    for _ in range(3):
+        sine, cosine = op.Sin(angle), op.Cos(angle)
+        angle -= (sine - slope * cosine) / (cosine + slope * sine)
+    return angle
+
+
+def _words(build: Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The high and the low 32 bits of int64, each as a float64, which holds them exactly."""
+    low = build("BitwiseAnd", x, _WORD - 1)
+    return build.cast(build("Div", build("Sub", x, low), _WORD), DOUBLE), build.cast(low, DOUBLE)
+
+
+def _arg_extreme(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
+    if x.dtype != INT64:
+        return None
+    reduction, worst = ("ReduceMax", -1) if node.op_type == "ArgMax" else ("ReduceMin", _WORD)
+    high, low = _words(build, x)
+    leads = build("Equal", high, build(reduction, high, [attribute(node, "axis", 0)]))
+    return build(node.op_type, build("Where", leads, low, worst), **node.attributes)
+
+
+def _pad(
+    build: Builder, node: ir.Node, x: ir.Value, pads: ir.Value, fill: Operand = None, axes: Operand = None
+) -> ir.Value | None:
+    if x.dtype != INT64:
+        return None
+    pairs = zip(_words(build, x), (None, None) if fill is None else _words(build, fill), strict=True)
+    high, low = (build.cast(build("Pad", word, pads, filler, axes, **node.attributes), INT64) for word, filler in pairs)
+    return build("Add", build("Mul", high, _WORD), low)
+
+
+CUDA_DECOMPOSITIONS: dict[str, Rewrite] = {
+    **{
+        name: _in_float64(getattr(trigonometry, name.lower()))
+        for name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh", "Tan")
+    },
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
+    "Atan": _in_float64(_atan),
+    "Pad": _pad,
+}

@@ -1,0 +1,247 @@
+"""Making every node loadable on the target's providers, by casting around the dtypes that have no kernel."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from exporter.errors import InvalidInputError, Problem, UnsupportedError
+from exporter.graph.cleanup import is_read
+from exporter.graph.constants import elements
+from exporter.graph.editing import Builder, Editor
+from exporter.graph.matching import attribute
+from exporter.origin import Origin
+from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
+from exporter.passes.legalize.decompositions import DECOMPOSITIONS, Rewrite
+from exporter.passes.legalize.device_sizes import make_sizes_on_device
+from exporter.passes.ort_workarounds.load_failures import hide_mixed_norm
+from exporter.passes.ort_workarounds.wrong_results import WORKAROUNDS
+from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
+from onnx_ops.kernels.widening import SELECTING, Form
+
+DEFAULT_OPSET = 21  # the last in which both providers have every kernel that they have in 18
+
+# For each target, the providers that a node should run on: the best case first. CUDA falls back to the CPU.
+_PROVIDERS: dict[str, Sequence[Sequence[Provider]]] = {
+    "portable": [("cpu", "cuda"), ("cpu",)],
+    "cpu": [("cpu",)],
+    "cuda": [("cuda",), ("cpu",)],
+}
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_DTYPE_FROM_ATTRIBUTE = {
+    **dict.fromkeys(["Bernoulli", "EyeLike", "Multinomial"], "dtype"),
+    **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], "dtype"),
+    **dict.fromkeys(["BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"], "output_datatype"),
+}
+
+DTypes = tuple[ir.DataType | None, ...]
+Casts = collections.ChainMap[tuple[ir.Value, ir.DataType], ir.Value]  # a value in another dtype, where in scope
+
+
+def default_opset(target: str) -> int:
+    _check(target)
+    return DEFAULT_OPSET
+
+
+def raise_opset_if_it_gains(model: ir.Model, target: str) -> None:
+    """Opset 22 gives CUDA bfloat16 convolutions and more, but takes MaxPool and others from it.
+
+    Its ops differ from those of 21 in their dtypes alone, so the graph stays as it is.
+    """
+    if target != "cuda" or model.opset_imports[""] != DEFAULT_OPSET or model.functions:
+        return
+    forms = {
+        (n.op_type, tensor_dtypes(n.inputs), tensor_dtypes(n.outputs)) for n in model.graph.all_nodes() if not n.domain
+    }
+
+    def runnable(opset: int, provider: Provider) -> set[object]:
+        operators = ((form, find_operator("", form[0], opset)) for form in forms)
+        return {form for form, one in operators if one and Form(one).runs_on([provider], one.bind(*form[1:]))}
+
+    def known(opset: int, provider: Provider) -> set[str]:
+        return {op for op, *_ in forms if (one := find_operator("", op, opset)) and one.kernels(provider)}
+
+    later = DEFAULT_OPSET + 1
+    loses_none = all(known(later, provider) >= known(DEFAULT_OPSET, provider) for provider in ("cpu", "cuda"))
+    if loses_none and runnable(later, "cuda") > runnable(DEFAULT_OPSET, "cuda"):
+        model.opset_imports[""] = later
+        for node in model.graph.all_nodes():
+            node.version = node.version if node.domain else later
+
+
+def legalize(model: ir.Model, target: str) -> list[str]:
+    """Change a model in place so that it loads on the target. Returns a note for each loss of precision.
+
+    Every value keeps its name and dtype, though another `ir.Value` may now bear them.
+    """
+    _check(target)
+    legalizer = _Legalizer(model, target)
+    legalizer.legalize_graph(model.graph, collections.ChainMap())
+    if legalizer.problems:
+        raise UnsupportedError(legalizer.problems)
+    legalizer.editor.remove_unused()
+    for division in [node for node in model.graph.all_nodes() if node.op_type == "Div"]:
+        hide_mixed_norm(legalizer.editor, division)
+    legalizer.editor.remove_unused()
+    if target == "cuda":
+        make_sizes_on_device(model)
+    return list(dict.fromkeys(legalizer.notes))
+
+
+def _check(target: str) -> None:
+    if not isinstance(target, str) or target not in _PROVIDERS:
+        raise InvalidInputError(f"target must be 'portable', 'cpu' or 'cuda', not {target!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    operator: Operator
+    given: Binding
+    chosen: Binding | None  # None if nothing runs
+    exact: bool = True
+    on_cuda: bool = False
+
+    @functools.cached_property
+    def changes(self) -> Mapping[str, ir.DataType]:
+        return {variable: dtype for variable, dtype in (self.chosen or {}).items() if dtype != self.given[variable]}
+
+
+@functools.cache
+def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DTypes, outs: DTypes) -> _Plan | None:
+    """How to run a node, or None if it is best as it is. Ops that ONNX Runtime does not know are the user's own."""
+    operator = find_operator(domain, op, opset)
+    if operator is None or op == "Constant" or "Sequence" in op.removeprefix("ReverseSequence"):
+        return None
+    form, given, tiers = Form(operator, reduction), operator.bind(ins, outs), _PROVIDERS[target]
+    if op == "CastLike":
+        return _Plan(operator, given, given if None in ins else None)  # becomes a Cast
+    if op == "Cast":
+        return None if form.runs_on(["cpu"], given) else _Plan(operator, given, None)
+    if form.runs_on(tiers[0], given) and None not in outs:
+        return None
+    for exact in (True, False):
+        for providers in tiers:
+            if (chosen := form.choose(given, providers, exact=exact)) is not None:
+                return _Plan(operator, given, chosen, exact, "cuda" in providers and exact)
+    return _Plan(operator, given, None)
+
+
+class _Legalizer:
+    def __init__(self, model: ir.Model, target: str) -> None:
+        self.target = target
+        self.opsets = model.opset_imports
+        self.editor = Editor(model, "fit")
+        self.notes: list[str] = []
+        self.problems: list[Problem] = []
+
+    def legalize_graph(self, graph: ir.Graph, casts: Casts) -> None:
+        for node in list(graph):
+            self._legalize(node, casts)
+
+    def _legalize(self, node: ir.Node, casts: Casts) -> None:
+        op = node.op_type
+        if op in _CONTROL_FLOW:
+            for body in node.attributes.values():
+                if body.type == ir.AttributeType.GRAPH:
+                    self.legalize_graph(body.value, casts.new_child())
+            return
+        if op in WORKAROUNDS and self._rewrite(node, WORKAROUNDS[op], casts):
+            return
+        reduction = attribute(node, "reduction", "") if op.startswith("Scatter") else ""
+        dtypes = tensor_dtypes(node.inputs), tensor_dtypes(node.outputs)
+        plan = _plan(self.target, self.opsets.get(node.domain, 1), node.domain, op, reduction, *dtypes)
+        if plan is None:
+            return
+        for index, value in enumerate(node.outputs):
+            if value.type is None and (dtype := plan.given.get(plan.operator.output_variable(index))) is not None:
+                value.dtype = dtype
+        if self.target == "cuda" and not plan.on_cuda and self._rewrite(node, CUDA_DECOMPOSITIONS.get(op), casts):
+            return
+        if plan.chosen == plan.given or self._rewrite(node, DECOMPOSITIONS.get(op), casts):
+            return
+        if plan.chosen is None:
+            self.problems.append(_problem(node, _why_no_kernel(plan, self.opsets[node.domain])))
+            return
+        if not plan.exact:
+            self.notes.append(_precision_note(node, plan))
+        self._cast_inputs(node, plan, casts)
+        self._cast_outputs(node, plan, casts)
+
+    def _rewrite(self, node: ir.Node, rewrite: Rewrite | None, casts: Casts) -> bool:
+        build = Builder(self.editor, node)
+        result = None if rewrite is None or node.domain else rewrite(build, node, *node.inputs)
+        if result is None:
+            return False
+        self.editor.take_over(node.outputs[0], result)
+        for added in build.nodes:
+            self._legalize(added, casts)
+        return True
+
+    def _cast_inputs(self, node: ir.Node, plan: _Plan, casts: Casts) -> None:
+        for index, value in enumerate(node.inputs):
+            dtype = plan.changes.get(plan.operator.input_variable(index))
+            if value is None or dtype is None:
+                continue
+            if (value, dtype) not in casts:
+                # Weights stay narrow in the file; ONNX Runtime folds their casts when it loads them.
+                if value.const_value is not None and value.const_value.size == 1 and not value.is_graph_input():
+                    casts[value, dtype] = self.editor.constant(elements(value), dtype)
+                else:
+                    casts[value, dtype] = self.editor.value(dtype, value.shape)
+                    node.prepend(self.editor.node(node, "Cast", [value], [casts[value, dtype]], to=dtype))
+            node.replace_input_with(index, casts[value, dtype])
+            self.editor.may_be_unused(value)
+
+    def _cast_outputs(self, node: ir.Node, plan: _Plan, casts: Casts) -> None:
+        for index, wide in enumerate(node.outputs):
+            dtype, narrow = plan.changes.get(plan.operator.output_variable(index)), wide.dtype
+            if dtype is None or narrow is None:
+                continue
+            if is_read(wide):
+                result = self.editor.value(narrow)
+                self.editor.take_over(wide, result)
+                node.append(self._casts_back(node, wide, dtype, result))
+                if plan.exact and node.op_type in SELECTING:
+                    casts[result, dtype] = wide
+            wide.type = ir.TensorType(dtype)
+            if name := _DTYPE_FROM_ATTRIBUTE.get(node.op_type):
+                node.attributes.add(ir.AttrInt64(name, dtype))
+            elif node.op_type == "ConstantOfShape":
+                fill = attribute(node, "value").numpy().astype(dtype.numpy())
+                node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill)))
+
+    def _casts_back(self, node: ir.Node, wide: ir.Value, dtype: ir.DataType, result: ir.Value) -> list[ir.Node]:
+        narrow, nodes = result.dtype, []
+        assert narrow is not None
+        if dtype.is_floating_point() and narrow.is_integer() and narrow.bitwidth < 64 and node.op_type not in SELECTING:
+            whole = self.editor.value(ir.DataType.INT64, wide.shape)  # only a cast between integers wraps
+            nodes.append(self.editor.node(node, "Cast", [wide], [whole], to=ir.DataType.INT64))
+            wide = whole
+        saturate = 0 if narrow.is_floating_point() and narrow.bitwidth == 8 else None  # keeps infinities
+        return [*nodes, self.editor.node(node, "Cast", [wide], [result], to=narrow, saturate=saturate)]
+
+
+def _problem(node: ir.Node, cause: str) -> Problem:
+    origin = Origin.of(node)
+    return Problem(origin.op or node.op_type, cause, origin.source)
+
+
+def _why_no_kernel(plan: _Plan, opset: int) -> str:
+    operator = plan.operator
+    dtypes = " and ".join(map(dtype_name, dict.fromkeys(plan.given.values())))
+    cause = f"ONNX Runtime has no kernel for {operator.name} on {dtypes} in opset {opset}"
+    usual = find_operator("", operator.name, DEFAULT_OPSET)
+    if usual is not None and Form(usual).choose(plan.given, ["cpu"], exact=True) and opset != DEFAULT_OPSET:
+        return f"{cause}; export with opset_version={DEFAULT_OPSET}"
+    return cause
+
+
+def _precision_note(node: ir.Node, plan: _Plan) -> str:
+    variable, used = max(plan.changes.items(), key=lambda change: plan.given[change[0]].bitwidth)
+    had = dtype_name(plan.given[variable])
+    cause = f"ONNX Runtime has no {had} {node.op_type}, so it runs in {dtype_name(used)} and may lose precision"
+    return str(_problem(node, cause))

@@ -1,0 +1,1 @@
+"""Rules that steer around faults of ONNX Runtime."""

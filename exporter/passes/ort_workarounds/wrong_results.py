@@ -1,0 +1,101 @@
+"""Patterns that ONNX Runtime's optimizer or kernels get wrong, each rewritten to an equal that they get right.
+
+Each takes a builder, the node and its inputs, and returns the node's result, or None where there is no danger.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from exporter.graph.constants import elements
+from exporter.graph.editing import Builder
+from exporter.graph.matching import attribute, either_way, made_by, number, operands
+from exporter.passes.legalize.decompositions import Rewrite, lost_at_load
+
+_MAGNIFYING = {("Div", 1), ("Log", 0), ("Reciprocal", 0)}  # by operand
+_LONGEST_WAY_TO_A_LOGARITHM = 4
+
+
+def _source(value: ir.Value) -> ir.Value:
+    """The value behind the copies and casts that ONNX Runtime removes or looks through."""
+    while (node := made_by(value, "Identity", "Cast")) is not None:
+        value = node.inputs[0]  # type: ignore[assignment]
+    return value
+
+
+def _product_with_vector(build: Builder, node: ir.Node, left: ir.Value, right: ir.Value) -> ir.Value | None:
+    """With a Transpose fused into it, the product of a matrix and a vector is wrong."""
+    if right.shape is None or len(right.shape) != 1 or (left.shape is not None and len(left.shape) == 1):
+        return None
+    return build("Squeeze", build("MatMul", left, build("Unsqueeze", right, [1])), [-1])
+
+
+def _gather_of_range(build: Builder, node: ir.Node, data: ir.Value, indices: ir.Value) -> ir.Value | None:
+    """It would become a Slice, to which negative bounds mean something else."""
+    start, _, step = operands(_source(indices), "Range", 3)
+    if start is None or all(bound is not None and bound >= 0 for bound in (number(start), number(step))):
+        return None
+    return build("Gather", data, build("Reshape", indices, [-1]), **node.attributes)
+
+
+def _whole_reciprocal(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """`(1 / y) * z` would become `z / y`, for integers too."""
+    ones = elements(x) if x.dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
+    if ones is not None and ones.size == 1 and ones.item() == 1:
+        return build("Neg", build("Div", build.editor.constant(-ones, x.dtype), y))
+    return lost_at_load(build, node, x, y)
+
+
+def _unlike_a_variance(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """The fusion into a layer norm checks neither exponents, nor `keepdims`, nor the order of operands."""
+    for mean, _ in either_way(node.outputs[0], "Add"):
+        (powers,) = operands(_source(mean), "ReduceMean", 1)
+        base, exponent = operands(None if powers is None else _source(powers), "Pow", 2)
+        if base is None:
+            continue
+        terms = [term for term in operands(_source(base), "Sub", 2) if term is not None]
+        means = [made_by(_source(value), "ReduceMean") for value in (mean, *terms)]
+        is_dividend = any(
+            reader.op_type == "Div" and index == 0
+            for root in node.outputs[0].consumers()
+            for reader, index in root.outputs[0].uses()
+        )
+        keeps_axes = all(one is None or attribute(one, "keepdims", 1) for one in means)
+        if number(exponent) != 2 or not keeps_axes or is_dividend or (terms and means[1] is not None):
+            return build("Sum", x, y)
+    return lost_at_load(build, node, x, y)
+
+
+def _quantized_again(build: Builder, node: ir.Node, x: ir.Value, *grid: ir.Value | None) -> ir.Value | None:
+    """Two roundings in a row would be merged into one, on a third grid."""
+    earlier = made_by(_source(x), "DequantizeLinear")
+    if earlier is None or [*map(number, grid)] == [*map(number, earlier.inputs[1:])]:
+        return None
+    return build("QuantizeLinear", build("Sum", x), *grid, **node.attributes)
+
+
+def _magnified_sigmoid(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
+    """The kernel is exact to 1e-7 absolutely, and gives 0 below -18. A logarithm or a division would show that."""
+    values = list(node.outputs)
+    for _ in range(_LONGEST_WAY_TO_A_LOGARITHM):
+        uses = [use for value in values for use in value.uses()]
+        if any((use.node.op_type, use.idx) in _MAGNIFYING for use in uses):
+            return build("Reciprocal", build("Add", build("Exp", build("Neg", x)), 1))
+        values = [use.node.outputs[0] for use in uses if _keeps_small_values(use.node)]
+    return None
+
+
+def _keeps_small_values(node: ir.Node) -> bool:
+    is_shift = node.op_type in ("Add", "Max", "Min", "Sub") and any(number(value) is not None for value in node.inputs)
+    return is_shift or node.op_type in ("Cast", "Clip", "Gather", "Identity", "Reshape", "Slice", "Transpose")
+
+
+WORKAROUNDS: dict[str, Rewrite] = {
+    "Add": _unlike_a_variance,
+    "Div": _whole_reciprocal,
+    "Gather": _gather_of_range,
+    "MatMul": _product_with_vector,
+    "QuantizeLinear": _quantized_again,
+    "Sigmoid": _magnified_sigmoid,
+    **dict.fromkeys(["Mul", "Sub"], lost_at_load),
+}

@@ -1,0 +1,1 @@
+"""Peephole rules, constant folding and common subexpressions."""

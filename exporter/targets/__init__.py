@@ -1,1 +1,0 @@
-"""Suiting a model to ONNX Runtime's providers: casts, fusions and the prediction of CUDA placement."""

@@ -1,0 +1,54 @@
+"""Innocent causes of a difference: uninitialised memory, eager's own rounding, and results that rounding can tip."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import torch
+
+from exporter.validation.arithmetic import Perturbed, in_float64
+from exporter.validation.comparison import Comparison, Tolerance
+from exporter.validation.eager import Key, Outcome
+
+Experiment = Literal["refilled", "float64"] | int  # a number is the seed of a perturbed run
+Values = Mapping[Key, torch.Tensor]
+
+_MOST_PERTURBED_RUNS = 32
+_PATIENCE = 4  # perturbed runs in a row that explain nothing; four times as many for a small model
+_SMALL = 1 << 16  # elements in the largest result
+
+
+def rerun(run: Callable[..., Outcome], tolerance: Tolerance, experiment: Experiment) -> Values:
+    try:
+        if experiment == "refilled":
+            return run(filler=1).values
+        if experiment == "float64":
+            return run(in_float64).values
+        return run(Perturbed(experiment, tolerance.float64_is_narrowed), seed=experiment).values
+    except Exception:  # a model that cannot run this way gives no evidence
+        return {}
+
+
+def explain(comparisons: Mapping[Key, Comparison], evidence: Callable[[Experiment], Values], first: Outcome) -> None:
+    """Experiment, cheapest first, while differences remain and the first of them still shrinks."""
+
+    def unexplained() -> tuple[Key, int] | None:
+        return next(((key, one.wrong_elements) for key, one in comparisons.items() if one.may_be_rounding), None)
+
+    def admit(weigh: Callable[[Comparison, torch.Tensor], None], experiment: Experiment) -> None:
+        for key, values in evidence(experiment).items():
+            if key in comparisons and comparisons[key].wrong_elements:
+                weigh(comparisons[key], values)
+
+    if first.saw_uninitialised and any(one.wrong_elements for one in comparisons.values()):
+        admit(Comparison.admit_uninitialised, "refilled")
+    if unexplained():
+        admit(Comparison.admit_float64, "float64")
+    idle, patience = 0, _PATIENCE * (4 if first.largest_result <= _SMALL else 1)
+    for seed in range(1, _MOST_PERTURBED_RUNS + 1):
+        before = unexplained()
+        if not before or idle == patience:
+            return
+        admit(Comparison.admit_perturbed, seed)
+        idle = 0 if unexplained() != before else idle + 1
