@@ -16,8 +16,8 @@ from exporter.errors import (
 if TYPE_CHECKING:
     from exporter.cuda.placement import placement
     from exporter.exported import ExportedModel
+    from exporter.exporting import export
     from exporter.model_coverage import coverage
-    from exporter.pipeline import export
     from exporter.runtime.runner import load
     from exporter.validation.verdict import validate
 
@@ -41,7 +41,7 @@ __all__ = [
 _HOME_OF = {
     "ExportedModel": "exporter.exported",
     "coverage": "exporter.model_coverage",
-    "export": "exporter.pipeline",
+    "export": "exporter.exporting",
     "load": "exporter.runtime.runner",
     "placement": "exporter.cuda.placement",
     "validate": "exporter.validation.verdict",

@@ -9,15 +9,13 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter.capture.capturing import ONE_AT_A_TIME, capture, example_arguments
+from exporter.capture.capturing import example_arguments
 from exporter.cuda.placement import placement
-from exporter.errors import Problem, UnsupportedError
+from exporter.errors import Problem
 from exporter.lowering.interpreter import Call
-from exporter.lowering.model import lower
 from exporter.origin import Origin
-from exporter.pipeline import choose_opset, finish
+from exporter.pipeline import Options, compile_model
 from exporter.reports.coverage_report import CoverageReport, OpCoverage, combined
-from exporter.validation.verdict import check_example
 
 
 def coverage(
@@ -37,51 +35,32 @@ def coverage(
 
     A missing op raises nothing; see the report's `complete`. A model that cannot be traced raises CaptureError.
     """
-    opset = choose_opset(opset_version, target)
-    args, kwargs = example_arguments(model, args, kwargs)
-    with ONE_AT_A_TIME:
-        captured = capture(
-            model,
-            args,
-            kwargs,
-            dynamic_shapes=dynamic_shapes,
-            dynamic_axes=dynamic_axes,
-            input_names=input_names,
-            output_names=output_names,
-        )
-        lowered = lower(captured, opset, custom_translation_table)
-        check_example(model, args, kwargs, lowered)
-        _feed_gaps(lowered.model.graph)
-        try:
-            notes, unfit = finish(lowered.model, target, opset_version), tuple[Problem, ...]()
-        except UnsupportedError as error:
-            notes, unfit = [], error.problems
-    ops = combined(_entries(lowered.calls, lowered.model, unfit))
-    problems = tuple(dict.fromkeys([*lowered.problems, *unfit]))
-    return CoverageReport(
-        _name_of(model), target, lowered.model.opset_imports[""], ops, problems, (*captured.notes, *notes)
+    options = Options(
+        dynamic_shapes=dynamic_shapes,
+        dynamic_axes=dynamic_axes,
+        input_names=input_names,
+        output_names=output_names,
+        opset_version=opset_version,
+        custom_translation_table=custom_translation_table,
+        target=target,
     )
+    compiled = compile_model(model, *example_arguments(model, args, kwargs), options, past_gaps=True)
+    ops = combined(_entries(compiled.lowered.calls, compiled.model, compiled.without_kernel))
+    problems = tuple(dict.fromkeys([*compiled.lowered.problems, *compiled.without_kernel]))
+    return CoverageReport(_name_of(model), target, compiled.model.opset_imports[""], ops, problems, (*compiled.notes,))
 
 
-def _feed_gaps(graph: ir.Graph) -> None:
-    """The results of missing ops become inputs, so that the rest is a valid graph."""
-    read = dict.fromkeys(value for node in graph.all_nodes() for value in node.inputs if value is not None)
-    graph.inputs.extend(
-        value for value in read if value.producer() is None and value.const_value is None and not value.is_graph_input()
-    )
-
-
-def _entries(calls: Sequence[Call], model: ir.Model, unfit: Iterable[Problem]) -> Iterator[OpCoverage]:
-    """One for each call. `unfit` are the problems that show only in the lowered graph."""
+def _entries(calls: Sequence[Call], model: ir.Model, without_kernel: Iterable[Problem]) -> Iterator[OpCoverage]:
+    """One for each call. `without_kernel` are the problems that show only in the lowered graph."""
     nodes_of = collections.defaultdict[str, list[ir.Node]](list)
     for number, node in enumerate(model.graph.all_nodes()):
         node.name = str(number)  # a placement knows nodes by name
         nodes_of[Origin.of(node).step].append(node)
     off_device = {name: f"{one.reason}; {one.remedy}" for one in placement(model).findings for name in one.nodes}
-    unfit_lines = {(problem.op, problem.source) for problem in unfit}
+    without_kernel_lines = {(problem.op, problem.source) for problem in without_kernel}
     for call in calls:
         origin = call.origin
-        is_missing = call.route == "missing" or (origin.op, origin.source) in unfit_lines
+        is_missing = call.route == "missing" or (origin.op, origin.source) in without_kernel_lines
         nodes = [] if is_missing else nodes_of[origin.step]
         reasons = tuple(off_device[node.name] for node in nodes if node.name in off_device)
         yield OpCoverage(

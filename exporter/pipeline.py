@@ -1,138 +1,109 @@
-"""An export from end to end: capture, lower, optimize, fit to the target, save, validate, report."""
+"""The compile step that export and coverage share: capture, lower, optimize, legalize."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-import os
-import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
-import torch
 
-from exporter import torch_onnx_arguments
-from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture, example_arguments
-from exporter.errors import InvalidInputError
-from exporter.exported import ExportedModel
-from exporter.files.saving import Destination, check_destination, save_model
-from exporter.lowering.model import lower
-from exporter.passes import optimize as passes
+from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
+from exporter.errors import InvalidInputError, Problem, UnsupportedError
+from exporter.lowering.model import Lowered, lower
 from exporter.passes.fusion.targets import FUSIONS
 from exporter.passes.legalize.legalization import default_opset, legalize, raise_opset_if_it_gains
-from exporter.reports.export_report import ExportReport
-from exporter.validation import verdict
-from exporter.validation.blame.finding import ExportContext
+from exporter.passes.optimize import optimize
+from exporter.validation.verdict import check_example
 from onnx_ops.core.recorder import OPSETS
 
-_progress = logging.getLogger(__name__).info  # the command shows these
+progress = logging.getLogger(__name__).info  # the command shows these
 
 
-def export(
-    model: Callable[..., Any] | torch.export.ExportedProgram,
-    args: Any = (),
-    f: Destination | None = None,
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
-    opset_version: int | None = None,
-    custom_translation_table: Mapping[Any, Any] | None = None,
-    external_data: bool | None = None,
-    optimize: bool = True,
-    verify: bool = True,
-    target: str = "portable",
-    **others: Any,
-) -> ExportedModel:
-    """Export a module, a function or an ExportedProgram to ONNX. Arguments mean what they do in `torch.onnx.export`.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `exporter.export` that decide what the graph is."""
 
-    Args:
-        model: It is left as it was: its mode, its buffers, the inputs and the random state too.
-        args: The example inputs. Tensors in them become the graph's inputs; all else is fixed.
-        f: A path or a binary file to save to.
-        kwargs: Example inputs by keyword.
-        dynamic_shapes: For each argument, its dynamic axes as `{axis: Dim}` or `{axis: "name"}`.
-        dynamic_axes: The same by input and output name.
-        input_names: Names for the first inputs; by default, those of the parameters.
-        output_names: Names for the first outputs; by default, the keys of a dict that the model returns.
-        opset_version: From 18 to 24; by default 21, or 22 where target="cuda" gains from it.
-        custom_translation_table: An onnxscript function for each op that should be lowered your way.
-        external_data: Whether the weights go to a data file; by default only if one file cannot hold them.
-        optimize: Whether to clean up the graph.
-        verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
-        target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
-        **others: The other arguments of `torch.onnx.export`; each is accepted or refused by name.
+    dynamic_shapes: object
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+    opset_version: int | None
+    custom_translation_table: Mapping[Any, Any] | None
+    target: str
+    optimize: bool = True
 
-    Raises:
-        InvalidInputError, ModelFileError: An argument or the destination is not usable.
-        CaptureError: PyTorch cannot trace the model with these dynamic axes.
-        UnsupportedError: Some ops cannot be exported exactly; it lists them all.
-        ValidationError: The result departs from eager. The file is left for inspection.
-    """
-    started = time.perf_counter()
-    torch_onnx_arguments.check(others)
-    opset = choose_opset(opset_version, target)
-    if f is not None:
-        check_destination(f, external_data)
-    args, kwargs = example_arguments(model, args, kwargs)
-    _warn_if_training(model)
+    def opset(self) -> int:
+        default, requested = default_opset(self.target), self.opset_version
+        if requested is not None and (type(requested) is not int or requested not in OPSETS):
+            raise InvalidInputError(f"opset {requested!r} is not supported; choose from {OPSETS[0]} to {OPSETS[-1]}")
+        return requested or default
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    options: Options
+    captured: Captured
+    lowered: Lowered
+    notes: Sequence[str]
+    without_kernel: Sequence[Problem]  # the problems that show only in the lowered graph
+
+    @property
+    def model(self) -> ir.Model:
+        return self.lowered.model
+
+    def unoptimized(self) -> ir.Model:
+        model = lower(self.captured, self.options.opset(), self.options.custom_translation_table).model
+        legalize(model, self.options.target)
+        return model
+
+
+def compile_model(
+    model: object, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: Options, *, past_gaps: bool = False
+) -> Compiled:
+    """With `past_gaps`, an op that cannot be exported is left as a gap in the graph, and raises nothing."""
+    opset = options.opset()
     with ONE_AT_A_TIME:
-        _progress("capturing")
+        progress("capturing")
         captured = capture(
             model,
             args,
             kwargs,
-            dynamic_shapes=dynamic_shapes,
-            dynamic_axes=dynamic_axes,
-            input_names=input_names,
-            output_names=output_names,
+            dynamic_shapes=options.dynamic_shapes,
+            dynamic_axes=options.dynamic_axes,
+            input_names=options.input_names,
+            output_names=options.output_names,
         )
-        _progress("lowering")
-        lowered = lower(captured, opset, custom_translation_table)
-        verdict.check_example(model, args, kwargs, lowered)
-        lowered.check()
-        onnx_model = lowered.model
-        notes = [*captured.notes, *finish(onnx_model, target, opset_version, optimize=optimize)]
-        size = None if f is None else save_model(onnx_model, f, external_data)
-        seconds = time.perf_counter() - started
-        _progress("validating" if verify else "not validating")
-        context = ExportContext(
-            captured, target, lambda: _unoptimized(captured, opset, custom_translation_table, target)
-        )
-        saved = f if isinstance(f, str | os.PathLike) and os.path.isfile(f) else onnx_model
-        validation = verdict.verify(model, saved, args, kwargs, context=context) if verify else None
-    return ExportedModel(
-        onnx_model, ExportReport(onnx_model, target, size, seconds, lowered.dropped, notes, validation)
+        progress("lowering")
+        lowered = lower(captured, opset, options.custom_translation_table)
+        check_example(model, args, kwargs, lowered)
+        if past_gaps:
+            _feed_gaps(lowered.model.graph)
+        else:
+            lowered.check()
+        try:
+            notes = _run_passes(lowered.model, options)
+        except UnsupportedError as error:
+            if not past_gaps:
+                raise
+            return Compiled(options, captured, lowered, captured.notes, error.problems)
+    return Compiled(options, captured, lowered, [*captured.notes, *notes], ())
+
+
+def _run_passes(model: ir.Model, options: Options) -> list[str]:
+    """Returns notes for the report."""
+    if options.optimize:
+        progress("optimizing")
+        optimize(model, FUSIONS[options.target])
+    if options.opset_version is None:
+        raise_opset_if_it_gains(model, options.target)
+    return legalize(model, options.target)
+
+
+def _feed_gaps(graph: ir.Graph) -> None:
+    """The results of missing ops become inputs, so that the rest is a valid graph."""
+    read = dict.fromkeys(value for node in graph.all_nodes() for value in node.inputs if value is not None)
+    graph.inputs.extend(
+        value for value in read if value.producer() is None and value.const_value is None and not value.is_graph_input()
     )
-
-
-def finish(model: ir.Model, target: str, requested_opset: int | None, *, optimize: bool = True) -> list[str]:
-    """Turn a lowered model into the one that is saved. Returns notes for the report."""
-    if optimize:
-        _progress("optimizing")
-        passes.optimize(model, FUSIONS[target])
-    if requested_opset is None:
-        raise_opset_if_it_gains(model, target)
-    return legalize(model, target)
-
-
-def _unoptimized(captured: Captured, opset: int, table: Mapping[Any, Any] | None, target: str) -> ir.Model:
-    model = lower(captured, opset, table).model
-    legalize(model, target)
-    return model
-
-
-def choose_opset(requested: int | None, target: str) -> int:
-    default = default_opset(target)
-    if requested is not None and (type(requested) is not int or requested not in OPSETS):
-        raise InvalidInputError(f"opset {requested!r} is not supported; choose from {OPSETS[0]} to {OPSETS[-1]}")
-    return requested or default
-
-
-def _warn_if_training(model: Any) -> None:
-    if isinstance(model, torch.nn.Module) and model.training and not isinstance(model, torch.fx.GraphModule):
-        message = "the model is in training mode, and is exported as it is; call model.eval() first for inference"
-        warnings.warn(message, stacklevel=3)

@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _export(part: Part, path: Path | None, options: argparse.Namespace) -> Any:
-    from exporter.pipeline import export
+    from exporter.exporting import export
 
     return export(
         part.model,

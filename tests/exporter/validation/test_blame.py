@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import exporter
+from exporter import pipeline
 from exporter.lowering import context as calls
-from exporter.passes import optimize as passes
 from exporter.runtime import session
 from tests.exporter.validation.planting import failed_export, plant, with_arguments
 from tests.onnx_files import model_from
@@ -45,13 +45,13 @@ def test_a_wrong_lowering_is_named_and_reproduced(monkeypatch, tmp_path):
 
 
 def test_a_fault_of_the_optimizer_is_told_from_one_of_the_lowering(monkeypatch):
-    optimize = passes.optimize
+    optimize = pipeline.optimize
 
     def optimize_wrongly(model, *options):
         optimize(model, *options)
         next(node for node in model.graph if node.op_type == "Tanh").op_type = "Softsign"
 
-    monkeypatch.setattr(passes, "optimize", optimize_wrongly)
+    monkeypatch.setattr(pipeline, "optimize", optimize_wrongly)
     blame = failed_export(Net(), (torch.randn(3, 4),)).blame
     assert (blame.stage, blame.op, blame.module) == ("optimizer", "aten.tanh.default", "layers.1")
     assert ops_of_the_reproduction(blame) == ["Softsign"]

@@ -1,0 +1,98 @@
+"""An export from end to end: compile, save, validate, report."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter import torch_onnx_arguments
+from exporter.capture.capturing import ONE_AT_A_TIME, example_arguments
+from exporter.exported import ExportedModel
+from exporter.files.saving import Destination, check_destination, save_model
+from exporter.pipeline import Options, compile_model, progress
+from exporter.reports.export_report import ExportReport
+from exporter.validation import verdict
+from exporter.validation.blame.finding import ExportContext
+
+
+def export(
+    model: Callable[..., Any] | torch.export.ExportedProgram,
+    args: Any = (),
+    f: Destination | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    custom_translation_table: Mapping[Any, Any] | None = None,
+    external_data: bool | None = None,
+    optimize: bool = True,
+    verify: bool = True,
+    target: str = "portable",
+    **others: Any,
+) -> ExportedModel:
+    """Export a module, a function or an ExportedProgram to ONNX. Arguments mean what they do in `torch.onnx.export`.
+
+    Args:
+        model: It is left as it was: its mode, its buffers, the inputs and the random state too.
+        args: The example inputs. Tensors in them become the graph's inputs; all else is fixed.
+        f: A path or a binary file to save to.
+        kwargs: Example inputs by keyword.
+        dynamic_shapes: For each argument, its dynamic axes as `{axis: Dim}` or `{axis: "name"}`.
+        dynamic_axes: The same by input and output name.
+        input_names: Names for the first inputs; by default, those of the parameters.
+        output_names: Names for the first outputs; by default, the keys of a dict that the model returns.
+        opset_version: From 18 to 24; by default 21, or 22 where target="cuda" gains from it.
+        custom_translation_table: An onnxscript function for each op that should be lowered your way.
+        external_data: Whether the weights go to a data file; by default only if one file cannot hold them.
+        optimize: Whether to clean up the graph.
+        verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
+        target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
+        **others: The other arguments of `torch.onnx.export`; each is accepted or refused by name.
+
+    Raises:
+        InvalidInputError, ModelFileError: An argument or the destination is not usable.
+        CaptureError: PyTorch cannot trace the model with these dynamic axes.
+        UnsupportedError: Some ops cannot be exported exactly; it lists them all.
+        ValidationError: The result departs from eager. The file is left for inspection.
+    """
+    started = time.perf_counter()
+    torch_onnx_arguments.check(others)
+    options = Options(
+        dynamic_shapes=dynamic_shapes,
+        dynamic_axes=dynamic_axes,
+        input_names=input_names,
+        output_names=output_names,
+        opset_version=opset_version,
+        custom_translation_table=custom_translation_table,
+        target=target,
+        optimize=optimize,
+    )
+    if f is not None:
+        check_destination(f, external_data)
+    args, kwargs = example_arguments(model, args, kwargs)
+    _warn_if_training(model)
+    with ONE_AT_A_TIME:
+        compiled = compile_model(model, args, kwargs, options)
+        onnx_model = compiled.model
+        size = None if f is None else save_model(onnx_model, f, external_data)
+        seconds = time.perf_counter() - started
+        progress("validating" if verify else "not validating")
+        context = ExportContext(compiled.captured, target, compiled.unoptimized)
+        saved = f if isinstance(f, str | os.PathLike) and os.path.isfile(f) else onnx_model
+        validation = verdict.verify(model, saved, args, kwargs, context=context) if verify else None
+    report = ExportReport(onnx_model, target, size, seconds, compiled.lowered.dropped, compiled.notes, validation)
+    return ExportedModel(onnx_model, report)
+
+
+def _warn_if_training(model: Any) -> None:
+    if isinstance(model, torch.nn.Module) and model.training and not isinstance(model, torch.fx.GraphModule):
+        message = "the model is in training mode, and is exported as it is; call model.eval() first for inference"
+        warnings.warn(message, stacklevel=3)
