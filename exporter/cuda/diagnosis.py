@@ -7,10 +7,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from exporter.cuda.partitioning import Copy, Place, Support, attribute_against_cuda
-from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
 from onnx_ops.kernels.registry import Binding, Operator, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import Form
 
+DECOMPOSED_FOR_CUDA = frozenset(
+    {"Acos", "Acosh", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Pad", "Sinh", "Tan"}
+)
 _OPSETS_BY_PREFERENCE = (21, 22, 23, 24, 20, 19, 18)
 _FOR_CUDA = 'export with target="cuda"'
 _OUTSIDE = "compute it before or after the model, where it costs no copy in between"
@@ -31,7 +33,7 @@ def diagnose_node(node: ir.Node, support: Support, opset: int) -> Diagnosis:
         dtypes = " and ".join(dict.fromkeys(dtype_name(one) for one in tensor_dtypes(node.inputs) if one is not None))
         reason = f"{op} is not defined for {dtypes} in opset {opset}"
         return Diagnosis("dtype", reason, f"cast its inputs to one dtype that it takes, or {_FOR_CUDA}")
-    other_form = _FOR_CUDA if op in CUDA_DECOMPOSITIONS else None
+    other_form = _FOR_CUDA if op in DECOMPOSED_FOR_CUDA else None
     if support.cuda:
         setting = attribute_against_cuda(node)
         if setting is None:

@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
-import functools
+import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
-from exporter.graph.cleanup import all_nodes, is_read
-from exporter.graph.matching import dims_of, same
+from exporter.graph.constants import new_constant
+from exporter.graph.matching import Dim, dims_of, same
 
 Operand = ir.Value | None
 
+_RESULT_OF = {
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"], ir.DataType.BOOL),
+    **dict.fromkeys(["ArgMax", "ArgMin", "NonZero", "Shape", "Size"], ir.DataType.INT64),
+}
+
 
 class Editor:
-    """Makes the nodes and constants of one pass, under names that the model does not use yet."""
+    """Makes the values and nodes of one pass. `register_constants` then stores its constants and settles its names."""
 
-    def __init__(self, model: ir.Model, prefix: str) -> None:
+    def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self._names = (name for number in itertools.count() if (name := f"{prefix}{number}") not in self._taken)
+        self.in_scope: collections.ChainMap[Hashable, Sequence[ir.Value]] = collections.ChainMap()  # a rule's memo
+        self.has_replaced = False
+        self._names = (f"w{number}" for number in itertools.count())
         self._constants: dict[tuple[ir.DataType, tuple[int, ...], bytes], ir.Value] = {}
-        self._orphans: list[ir.Value] = []
-
-    @functools.cached_property
-    def _taken(self) -> set[str | None]:
-        names: set[str | None] = set()
-        for graph in self.model.graphs():
-            names.update(graph.initializers, (value.name for value in graph.inputs))
-            names.update(value.name for node in graph for value in node.outputs)
-        return names
 
     def value(self, dtype: ir.DataType | None, shape: ir.Shape | None = None) -> ir.Value:
         return ir.Value(name=next(self._names), type=None if dtype is None else ir.TensorType(dtype), shape=shape)
 
-    def constant(self, elements: Any, dtype: ir.DataType | None) -> ir.Value:
+    def constant(self, elements: npt.ArrayLike, dtype: ir.DataType | None) -> ir.Value:
         assert dtype is not None
         array = np.asarray(elements).astype(dtype.numpy())
         key = dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            self._constants[key] = value = self.value(dtype, ir.Shape(array.shape))
-            value.const_value = ir.Tensor(array, dtype, name=value.name)
-            self.model.graph.register_initializer(value)
-            self._orphans.append(value)
+            self._constants[key] = new_constant(array, next(self._names), dtype)
         return self._constants[key]
 
     def node(
@@ -54,10 +50,14 @@ class Editor:
         domain, _, op_type = op.rpartition("::")
         if domain:
             self.model.opset_imports.setdefault(domain, 1)
-        attributes = ir.convenience.convert_attributes(of)
+        attributes = ir.convenience.convert_attributes(of) if of else ()
         version = self.model.opset_imports[domain]
         origin = dict(like.metadata_props)
         return ir.Node(domain, op_type, inputs, attributes, outputs=outputs, version=version, metadata_props=origin)
+
+    def rewire(self, node: ir.Node, index: int, value: Operand) -> None:
+        node.replace_input_with(index, value)
+        self.has_replaced = True
 
     def take_over(self, old: ir.Value, new: ir.Value) -> None:
         """Give a new value the name, the readers and the place among the graph's outputs of an old one."""
@@ -66,7 +66,7 @@ class Editor:
         new.shape = new.shape if old.shape is None else old.shape
         new.metadata_props.update(old.metadata_props)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        self.may_be_unused(old)
+        self.has_replaced = True
 
     def take_over_output(self, old: ir.Value, new: ir.Value) -> None:
         """The same for the graph's outputs alone. Nodes go on reading the old value, as they may come earlier."""
@@ -76,20 +76,20 @@ class Editor:
             for node, index in readers:
                 node.replace_input_with(index, old)
 
-    def may_be_unused(self, value: ir.Value) -> None:
-        self._orphans.append(value)
-
-    def remove_unused(self) -> None:
-        """Remove what this pass left without readers."""
-        while self._orphans:
-            value = self._orphans.pop()
-            node = value.producer()
-            if node is None:
-                if value.is_initializer() and not is_read(value) and not value.is_graph_input():
-                    del value.graph.initializers[value.name]  # type: ignore[union-attr, arg-type]
-            elif node.graph is not None and not any(map(is_read, node.outputs)):
-                self._orphans += [operand for operand in node.inputs if operand is not None]
-                node.graph.remove(node, safe=True)
+    def forward(self, old: ir.Value, equal: ir.Value) -> None:
+        """Send the readers of a node's result to a constant, or to a value that the graph has already."""
+        node, source = old.producer(), equal.producer()
+        assert node is not None
+        is_local = source is not None and source.graph is node.graph
+        for reader, index in old.uses():
+            reader.replace_input_with(index, equal)
+        if equal.shape is None and is_local:  # what is known in a branch need not hold outside it
+            equal.shape = old.shape
+        if old.is_graph_output():
+            if not is_local or equal.is_graph_output():  # an output is made in its own graph, and is no other output
+                node.prepend(self.node(node, "Identity", [equal], [equal := self.value(old.dtype)]))
+            self.take_over(old, equal)
+        self.has_replaced = True
 
 
 class Builder:
@@ -105,7 +105,9 @@ class Builder:
     def opset(self) -> int:
         return self.editor.model.opset_imports[""]
 
-    def __call__(self, op: str, *operands: Any, dims: Any = None, **attributes: Any) -> ir.Value:
+    def __call__(
+        self, op: str, *operands: Any, dims: ir.Shape | Sequence[Dim | None] | None = None, **attributes: Any
+    ) -> ir.Value:
         """Numbers take the dtype of the values that they meet. Lists are int64 vectors, and may hold `size`s."""
         values = [operand for operand in operands if isinstance(operand, ir.Value)]
         dtype = values[-1 if op == "Where" else 0].dtype if values else ir.DataType.INT64
@@ -116,6 +118,9 @@ class Builder:
         return result
 
     def add(self, op: str, inputs: Sequence[Operand], outputs: Sequence[ir.Value], **attributes: Any) -> None:
+        """Optional inputs that are left out at the end are not written: an older runtime may not know them."""
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
         node = self.editor.node(self.anchor, op, inputs, outputs, **attributes)
         if self._after:
             (self.nodes[-1] if self.nodes else self.anchor).append(node)
@@ -138,38 +143,10 @@ class Builder:
 
     def vector(self, sizes: Sequence[int | ir.Value]) -> ir.Value:
         if all(isinstance(size, int) for size in sizes):
-            return self.editor.constant(sizes, ir.DataType.INT64)
+            return self.editor.constant(np.array(sizes), ir.DataType.INT64)
         return self("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0, dims=[len(sizes)])
 
     def _operand(self, operand: Any, dtype: ir.DataType | None) -> Operand:
         if operand is None or isinstance(operand, ir.Value):
             return operand
         return self.vector(operand) if isinstance(operand, list) else self.editor.constant(operand, dtype)
-
-
-# Given a builder and a node, a rule builds an equal of the node's first result, or returns None having built nothing.
-Rule = Callable[[Builder, ir.Node], ir.Value | None]
-Rules = Mapping[str, Sequence[Rule]]  # by op type; the first that applies is taken
-
-
-def apply_rules(model: ir.Model, rules: Rules) -> None:
-    """Replace nodes in graph order, and what replaces them in turn. The old nodes stay, unread."""
-    editor = Editor(model, "w")
-
-    def visit(node: ir.Node) -> None:
-        for rule in () if node.domain else rules.get(node.op_type, ()):
-            build = Builder(editor, node)
-            if (result := rule(build, node)) is not None:
-                editor.take_over(node.outputs[0], result)
-                for added in build.nodes:
-                    visit(added)
-                return
-
-    for node in list(all_nodes(model.graph)):
-        visit(node)
-
-
-_RESULT_OF = {
-    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"], ir.DataType.BOOL),
-    **dict.fromkeys(["ArgMax", "ArgMin", "NonZero", "Shape", "Size"], ir.DataType.INT64),
-}

@@ -33,14 +33,6 @@ def either_way(value: ir.Value | None, op_type: str) -> Iterator[tuple[Any, Any]
         yield node.inputs[1], node.inputs[0]
 
 
-def beside(value: ir.Value | None, op_type: str, constant: float) -> ir.Value | None:
-    """The other operand of a commutative op whose one operand is this number, as its dtype rounds it."""
-    for other, found in either_way(value, op_type):
-        if number(found) is not None and number(found) == found.dtype.numpy().type(constant).item():
-            return other
-    return None
-
-
 def number(value: ir.Value | None) -> Any:
     """The element of a constant without axes."""
     is_scalar = value is not None and value.const_value is not None and not len(value.const_value.shape)

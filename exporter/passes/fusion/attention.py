@@ -22,6 +22,7 @@ from exporter.graph.matching import (
     same,
     same_dims,
 )
+from exporter.graph.rewriting import rule
 from exporter.origin import Origin
 from exporter.passes.fusion.positions import conditions_of
 
@@ -158,7 +159,8 @@ def attention_ending_at(last: ir.Node) -> Attention | None:
     return found if is_plain and queries.dims[1] % keys.dims[1] == 0 else None
 
 
-def leaner_attention(build: Builder, node: ir.Node) -> ir.Value | None:
+@rule(*LAST_OPS)
+def leaner_attention(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | None:
     """Skip a mask that hides nothing, and stack the queries that share a key head instead of copying that head."""
     given = attention_ending_at(node)
     if given is None:

@@ -8,8 +8,10 @@ import onnx_ir as ir
 
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.matching import attribute, before_widening, dims_of, made_by, operands, same, same_dims
+from exporter.graph.rewriting import rule
 from exporter.passes.fusion.attention import (
     HEADS_FIRST,
+    LAST_OPS,
     TOKENS_FIRST,
     Attention,
     Heads,
@@ -35,7 +37,8 @@ class _Call:
     only_causal: bool
 
 
-def fused_attention(build: Builder, node: ir.Node, *, provider: Provider) -> ir.Value | None:
+@rule(*LAST_OPS)
+def fused_attention(build: Builder, node: ir.Node, *_: ir.Value, provider: Provider) -> ir.Value | None:
     given = attention_ending_at(node)
     if given is None or given.dtype != T.FLOAT or not given.scale > 0:  # to these ops, a scale of 0 means the default
         return None

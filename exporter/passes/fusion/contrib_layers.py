@@ -14,18 +14,22 @@ from exporter.graph.matching import (
     integers,
     made_by,
     number,
-    operands,
     same,
     same_dims,
 )
+from exporter.graph.patterns import Pattern, op
+from exporter.graph.rewriting import rule
 from exporter.passes.fusion.attention import TOKENS_FIRST, Heads, split_heads
-from exporter.passes.fusion.layers import Rotation, rms_operands
+from exporter.passes.fusion.layers import EPSILON, RMS, Rotation, X, match_rms_norm
 from onnx_ops.core.dtypes import HALVES
 
 _DTYPES = (ir.DataType.FLOAT, *HALVES)
+_WEIGHT = Pattern()
+_RMS_NORM, _NARROWED_RMS_NORM = _WEIGHT * (X / RMS), _WEIGHT * op.Cast(X / RMS)
 
 
-def rotary_embedding(build: Builder, node: ir.Node) -> ir.Value | None:
+@rule("Add")
+def rotary_embedding(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | None:
     """The cosines and sines that the graph computes for this call's tokens serve as the op's tables."""
     rotation = Rotation.of(node.outputs[0])
     heads = None if rotation is None or rotation.x.dtype not in _DTYPES else Heads.of(rotation.x)
@@ -65,34 +69,36 @@ def _has_equal_halves(value: ir.Value | None) -> bool:
     return False
 
 
-def biased_gelu(build: Builder, node: ir.Node) -> ir.Value | None:
-    for x, bias in either_way(node.inputs[0], "Add"):
-        if x.dtype in _DTYPES and _is_vector_along(bias, x) and len(node.inputs[0].uses()) == 1:  # type: ignore[union-attr]
+@rule("Gelu")
+def biased_gelu(build: Builder, node: ir.Node, total: ir.Value) -> ir.Value | None:
+    for x, bias in either_way(total, "Add"):
+        if x.dtype in _DTYPES and _is_vector_along(bias, x) and len(total.uses()) == 1:
             is_tanh = attribute(node, "approximate") == "tanh"
             return build("com.microsoft::FastGelu" if is_tanh else "com.microsoft::BiasGelu", x, bias)
     return None
 
 
-def skip_layer_norm(build: Builder, node: ir.Node) -> ir.Value | None:
-    total, *parameters = (value for value in node.inputs if value is not None)
+@rule("LayerNormalization")
+def skip_layer_norm(build: Builder, node: ir.Node, *inputs: ir.Value | None) -> ir.Value | None:
+    total, *parameters = (value for value in inputs if value is not None)
     if attribute(node, "axis", -1) not in (-1, 2) or any(map(is_read, node.outputs[1:])):
         return None
     return _after_residual(build, "SkipLayerNormalization", total, parameters, attribute(node, "epsilon", 1e-5))
 
 
-def skip_rms_norm(build: Builder, node: ir.Node) -> ir.Value | None:
+@rule("Mul")
+def skip_rms_norm(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | None:
     """A norm without a sum before it stays in the form that ONNX Runtime fuses as it loads a file."""
-    for weight, scaled in either_way(node.outputs[0], "Mul"):
-        x, root = operands(operands(scaled, "Cast", 1)[0] if scaled.dtype in HALVES else scaled, "Div", 2)
-        found = rms_operands(root)
-        if found is not None and found[0] is x:
-            total = before_widening(x) if weight.dtype in HALVES else x
-            return _after_residual(build, "SkipSimplifiedLayerNormalization", total, [weight], found[1])
-    return None
+    is_half = node.outputs[0].dtype in HALVES
+    found = match_rms_norm(_NARROWED_RMS_NORM if is_half else _RMS_NORM, node.outputs[0])
+    if found is None:
+        return None
+    total = before_widening(found[X]) if is_half else found[X]
+    return _after_residual(build, "SkipSimplifiedLayerNormalization", total, [found[_WEIGHT]], number(found[EPSILON]))
 
 
 def _after_residual(
-    build: Builder, op: str, total: ir.Value, parameters: list[ir.Value], epsilon: float
+    build: Builder, fused: str, total: ir.Value, parameters: list[ir.Value], epsilon: float
 ) -> ir.Value | None:
     """The fused node takes the place of the Add, and gives the sum too, for whatever else reads it."""
     add = made_by(total, "Add")
@@ -104,7 +110,8 @@ def _after_residual(
         return None
     editor = build.editor
     outputs = [editor.value(total.dtype), ir.Value(name=""), ir.Value(name=""), editor.value(total.dtype)]
-    add.prepend(editor.node(build.anchor, f"com.microsoft::{op}", [*add.inputs, *parameters], outputs, epsilon=epsilon))
+    inputs = [*add.inputs, *parameters]
+    add.prepend(editor.node(build.anchor, f"com.microsoft::{fused}", inputs, outputs, epsilon=epsilon))
     editor.take_over(total, outputs[3])
     return outputs[0]
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute, dims_of, either_way, integers, made_by, number, operands, same
+from exporter.graph.rewriting import rule
 
 _LONGEST_SUM = 16  # terms
 
@@ -94,7 +95,8 @@ def _is_size(term: ir.Value | None) -> bool:
     return term is None or (made_by(vector, "Shape") is not None and dims_of(vector) == (1,))
 
 
-def shifted_range(build: Builder, node: ir.Node) -> ir.Value | None:
+@rule("Add")
+def shifted_range(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | None:
     """`arange(n) + k` as one Range, which CUDA computes without copying a size `k` from the host."""
     for vector, shift in either_way(node.outputs[0], "Add"):
         start, stop, step = operands(vector, "Range", 3)
@@ -104,9 +106,9 @@ def shifted_range(build: Builder, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def columns_of_every_row(build: Builder, node: ir.Node) -> ir.Value | None:
+@rule("GatherND")
+def columns_of_every_row(build: Builder, node: ir.Node, table: ir.Value, grid: ir.Value) -> ir.Value | None:
     """`x[arange(len(x))[:, None, ...], columns]` is a Gather, and needs no grid of indices."""
-    table, grid = node.inputs
     stack, dims = made_by(grid, "Concat"), dims_of(node.outputs[0])
     if stack is None or len(stack.inputs) != 2 or len(dims_of(table)) != 2 or attribute(node, "batch_dims"):
         return None

@@ -1,4 +1,4 @@
-"""Other forms of the ops that CUDA has no kernel for, in ops that it has. They have the signature of `rewrites`."""
+"""Other forms of the ops that CUDA has no kernel for, in ops that it has."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.matching import attribute
-from exporter.passes.legalize.decompositions import Rewrite
+from exporter.graph.rewriting import Rule, rule
 from onnx_ops.core import DOUBLE, INT64, Value, op
 from onnx_ops.core.recorder import Recorder
 from onnx_ops.ops.elementwise import trigonometry
@@ -17,7 +17,7 @@ from onnx_ops.ops.elementwise import trigonometry
 _WORD = 2**32
 
 
-def _in_float64(formula: Callable[[Value], Value]) -> Rewrite:
+def _in_float64(op_type: str, formula: Callable[[Value], Value]) -> Rule:
     """The op library composes these functions from Sin, Cos, Exp and Log for float64, which the CPU lacks too."""
 
     def rewrite(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
@@ -33,7 +33,7 @@ def _in_float64(formula: Callable[[Value], Value]) -> Rewrite:
             twins |= zip(step.outputs, outputs, strict=True)
         return build("Cast", twins[result], to=x.dtype)
 
-    return rewrite
+    return Rule([op_type], rewrite)
 
 
 def _atan(x: Value) -> Value:
@@ -52,6 +52,7 @@ def _words(build: Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     return build.cast(build("Div", build("Sub", x, low), _WORD), DOUBLE), build.cast(low, DOUBLE)
 
 
+@rule("ArgMax", "ArgMin")
 def _arg_extreme(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     if x.dtype != INT64:
         return None
@@ -61,6 +62,7 @@ def _arg_extreme(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     return build(node.op_type, build("Where", leads, low, worst), **node.attributes)
 
 
+@rule("Pad")
 def _pad(
     build: Builder, node: ir.Node, x: ir.Value, pads: ir.Value, fill: Operand = None, axes: Operand = None
 ) -> ir.Value | None:
@@ -71,13 +73,12 @@ def _pad(
     return build("Add", build("Mul", high, _WORD), low)
 
 
-CUDA_DECOMPOSITIONS: dict[str, Rewrite] = {
-    **{
-        name: _in_float64(getattr(trigonometry, name.lower()))
+CUDA_DECOMPOSITIONS = [
+    *(
+        _in_float64(name, getattr(trigonometry, name.lower()))
         for name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh", "Tan")
-    },
-    "ArgMax": _arg_extreme,
-    "ArgMin": _arg_extreme,
-    "Atan": _in_float64(_atan),
-    "Pad": _pad,
-}
+    ),
+    _in_float64("Atan", _atan),
+    _arg_extreme,
+    _pad,
+]

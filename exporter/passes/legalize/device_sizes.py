@@ -5,8 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from exporter.cuda.partitioning import LONGEST_SHAPE, Partition, Place
+from exporter.graph.checks import is_check
+from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import made_by
+from exporter.graph.naming import register_constants
 from onnx_ops.core.inference import infer_shape
 
 
@@ -19,13 +22,15 @@ def make_sizes_on_device(model: ir.Model) -> None:
     for node in mover.partition.places:
         if mover.partition.drags_input_to_host(node):
             mover.feed(node)
-    mover.editor.remove_unused()
+    if mover.editor.has_replaced:
+        remove_dead_nodes(model.graph)
+        register_constants(model.graph)
 
 
 class _Mover:
     def __init__(self, model: ir.Model) -> None:
         self.partition = Partition(model)
-        self.editor = Editor(model, "device")
+        self.editor = Editor(model)
         self._twins: dict[ir.Value, ir.Value | None] = {}
 
     def is_size(self, value: ir.Value | None) -> bool:
@@ -35,12 +40,11 @@ class _Mover:
 
     def feed(self, node: ir.Node) -> None:
         """Give a node, for each size that it reads as data, the twin on the device."""
-        operator = self.partition.support(node).operator
+        operator = None if is_check(node) else self.partition.support(node).operator
         for index, value in enumerate(node.inputs):
             is_data = operator is not None and index not in operator.host_inputs
             if is_data and value is not None and self.is_size(value) and (twin := self._twin(value)) is not None:
-                node.replace_input_with(index, twin)
-                self.editor.may_be_unused(value)
+                self.editor.rewire(node, index, twin)
 
     def _twin(self, size: ir.Value) -> ir.Value | None:
         size = self.partition.source(size)
@@ -55,6 +59,8 @@ class _Mover:
     def _recomputed(self, build: Builder, node: ir.Node) -> ir.Value | None:
         support = self.partition.support(node)
         if self.partition.places[node] is not Place.SHAPES or not support.cuda or len(node.outputs) > 1:
+            return None
+        if is_check(node):  # on the device, it would not raise
             return None
         sizes = [value for value in node.inputs if value is not None and self.is_size(value)]
         if any(self._twin(size) is None for size in sizes):

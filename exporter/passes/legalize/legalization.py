@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,9 +13,11 @@ from exporter.graph.cleanup import is_read
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import attribute
+from exporter.graph.naming import register_constants
+from exporter.graph.rewriting import Rule, apply_rules
 from exporter.origin import Origin
 from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
-from exporter.passes.legalize.decompositions import DECOMPOSITIONS, Rewrite
+from exporter.passes.legalize.decompositions import DECOMPOSITIONS
 from exporter.passes.legalize.device_sizes import make_sizes_on_device
 from exporter.passes.ort_workarounds.load_failures import hide_mixed_norm
 from exporter.passes.ort_workarounds.wrong_results import WORKAROUNDS
@@ -31,7 +32,7 @@ _PROVIDERS: dict[str, Sequence[Sequence[Provider]]] = {
     "cpu": [("cpu",)],
     "cuda": [("cuda",), ("cpu",)],
 }
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_ANY_DTYPE = frozenset({"Constant", "If", "Loop", "Scan"})
 _DTYPE_FROM_ATTRIBUTE = {
     **dict.fromkeys(["Bernoulli", "EyeLike", "Multinomial"], "dtype"),
     **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], "dtype"),
@@ -39,7 +40,6 @@ _DTYPE_FROM_ATTRIBUTE = {
 }
 
 DTypes = tuple[ir.DataType | None, ...]
-Casts = collections.ChainMap[tuple[ir.Value, ir.DataType], ir.Value]  # a value in another dtype, where in scope
 
 
 def default_opset(target: str) -> int:
@@ -80,13 +80,11 @@ def legalize(model: ir.Model, target: str) -> list[str]:
     """
     _check(target)
     legalizer = _Legalizer(model, target)
-    legalizer.legalize_graph(model.graph, collections.ChainMap())
+    apply_rules(model, legalizer.rules(), keep_inputs=True)
     if legalizer.problems:
         raise UnsupportedError(legalizer.problems)
-    legalizer.editor.remove_unused()
-    for division in [node for node in model.graph.all_nodes() if node.op_type == "Div"]:
-        hide_mixed_norm(legalizer.editor, division)
-    legalizer.editor.remove_unused()
+    apply_rules(model, [hide_mixed_norm], keep_inputs=True)  # it needs the casts that now follow a node
+    register_constants(model.graph)
     if target == "cuda":
         make_sizes_on_device(model)
     return list(dict.fromkeys(legalizer.notes))
@@ -114,7 +112,7 @@ class _Plan:
 def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DTypes, outs: DTypes) -> _Plan | None:
     """How to run a node, or None if it is best as it is. Ops that ONNX Runtime does not know are the user's own."""
     operator = find_operator(domain, op, opset)
-    if operator is None or op == "Constant" or "Sequence" in op.removeprefix("ReverseSequence"):
+    if operator is None or op in _ANY_DTYPE or "Sequence" in op.removeprefix("ReverseSequence"):
         return None
     form, given, tiers = Form(operator, reduction), operator.bind(ins, outs), _PROVIDERS[target]
     if op == "CastLike":
@@ -134,95 +132,89 @@ class _Legalizer:
     def __init__(self, model: ir.Model, target: str) -> None:
         self.target = target
         self.opsets = model.opset_imports
-        self.editor = Editor(model, "fit")
         self.notes: list[str] = []
         self.problems: list[Problem] = []
 
-    def legalize_graph(self, graph: ir.Graph, casts: Casts) -> None:
-        for node in list(graph):
-            self._legalize(node, casts)
+    def rules(self) -> list[Rule]:
+        for_cuda = CUDA_DECOMPOSITIONS if self.target == "cuda" else ()
+        return [
+            *WORKAROUNDS,
+            *(one.only_if(self._leaves_cuda) for one in for_cuda),
+            *(one.only_if(self._lacks_kernel) for one in DECOMPOSITIONS),
+            Rule((), self._cast_around),
+        ]
 
-    def _legalize(self, node: ir.Node, casts: Casts) -> None:
+    def _plan(self, node: ir.Node) -> _Plan | None:
+        """Also types the results that ONNX's inference could not."""
         op = node.op_type
-        if op in _CONTROL_FLOW:
-            for body in node.attributes.values():
-                if body.type == ir.AttributeType.GRAPH:
-                    self.legalize_graph(body.value, casts.new_child())
-            return
-        if op in WORKAROUNDS and self._rewrite(node, WORKAROUNDS[op], casts):
-            return
         reduction = attribute(node, "reduction", "") if op.startswith("Scatter") else ""
         dtypes = tensor_dtypes(node.inputs), tensor_dtypes(node.outputs)
         plan = _plan(self.target, self.opsets.get(node.domain, 1), node.domain, op, reduction, *dtypes)
-        if plan is None:
-            return
-        for index, value in enumerate(node.outputs):
-            if value.type is None and (dtype := plan.given.get(plan.operator.output_variable(index))) is not None:
-                value.dtype = dtype
-        if self.target == "cuda" and not plan.on_cuda and self._rewrite(node, CUDA_DECOMPOSITIONS.get(op), casts):
-            return
-        if plan.chosen == plan.given or self._rewrite(node, DECOMPOSITIONS.get(op), casts):
+        if plan is not None:
+            for index, value in enumerate(node.outputs):
+                if value.type is None and (dtype := plan.given.get(plan.operator.output_variable(index))) is not None:
+                    value.dtype = dtype
+        return plan
+
+    def _leaves_cuda(self, node: ir.Node) -> bool:
+        return (plan := self._plan(node)) is not None and not plan.on_cuda
+
+    def _lacks_kernel(self, node: ir.Node) -> bool:
+        return (plan := self._plan(node)) is not None and plan.chosen != plan.given
+
+    def _cast_around(self, build: Builder, node: ir.Node, *_: ir.Value | None) -> None:
+        plan = self._plan(node)
+        if plan is None or plan.chosen == plan.given:
             return
         if plan.chosen is None:
             self.problems.append(_problem(node, _why_no_kernel(plan, self.opsets[node.domain])))
             return
         if not plan.exact:
             self.notes.append(_precision_note(node, plan))
-        self._cast_inputs(node, plan, casts)
-        self._cast_outputs(node, plan, casts)
+        _cast_inputs(build, node, plan)
+        _cast_outputs(build.editor, node, plan)
 
-    def _rewrite(self, node: ir.Node, rewrite: Rewrite | None, casts: Casts) -> bool:
-        build = Builder(self.editor, node)
-        result = None if rewrite is None or node.domain else rewrite(build, node, *node.inputs)
-        if result is None:
-            return False
-        self.editor.take_over(node.outputs[0], result)
-        for added in build.nodes:
-            self._legalize(added, casts)
-        return True
 
-    def _cast_inputs(self, node: ir.Node, plan: _Plan, casts: Casts) -> None:
-        for index, value in enumerate(node.inputs):
-            dtype = plan.changes.get(plan.operator.input_variable(index))
-            if value is None or dtype is None:
-                continue
-            if (value, dtype) not in casts:
-                # Weights stay narrow in the file; ONNX Runtime folds their casts when it loads them.
-                if value.const_value is not None and value.const_value.size == 1 and not value.is_graph_input():
-                    casts[value, dtype] = self.editor.constant(elements(value), dtype)
-                else:
-                    casts[value, dtype] = self.editor.value(dtype, value.shape)
-                    node.prepend(self.editor.node(node, "Cast", [value], [casts[value, dtype]], to=dtype))
-            node.replace_input_with(index, casts[value, dtype])
-            self.editor.may_be_unused(value)
+def _cast_inputs(build: Builder, node: ir.Node, plan: _Plan) -> None:
+    casts = build.editor.in_scope
+    for index, value in enumerate(node.inputs):
+        dtype = plan.changes.get(plan.operator.input_variable(index))
+        if value is None or dtype is None:
+            continue
+        if (value, dtype) not in casts:
+            # Weights stay narrow in the file; ONNX Runtime folds their casts when it loads them.
+            array = elements(value) if value.const_value is not None and value.const_value.size == 1 else None
+            casts[value, dtype] = [build.cast(value, dtype) if array is None else build.editor.constant(array, dtype)]
+        build.editor.rewire(node, index, *casts[value, dtype])
 
-    def _cast_outputs(self, node: ir.Node, plan: _Plan, casts: Casts) -> None:
-        for index, wide in enumerate(node.outputs):
-            dtype, narrow = plan.changes.get(plan.operator.output_variable(index)), wide.dtype
-            if dtype is None or narrow is None:
-                continue
-            if is_read(wide):
-                result = self.editor.value(narrow)
-                self.editor.take_over(wide, result)
-                node.append(self._casts_back(node, wide, dtype, result))
-                if plan.exact and node.op_type in SELECTING:
-                    casts[result, dtype] = wide
-            wide.type = ir.TensorType(dtype)
-            if name := _DTYPE_FROM_ATTRIBUTE.get(node.op_type):
-                node.attributes.add(ir.AttrInt64(name, dtype))
-            elif node.op_type == "ConstantOfShape":
-                fill = attribute(node, "value").numpy().astype(dtype.numpy())
-                node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill)))
 
-    def _casts_back(self, node: ir.Node, wide: ir.Value, dtype: ir.DataType, result: ir.Value) -> list[ir.Node]:
-        narrow, nodes = result.dtype, []
-        assert narrow is not None
-        if dtype.is_floating_point() and narrow.is_integer() and narrow.bitwidth < 64 and node.op_type not in SELECTING:
-            whole = self.editor.value(ir.DataType.INT64, wide.shape)  # only a cast between integers wraps
-            nodes.append(self.editor.node(node, "Cast", [wide], [whole], to=ir.DataType.INT64))
-            wide = whole
-        saturate = 0 if narrow.is_floating_point() and narrow.bitwidth == 8 else None  # keeps infinities
-        return [*nodes, self.editor.node(node, "Cast", [wide], [result], to=narrow, saturate=saturate)]
+def _cast_outputs(editor: Editor, node: ir.Node, plan: _Plan) -> None:
+    for index, wide in enumerate(node.outputs):
+        dtype, narrow = plan.changes.get(plan.operator.output_variable(index)), wide.dtype
+        if dtype is None or narrow is None:
+            continue
+        if is_read(wide):
+            result = editor.value(narrow)
+            editor.take_over(wide, result)
+            _cast_back(Builder(editor, node, after=True), wide, dtype, result)
+            if plan.exact and node.op_type in SELECTING:
+                editor.in_scope[result, dtype] = [wide]
+        wide.type = ir.TensorType(dtype)
+        if name := _DTYPE_FROM_ATTRIBUTE.get(node.op_type):
+            node.attributes.add(ir.AttrInt64(name, dtype))
+        elif node.op_type == "ConstantOfShape":
+            fill = attribute(node, "value").numpy().astype(dtype.numpy())
+            node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill)))
+
+
+def _cast_back(build: Builder, wide: ir.Value, dtype: ir.DataType, result: ir.Value) -> None:
+    narrow = result.dtype
+    assert narrow is not None
+    may_overflow = narrow.is_integer() and narrow.bitwidth < 64 and build.anchor.op_type not in SELECTING
+    if dtype.is_floating_point() and may_overflow:  # only a cast between integers wraps
+        wide = build("Cast", wide, to=ir.DataType.INT64, dims=wide.shape)
+    saturate = 0 if narrow.is_floating_point() and narrow.bitwidth == 8 else None  # keeps infinities
+    build.add("Cast", [wide], [result], to=narrow, saturate=saturate)
 
 
 def _problem(node: ir.Node, cause: str) -> Problem:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from exporter.graph.editing import Builder, Editor
+from exporter.graph.editing import Builder
 from exporter.graph.matching import made_by, number, operands
+from exporter.graph.rewriting import rule
 
 
-def hide_mixed_norm(editor: Editor, division: ir.Node) -> None:
+@rule("Div")
+def hide_mixed_norm(build: Builder, division: ir.Node, dividend: ir.Value, root: ir.Value) -> None:
     """It fuses a norm that is spelled out, and the casts around it, into a node of dtypes that it has no kernel for.
 
     It looks for `Pow(x, 2)`, so a norm whose two ends differ in dtype gets `x * x`.
     """
-    total = made_by(operands(division.inputs[1], "Sqrt", 1)[0], "Add")
+    total = made_by(operands(root, "Sqrt", 1)[0], "Add")
     for mean in () if total is None else total.inputs:
         squares = made_by(operands(mean, "ReduceMean", 1)[0], "Pow")
         if squares is not None and number(squares.inputs[1]) == 2 and len(_dtypes_at_the_ends(division)) > 1:
             x = squares.inputs[0]
-            editor.take_over(squares.outputs[0], Builder(editor, squares)("Mul", x, x))
+            build.editor.take_over(squares.outputs[0], Builder(build.editor, squares)("Mul", x, x))
 
 
 def _dtypes_at_the_ends(division: ir.Node) -> set[ir.DataType | None]:

@@ -1,7 +1,4 @@
-"""Patterns that ONNX Runtime's optimizer or kernels get wrong, each rewritten to an equal that they get right.
-
-Each takes a builder, the node and its inputs, and returns the node's result, or None where there is no danger.
-"""
+"""Patterns that ONNX Runtime's optimizer or kernels get wrong, each rewritten to an equal that they get right."""
 
 from __future__ import annotations
 
@@ -10,10 +7,12 @@ import onnx_ir as ir
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute, either_way, made_by, number, operands
-from exporter.passes.legalize.decompositions import Rewrite, lost_at_load
+from exporter.graph.rewriting import rule
+from onnx_ops.core.dtypes import HALVES
 
 _MAGNIFYING = {("Div", 1), ("Log", 0), ("Reciprocal", 0)}  # by operand
 _LONGEST_WAY_TO_A_LOGARITHM = 4
+_FUSED_WITH_MUL = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALVES)
 
 
 def _source(value: ir.Value) -> ir.Value:
@@ -23,6 +22,7 @@ def _source(value: ir.Value) -> ir.Value:
     return value
 
 
+@rule("MatMul")
 def _product_with_vector(build: Builder, node: ir.Node, left: ir.Value, right: ir.Value) -> ir.Value | None:
     """With a Transpose fused into it, the product of a matrix and a vector is wrong."""
     if right.shape is None or len(right.shape) != 1 or (left.shape is not None and len(left.shape) == 1):
@@ -30,6 +30,7 @@ def _product_with_vector(build: Builder, node: ir.Node, left: ir.Value, right: i
     return build("Squeeze", build("MatMul", left, build("Unsqueeze", right, [1])), [-1])
 
 
+@rule("Gather")
 def _gather_of_range(build: Builder, node: ir.Node, data: ir.Value, indices: ir.Value) -> ir.Value | None:
     """It would become a Slice, to which negative bounds mean something else."""
     start, _, step = operands(_source(indices), "Range", 3)
@@ -38,14 +39,35 @@ def _gather_of_range(build: Builder, node: ir.Node, data: ir.Value, indices: ir.
     return build("Gather", data, build("Reshape", indices, [-1]), **node.attributes)
 
 
-def _whole_reciprocal(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
-    """`(1 / y) * z` would become `z / y`, for integers too."""
-    ones = elements(x) if x.dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
-    if ones is not None and ones.size == 1 and ones.item() == 1:
-        return build("Neg", build("Div", build.editor.constant(-ones, x.dtype), y))
-    return lost_at_load(build, node, x, y)
+@rule("Div")
+def _one_over(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """`(1 / y) * z` would become `z / y`, which differs for integers, and where `1 / y` overflows."""
+    constant = _source(x).const_value
+    if constant is None or constant.size != 1 or x.dtype not in _FUSED_WITH_MUL or constant.numpy().item() != 1:
+        return None
+    if x.dtype.is_floating_point() and number(x) == 1:
+        return build("Reciprocal", y)
+    return build("Neg", build("Div", build("Neg", x), y))
 
 
+@rule("Add", "Sub", "Mul", "Div")
+def _lost_at_load(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """ONNX Runtime drops float64 arithmetic with a constant that would be neutral in float32, as in `x + 1e-100`."""
+    op = node.op_type
+    if x.dtype != ir.DataType.DOUBLE:
+        return None
+    neutral = int(op in ("Mul", "Div"))
+    for other, constant in [(x, y), (y, x)] if op in ("Add", "Mul") else [(x, y)]:
+        array = elements(constant) if constant.const_value is not None and constant.const_value.size == 1 else None
+        if array is not None and 0 < abs(array.item() - neutral) < (2**-23 if neutral else 2**-149):
+            if not neutral:
+                return build("Sum", other, array if op == "Add" else -array)
+            halved = build(op, other, array / 2 if op == "Mul" else array * 2)
+            return build("Mul", halved, 2)
+    return None
+
+
+@rule("Add")
 def _unlike_a_variance(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
     """The fusion into a layer norm checks neither exponents, nor `keepdims`, nor the order of operands."""
     for mean, _ in either_way(node.outputs[0], "Add"):
@@ -63,9 +85,10 @@ def _unlike_a_variance(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) 
         keeps_axes = all(one is None or attribute(one, "keepdims", 1) for one in means)
         if number(exponent) != 2 or not keeps_axes or is_dividend or (terms and means[1] is not None):
             return build("Sum", x, y)
-    return lost_at_load(build, node, x, y)
+    return None
 
 
+@rule("QuantizeLinear")
 def _quantized_again(build: Builder, node: ir.Node, x: ir.Value, *grid: ir.Value | None) -> ir.Value | None:
     """Two roundings in a row would be merged into one, on a third grid."""
     earlier = made_by(_source(x), "DequantizeLinear")
@@ -74,6 +97,7 @@ def _quantized_again(build: Builder, node: ir.Node, x: ir.Value, *grid: ir.Value
     return build("QuantizeLinear", build("Sum", x), *grid, **node.attributes)
 
 
+@rule("Sigmoid")
 def _magnified_sigmoid(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     """The kernel is exact to 1e-7 absolutely, and gives 0 below -18. A logarithm or a division would show that."""
     values = list(node.outputs)
@@ -90,12 +114,12 @@ def _keeps_small_values(node: ir.Node) -> bool:
     return is_shift or node.op_type in ("Cast", "Clip", "Gather", "Identity", "Reshape", "Slice", "Transpose")
 
 
-WORKAROUNDS: dict[str, Rewrite] = {
-    "Add": _unlike_a_variance,
-    "Div": _whole_reciprocal,
-    "Gather": _gather_of_range,
-    "MatMul": _product_with_vector,
-    "QuantizeLinear": _quantized_again,
-    "Sigmoid": _magnified_sigmoid,
-    **dict.fromkeys(["Mul", "Sub"], lost_at_load),
-}
+WORKAROUNDS = [
+    _product_with_vector,
+    _gather_of_range,
+    _one_over,
+    _unlike_a_variance,
+    _lost_at_load,
+    _quantized_again,
+    _magnified_sigmoid,
+]

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from exporter.graph.constants import elements, has_one_reader
+from exporter.graph.constants import elements, has_one_reader, new_constant
+from exporter.graph.editing import Builder
+from exporter.graph.rewriting import rule
 
 SMALL = 1024  # elements; a fold may add a constant of this size, and a larger one only in place of others
+_NAMED_FROM = 17  # elements; from this size, a constant is named after the weight that it comes from
 
 
 def _slice(data: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
@@ -103,12 +106,25 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(node: ir.Node) -> list[np.ndarray] | None:
+@rule(*_EVALUATORS)
+def fold_constants(build: Builder, node: ir.Node, *inputs: ir.Value | None) -> list[ir.Value] | None:
+    for value in inputs:
+        if value is not None and (value.const_value is None or value.is_graph_input()):
+            return None
+    if (arrays := _evaluate(node)) is None:
+        return None
+    weight = next((value.name for value in inputs if value is not None and "." in (value.name or "")), None)
+    derived = weight and f"{weight}.{node.op_type.lower()}"
+    return [
+        new_constant(array, derived or output.name, output.dtype)
+        if array.size >= _NAMED_FROM
+        else build.editor.constant(array, output.dtype)
+        for array, output in zip(arrays, node.outputs, strict=True)
+    ]
+
+
+def _evaluate(node: ir.Node) -> list[np.ndarray] | None:
     """The results of a node, if they can be known now and the file does not grow by storing them."""
-    if node.domain or node.op_type not in _EVALUATORS:
-        return None
-    if any(value is not None and (value.const_value is None or value.is_graph_input()) for value in node.inputs):
-        return None
     arrays = [elements(value) for value in node.inputs]
     freed = sum(
         v.const_value.nbytes for v in node.inputs if v is not None and v.const_value is not None and has_one_reader(v)
@@ -118,11 +134,7 @@ def evaluate(node: ir.Node) -> list[np.ndarray] | None:
     try:
         with np.errstate(all="ignore"):
             results = _EVALUATORS[node.op_type](*arrays, **{name: a.value for name, a in node.attributes.items()})
-    except (
-        ValueError,
-        IndexError,
-        TypeError,
-    ):  # in a branch that never runs, or in a dtype that numpy cannot compute in
+    except (ValueError, IndexError, TypeError):  # in a branch that never runs, or in a dtype that numpy lacks
         return None
     if results is None:
         return None

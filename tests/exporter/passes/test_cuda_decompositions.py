@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import exporter
+from exporter.cuda.diagnosis import DECOMPOSED_FOR_CUDA
+from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
 from tests.support import assert_exports, ramp
 
 EDGES = [0, 1e-30, 1e-4, 0.3, 0.999, 1, 1.001, 1.5707, 7, 88, 1e10, 3e38, torch.inf, torch.nan]
@@ -87,3 +89,7 @@ def test_spelled_out_norms_load_in_any_mix_of_dtypes(real_placements, tmp_path):
     assert_exports(norms, *inputs, tolerance=2e-2).save(tmp_path / "portable.onnx")
     exporter.export(norms, inputs, tmp_path / "cuda.onnx", target="cuda", verify=False)
     assert [result.get("copies") for result in real_placements(tmp_path.iterdir()).values()] == [0, 0]
+
+
+def test_placement_knows_which_ops_have_another_form():
+    assert {op for rule in CUDA_DECOMPOSITIONS for op in rule.ops} == DECOMPOSED_FOR_CUDA

@@ -44,3 +44,10 @@ def test_a_look_alike_keeps_its_meaning(name):
 def test_a_true_layer_norm_and_a_plain_sigmoid_stay_as_they_are():
     counts = op_counts(assert_exports(lambda x: affine(normed(x - mean(x))).sigmoid(), ramp(3, 3).sin()))
     assert (counts["Sum"], counts["Sigmoid"]) == (0, 1)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("one", [torch.tensor(1.0), torch.ones(1, 1), torch.tensor(1)], ids=["float", "2-d", "int"])
+def test_a_reciprocal_overflows_before_it_is_multiplied(one, optimize):
+    y, z = torch.tensor([1e-40, 2.0]), torch.tensor([1e-30, 3.0])
+    assert_exports(lambda y, z: torch.div(one, y) * z, y, z, optimize=optimize)

@@ -1,0 +1,96 @@
+"""Patterns that read like the formula they match.
+
+    x = Pattern()
+    if found := (x * op.Sigmoid(1.702 * x)).match(value):
+        ...  # found[x] is the value that stands for x
+
+A bare `Pattern()` matches any value, and the same one wherever it recurs. A number matches a constant without axes, as
+its dtype rounds it. Commutative ops match in either order. Attributes are not looked at: name the part that has them,
+and read them from `found[part].producer()`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from exporter.graph.matching import number
+
+Match = dict["Pattern", ir.Value]
+
+_COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Min", "Mul", "Or"})
+
+
+class Pattern:
+    def __init__(self, op_type: str = "", *operands: Pattern | float) -> None:
+        self._op_type = op_type
+        self._orders = [operands, operands[::-1]] if op_type in _COMMUTATIVE else [operands]
+
+    def match(self, value: ir.Value | None) -> Match | None:
+        return next(self.matches(value), None)
+
+    def matches(self, value: ir.Value | None, found: Match | None = None) -> Iterator[Match]:
+        """Each way to match, in agreement with what has been `found`."""
+        found = found or {}
+        if value is None or found.get(self, value) is not value:
+            return
+        if not self._op_type:
+            yield {**found, self: value}
+        elif (node := value.producer()) is not None and node.op_type == self._op_type and not node.domain:
+            for operands in self._orders:
+                if len(node.inputs) >= len(operands) and not any(node.inputs[len(operands) :]):
+                    yield from _match_all(operands, node.inputs, {**found, self: value})
+
+    def __neg__(self) -> Pattern:
+        return Pattern("Neg", self)
+
+    def __add__(self, other: Pattern | float) -> Pattern:
+        return Pattern("Add", self, other)
+
+    def __sub__(self, other: Pattern | float) -> Pattern:
+        return Pattern("Sub", self, other)
+
+    def __mul__(self, other: Pattern | float) -> Pattern:
+        return Pattern("Mul", self, other)
+
+    def __truediv__(self, other: Pattern | float) -> Pattern:
+        return Pattern("Div", self, other)
+
+    def __pow__(self, other: Pattern | float) -> Pattern:
+        return Pattern("Pow", self, other)
+
+    def __matmul__(self, other: Pattern) -> Pattern:
+        return Pattern("MatMul", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class _Ops:
+    def __getattr__(self, op_type: str) -> Callable[..., Pattern]:
+        return functools.partial(Pattern, op_type)
+
+
+op = _Ops()
+
+
+def variables(count: int) -> list[Pattern]:
+    return [Pattern() for _ in range(count)]
+
+
+def _match_all(patterns: Sequence[Pattern | float], values: Sequence[ir.Value | None], found: Match) -> Iterator[Match]:
+    if not patterns:
+        yield found
+    elif isinstance(patterns[0], Pattern):
+        for more in patterns[0].matches(values[0], found):
+            yield from _match_all(patterns[1:], values[1:], more)
+    elif _is_number(values[0], patterns[0]):
+        yield from _match_all(patterns[1:], values[1:], found)
+
+
+def _is_number(value: ir.Value | None, wanted: float) -> bool:
+    if value is None or value.dtype is None or (actual := number(value)) is None:
+        return False
+    return bool(actual == (value.dtype.numpy().type(wanted).item() if value.dtype.is_floating_point() else wanted))
