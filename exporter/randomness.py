@@ -1,23 +1,48 @@
-"""Keeping the user's random state as it was."""
+"""Keeping the user's random state as it was, without making another thread's draws repeat."""
 
 import contextlib
 import random
+import sys
+import threading
 from collections.abc import Iterator
+from types import FrameType
 
 import numpy as np
 import torch
 
+_WAITING_MODULES = ("threading", "selectors")  # a thread that wakes from these leaves the frame that it slept in
+
 
 @contextlib.contextmanager
-def private_randomness(seed: int | None = None) -> Iterator[None]:
-    """Seed PyTorch's CPU generator if asked, and afterwards restore PyTorch's, Python's and NumPy's random state."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+def private_randomness() -> Iterator[None]:
+    """Afterwards rewind PyTorch's, Python's and NumPy's global generators, unless another thread may have drawn.
+
+    In that case they stay advanced by the block's own draws, as after any call of the model.
+    """
+    others = _other_threads()
+    generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+    torch_states = [generator.get_state() for generator in generators]
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
-            if seed is not None:
-                torch.default_generator.manual_seed(seed)
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        if _have_slept(others):
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            for generator, state in zip(generators, torch_states, strict=True):
+                generator.set_state(state)
+
+
+def _other_threads() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
+def _have_slept(threads: dict[int, FrameType]) -> bool:
+    """Whether each is still in the same wait, as a progress bar's monitor or a notebook's event loop is."""
+    now = _other_threads()
+    return all(
+        now.get(thread) is frame and frame.f_globals.get("__name__") in _WAITING_MODULES
+        for thread, frame in threads.items()
+    )

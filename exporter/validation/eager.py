@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +15,11 @@ from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
 from exporter.pytree import Path, PyTree
 from exporter.randomness import private_randomness
+from exporter.silence import warnings_ignored
+from exporter.snapshot import Snapshot
 from exporter.validation.comparison import identical
 from exporter.validation.inputs import Inputs, plain
-from exporter.validation.isolation import Snapshot, plain_eager
+from exporter.validation.isolation import plain_eager
 from exporter.validation.mutation_tracker import Arithmetic, MutationTracker, as_written
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
@@ -56,7 +57,7 @@ class Eager:
     def run(self, inputs: Inputs, arithmetic: Arithmetic = as_written, *, seed: int = 0, filler: int = 0) -> Outcome:
         """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
         outcome, tracker = Outcome(), MutationTracker(arithmetic, filler)
-        with ONE_AT_A_TIME, plain_eager(), private_randomness(seed), warnings.catch_warnings(action="ignore"):
+        with ONE_AT_A_TIME, private_randomness(), plain_eager(), warnings_ignored():
             snapshot = Snapshot(self._modules, self.model, *inputs.leaves.values())
             try:
                 self._call(inputs, tracker, outcome)

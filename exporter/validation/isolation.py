@@ -1,87 +1,12 @@
-"""Let a model run, then put back everything of the user's that the run may have changed."""
+"""The settings of PyTorch under which eager is the reference."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-
-_OPAQUE = (str, bytes, int, float, type(None), type, logging.Logger, torch.fx.Graph)
-_HELPER_DEPTH = 2  # how far to follow objects that are not modules: a cache, then its layers
-
-
-class Snapshot:
-    """The Python side of a model: attributes, containers, and which memory each tensor looks at.
-
-    No tensor data is copied. `MutationTracker` saves the data that a run is about to overwrite.
-    """
-
-    def __init__(self, *roots: Any) -> None:
-        self._seen: dict[int, Any] = {}
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
-        self._visit(roots, _HELPER_DEPTH)
-
-    def changed(self) -> bool:
-        return any(_differs(container, items) for container, items in self._containers)
-
-    def restore(self) -> None:
-        for container, items in self._containers:
-            if _differs(container, items):
-                _refill(container, items)
-        for tensor, alias, grad in self._tensors:
-            if _memory_of(tensor) != _memory_of(alias):
-                tensor.data = alias
-            if tensor.is_leaf and tensor.grad is not grad:
-                tensor.grad = grad
-
-    def _visit(self, item: Any, depth: int) -> None:
-        if isinstance(item, _OPAQUE) or id(item) in self._seen:
-            return
-        self._seen[id(item)] = item
-        if isinstance(item, torch.Tensor):
-            if type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout == torch.strided:
-                self._tensors.append((item, item.detach(), item.grad if item.is_leaf else None))
-        elif isinstance(item, torch.nn.Module):
-            self._visit(vars(item), _HELPER_DEPTH)
-        elif isinstance(item, functools.partial):
-            self._visit((item.func, item.args, item.keywords), depth)
-        elif isinstance(item, dict | list | set | tuple):
-            items = _items_of(item)
-            if not isinstance(item, tuple):
-                self._containers.append((item, items))
-            for child in items:
-                self._visit(child, depth)
-        elif depth and hasattr(item, "__dict__") and not (inspect.ismodule(item) or inspect.isroutine(item)):
-            self._visit(vars(item), depth - 1)
-
-
-def _items_of(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _differs(container: Any, items: list[Any]) -> bool:
-    return list(map(id, _items_of(container))) != list(map(id, items))
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
-            container[key] = value
-    elif isinstance(container, list):
-        container.extend(items)
-    else:
-        container.update(items)
-
-
-def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 @contextlib.contextmanager

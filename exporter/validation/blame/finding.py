@@ -35,7 +35,7 @@ class ExportContext:
 def find_blame(trials: Trials, model: ir.Model, context: ExportContext | None) -> Blame:
     """For trials that have just failed. What cannot be found out is left out: the mismatch stands either way."""
     stage: Stage = "file"
-    with contextlib.suppress(Exception), ONE_AT_A_TIME, private_randomness(0):
+    with contextlib.suppress(Exception), ONE_AT_A_TIME, private_randomness():
         stage, model = _stage_of(trials, model, context)
         return _located(trials, model, stage, context.captured if context else _captured_again(trials))
     return Blame(stage)
