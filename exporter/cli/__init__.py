@@ -1,12 +1,15 @@
 """The `onnx-ops` command.
 
 Each module named in `COMMANDS` has `add_parser(commands)`, which adds its parser and sets the default `run` to a
-function of the parsed options that returns the exit status (None is 0). It imports torch only inside that function.
+function of the parsed options that returns the exit status (None is 0). It imports torch only inside that function,
+and writes through `options.console`.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import importlib
 import importlib.metadata
 import io
@@ -14,9 +17,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
-from exporter.errors import OnnxOpsError
+import exporter
+from exporter.cli.console import FORMAT_VERSION, Console, add_console_options, reserved_stdout
+from exporter.errors import OnnxOpsError, UnsupportedError, ValidationError
 
 COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -26,9 +31,32 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    options = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has no check mark, for one
+    options = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        with contextlib.ExitStack() as stack:
+            out = sys.stdout
+            if options.json or options.quiet:
+                out = stack.enter_context(reserved_stdout(until_exit=argv is None))
+            options.console = Console(out, options.json, options.quiet)
+            return _run(options)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return _PIPE_CLOSED
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    try:
+        return build_parser().parse_args(argv)
+    except _UsageError as error:
+        Console(sys.stdout, json="--json" in argv).data(_error_data("UsageError", error.message))
+        argparse.ArgumentParser.error(error.parser, error.message)
+
+
+def _run(options: argparse.Namespace) -> int:
+    if options.quiet:
+        os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")  # read when those are imported
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -36,19 +64,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
+        options.console.data(_error_data("Interrupted", "interrupted"))
         print("onnx-ops: interrupted", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        return _PIPE_CLOSED
+        raise
     except Exception as error:
+        options.console.data(_error_data(_kind(error), _message(error), **_details(error)))
         if options.traceback:
             raise
         print(f"onnx-ops: error: {_message(error)}", file=sys.stderr)
         return 1
 
 
-class _Intermixed(argparse.ArgumentParser):
+@dataclasses.dataclass
+class _UsageError(Exception):
+    parser: argparse.ArgumentParser
+    message: str
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(self, message)
+
+
+class _Intermixed(_Parser):
     """Lets options stand between the positional arguments, as in `generate MODEL --chat PROMPT`."""
 
     _is_parsing = False
@@ -64,7 +104,7 @@ class _Intermixed(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="onnx-ops", description="Export PyTorch models to ONNX, and prove the result on ONNX Runtime."
     )
     parser.add_argument("--version", action="version", version=f"onnx-ops {installed_version()}")
@@ -72,6 +112,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=_Intermixed)
     for name in COMMANDS:
         importlib.import_module(f"exporter.cli.{name}").add_parser(commands)
+        add_console_options(commands.choices[name])
     return parser
 
 
@@ -96,6 +137,23 @@ def _message(error: Exception) -> str:
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}\n`onnx-ops --traceback ...` shows where this came from."
+
+
+def _kind(error: Exception) -> str:
+    public = (kind.__name__ for kind in type(error).__mro__ if kind.__name__ in exporter.__all__)
+    return next(public, "InternalError")
+
+
+def _error_data(kind: str, message: str, **details: object) -> dict[str, object]:
+    return {"format_version": FORMAT_VERSION, "error": {"kind": kind, "message": message, **details}}
+
+
+def _details(error: Exception) -> dict[str, object]:
+    if isinstance(error, UnsupportedError):
+        return {"problems": list(map(dataclasses.asdict, error.problems))}
+    if isinstance(error, ValidationError) and error.report is not None:
+        return {"report": error.report.to_dict()}
+    return {}
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -45,18 +45,22 @@ def run(options: argparse.Namespace) -> int:
     from exporter.reports.report import format_of
 
     format = options.format or (format_of(options.output) if options.output else "terminal")
+    if options.json and options.format not in (None, "json") and not options.output:
+        raise InvalidInputError(
+            f"--json and --format {format} both ask for standard output; give the report a file with -o"
+        )
     if options.output:
         check_writable(Path(options.output))
     if options.source is None:
         for name in (name for name in _FOR_A_MODEL if getattr(options, name)):
             raise InvalidInputError(f"--{name} describes a model, but no SOURCE is given")
-        _deliver(LibraryCoverage.recorded().matching(options.k or ""), format, options.output)
+        _deliver(LibraryCoverage.recorded().matching(options.k or ""), format, options)
         return 0
     if options.k:
         raise InvalidInputError("-k narrows the op library's matrix, and does not go with a model")
     with contextlib.redirect_stdout(sys.stderr):  # what the model's code prints is no part of the report
         report = _coverage_of(load_source(options), options)
-    _deliver(report, format, options.output)
+    _deliver(report, format, options)
     return 0 if report.complete else 1
 
 
@@ -65,19 +69,24 @@ def _coverage_of(source: Source, options: argparse.Namespace) -> CoverageReport:
     from exporter.reports.coverage_report import merged
 
     choices = {"opset_version": options.opset, "target": options.target or "portable"}
-    reports = [coverage(part.model, part.args, kwargs=part.kwargs, **part.options, **choices) for part in source.parts]
+    reports = [
+        coverage(part.model, part.args, kwargs=part.kwargs, **part.options, **choices) for part in source.traced_parts
+    ]
     return merged(source.description, reports)
 
 
-def _deliver(report: Report, format: str, output: str | None) -> None:
+def _deliver(report: Report, format: str, options: argparse.Namespace) -> None:
     from exporter.reports.text_formats import print_document
     from exporter.text import plain_console
 
-    if output:
-        report.save(output, format)
-        print_document(report.document(), plain_console(), brief=True)
-        print(f"Saved the report in {output}.")
-    elif format == "terminal":
-        print_document(report.document(), plain_console())
-    else:
-        print(report.render(format), end="")
+    if options.output:
+        report.save(options.output, format)
+    with options.console.printing():
+        if options.json:
+            print(report.render("json"), end="")
+        elif not options.output and format != "terminal":
+            print(report.render(format), end="")
+        elif not options.output or not options.quiet:
+            print_document(report.document(), plain_console(), brief=bool(options.output))
+    if options.output:
+        options.console.summary(f"Saved the report in {options.output}.")

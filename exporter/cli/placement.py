@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 
 from exporter.cli import Commands
 
@@ -16,7 +15,6 @@ def add_parser(commands: Commands) -> None:
         "and how many host-device copies that costs. The status is 1 if the model would need a copy or would not load.",
     )
     parser.add_argument("model", help="the ONNX file")
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.set_defaults(run=run)
 
 
@@ -24,5 +22,6 @@ def run(options: argparse.Namespace) -> int:
     from exporter.cuda.placement import placement
 
     result = placement(options.model)
-    print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+    options.console.result(str(result))
+    options.console.data(result.to_dict())
     return int(result.copies > 0 or not result.loads)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from exporter.cli import Commands, add_provider_option
+from exporter.cli.console import FORMAT_VERSION
 from exporter.errors import InvalidInputError
 
 if TYPE_CHECKING:
     import torch
 
+_FIGURES = ("min", "mean", "max")
+
 
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser(
         "run",
-        help="run an ONNX file on inputs from .npz or .safetensors",
+        help="run an ONNX file on inputs from files",
         description="Run an ONNX file once, summarise its outputs, and save them if asked.",
     )
-    parser.add_argument("model", help="the ONNX file")
-    parser.add_argument("inputs", nargs="*", help=".npz or .safetensors files that hold the inputs by name")
+    parser.add_argument("model", help="the ONNX file, or the folder of an export")
+    parser.add_argument("inputs", nargs="*", help=".npz, .npy, .safetensors, .pt or .json files that hold the inputs")
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs in this .npz or .safetensors file")
     add_provider_option(parser)
     parser.set_defaults(run=run)
@@ -29,44 +33,62 @@ def add_parser(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     from exporter.files.atomic import check_not_among
     from exporter.files.tensors import check_tensor_destination, write_tensors
+    from exporter.hub.input_files import read_feeds
     from exporter.runtime.runner import load
 
     if options.output:
         check_tensor_destination(options.output)
         check_not_among(options.output, options.inputs)
-    runner = load(options.model, options.provider)
-    outputs = runner.run(_read_feeds(options.inputs, [port.name for port in runner.interface.inputs]))
+    runner = load(_only_graph(Path(options.model)), options.provider)
+    feeds = read_feeds(options.inputs, [port.name for port in runner.interface.inputs], runner.signature.slots)
+    outputs = runner.run(feeds)
     if options.output:
         write_tensors(outputs, options.output)
-    _print_summary(outputs)
-    print(f"Ran on {runner.provider.upper()}." + (f" Saved the outputs in {options.output}." if options.output else ""))
+    facts = [_facts(name, tensor) for name, tensor in outputs.items()]
+    console = options.console
+    if not console.json and not (console.quiet and options.output):
+        with console.printing():
+            _print_table(facts)
+    saved = f" Saved the outputs in {options.output}." if options.output else ""
+    console.summary(f"Ran on {runner.provider.upper()}.{saved}")
+    if console.json:
+        if not options.output:
+            facts = [one | {"values": _values(outputs[one["name"]])} for one in facts]
+        ran = {"provider": runner.provider, "file": options.output, "outputs": facts}
+        console.data({"format_version": FORMAT_VERSION, **ran})
 
 
-def _read_feeds(paths: Sequence[str], input_names: Sequence[str]) -> dict[str, torch.Tensor]:
-    from exporter.files.tensors import read_tensors
+def _only_graph(path: Path) -> Path:
+    from exporter.hub.graph_files import find_main_graph, helpers_of
 
-    # np.savez gives these names to arrays that were passed without one.
-    by_position = {f"arr_{index}": name for index, name in enumerate(input_names)}
-    feeds = {}
-    for path in paths:
-        for key, tensor in read_tensors(path).items():
-            name = key if key in input_names else by_position.get(key, key)
-            if name in feeds:
-                raise InvalidInputError(f"input {name!r} is given twice, the second time in {path}")
-            feeds[name] = tensor
-    return feeds
+    main = find_main_graph(path)
+    helpers = helpers_of(main) if path.is_dir() else []
+    if helpers and main.parent.name != "vae_decoder" and main.stem == "model":
+        return main  # a language model, whose image encoder is optional
+    if helpers:
+        raise InvalidInputError(f"{path} holds several graphs; name one of {', '.join(map(str, [*helpers, main]))}")
+    return main
 
 
-def _print_summary(outputs: Mapping[str, torch.Tensor]) -> None:
+def _facts(name: str, tensor: torch.Tensor) -> dict[str, Any]:
+    values = tensor.double()
+    finite = values[values.isfinite()]
+    figures = {key: getattr(finite, key)().item() if len(finite) else None for key in _FIGURES}
+    described = {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
+    return described | figures | {"not_finite": values.numel() - len(finite)}
+
+
+def _values(tensor: torch.Tensor) -> object:
+    """JSON has no number that is not finite, so those are the strings "NaN", "Infinity" and "-Infinity"."""
+    return json.loads(json.dumps(tensor.tolist()), parse_constant=str)
+
+
+def _print_table(facts: list[dict[str, Any]]) -> None:
     from exporter.runtime.signature import describe
     from exporter.text import print_table
 
-    rows = [[name, describe(tensor.dtype, tensor.shape), *_statistics(tensor)] for name, tensor in outputs.items()]
-    print_table(["output", "type", "min", "mean", "max", "not finite"], rows)
-
-
-def _statistics(tensor: torch.Tensor) -> list[str]:
-    values = tensor.double()
-    finite = values[values.isfinite()]
-    figures = [f"{figure:.6g}" for figure in (finite.min(), finite.mean(), finite.max())] if len(finite) else ["-"] * 3
-    return [*figures, str(values.numel() - len(finite))]
+    rows = []
+    for one in facts:
+        figures = ["-" if one[key] is None else f"{one[key]:.6g}" for key in _FIGURES]
+        rows.append([one["name"], describe(one["dtype"], one["shape"]), *figures, str(one["not_finite"])])
+    print_table(["output", "type", *_FIGURES, "not finite"], rows)

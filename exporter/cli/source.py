@@ -7,11 +7,12 @@ import re
 from typing import TYPE_CHECKING
 
 from exporter.hub.tasks import TASKS
+from exporter.hub.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Source
 
-SOURCE_HELP = "a Hugging Face id or folder, a timm name, a .pt2 file, or file.py:function"
+SOURCE_HELP = KINDS
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,8 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--task", choices=TASKS, metavar="TASK", help=f"one of {', '.join(TASKS)} (default: the checkpoint's own)")
     add("--dtype", choices=["float32", "float16", "bfloat16", "float64"], help="(default for a hub model: float32)")
-    add("--inputs", metavar="FILE", help="example inputs by name, in a .npz or .safetensors file")
+    add("--inputs", metavar="FILE", help="example inputs, in a .npz, .npy, .safetensors, .pt or .json file")
+    add("--weights", metavar="FILE", help="a state dict for your own model, from torch.save or safetensors")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="of the example, as in height=384")
     add("--static", action="store_true", help="fix every axis but those in --dynamic")
     add(
@@ -35,10 +37,10 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the Python code that a model's repository brings")
 
 
-def load_source(options: argparse.Namespace) -> Source:
+def load_source(options: argparse.Namespace, *, hub_layout: bool = False) -> Source:
     import torch
 
-    from exporter.files.tensors import read_tensors
+    from exporter.hub.input_files import read_inputs
     from exporter.hub.parts import Choices
     from exporter.hub.sources import resolve
 
@@ -48,13 +50,15 @@ def load_source(options: argparse.Namespace) -> Source:
     choices = Choices(
         task=options.task,
         dtype=getattr(torch, options.dtype) if options.dtype else None,
-        inputs=read_tensors(options.inputs) if options.inputs else None,
+        inputs=read_inputs(options.inputs) if options.inputs else None,
         sizes=dict(options.size),
         static=options.static,
         dynamic_axes=dynamic_axes,
         cache=not options.no_cache,
         revision=options.revision,
         trust_remote_code=options.trust_remote_code,
+        weights=options.weights,
+        hub_layout=hub_layout,
     )
     return resolve(options.source, choices)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import json
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,26 +30,34 @@ def add_parser(commands: Commands) -> None:
     add_provider_option(parser)
     parser.add_argument("--rtol", type=float, help="a relative tolerance, in place of the measured one")
     parser.add_argument("--atol", type=float, help="an absolute tolerance, in place of the measured one")
-    parser.add_argument("--json", action="store_true", help="print a list of reports, one for each graph, as JSON")
     add_source_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     from exporter.files.reading import read_model
-    from exporter.hub.sidecar_files import encoder_beside, find_main_graph
+    from exporter.hub.graph_files import find_main_graph, graph_beside, is_merged
     from exporter.text import printable
 
     main = find_main_graph(Path(options.model))
     read_model(main)  # refuse a bad file before any download
-    parts = {encoder_beside(main) if part.role == "encoder" else main: part for part in load_source(options).parts}
-    reports = {path: _report(part, path, options) for path, part in parts.items()}
-    if options.json:
-        print(json.dumps([{"file": str(path), **report.to_dict()} for path, report in reports.items()], indent=2))
-    else:
-        print(printable("\n".join(f"{path}: {report}" for path, report in reports.items())))
-    statuses = {report.status for report in reports.values()}
+    *helpers, last = load_source(options, hub_layout=is_merged(main)).parts
+    parts = [*((graph_beside(main, part.role), part) for part in helpers), *((main, one) for one in _cases(last))]
+    reports = [(path, _report(part, path, options)) for path, part in parts]
+    statuses = {report.status for _, report in reports}
+    show = options.console.summary if statuses == {"passed"} else options.console.result
+    show(printable("\n".join(f"{path}: {report}" for path, report in reports)))
+    options.console.data([{"file": str(path), **report.to_dict()} for path, report in reports])
     return next(code for status, code in _EXIT_STATUS.items() if status in statuses)
+
+
+def _cases(part: Part) -> list[Part]:
+    """A merged decoder is compared once for each of its branches."""
+    from exporter.hub.merging import USE_CACHE
+
+    if not part.branches:
+        return [part]
+    return [part, dataclasses.replace(part, kwargs=part.kwargs | {USE_CACHE: ~part.kwargs[USE_CACHE]})]
 
 
 def _report(part: Part, path: Path, options: argparse.Namespace) -> ValidationReport:

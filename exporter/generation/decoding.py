@@ -11,11 +11,9 @@ import torch
 from exporter.caches import PAST, as_past
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files.reading import read_model
-from exporter.hub.sidecar_files import encoder_beside
+from exporter.hub.graph_files import PAIR_KEY, graph_beside
 from exporter.runtime.runner import Runner
 from exporter.runtime.shared_cache import DecoderRunner
-
-PAIR_KEY = "onnx_ops.pair"  # an encoder and the decoder that was exported with it have the same value here
 
 Tensors = dict[str, torch.Tensor]
 Choose = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # from the tokens so far and the last logits
@@ -93,7 +91,7 @@ class Generator:
 
 
 def _encoder_of(decoder: Path, provider: str) -> Runner:
-    encoder = encoder_beside(decoder)
+    encoder = graph_beside(decoder, "encoder")
     if len({read_model(path).metadata_props.get(PAIR_KEY) for path in (encoder, decoder)}) > 1:
         raise ModelFileError(f"{encoder} and {decoder} come from different exports; export the model again")
     return Runner(encoder, provider)

@@ -16,9 +16,11 @@ from exporter.errors import InvalidInputError, ModelFileError
 from exporter.generation import media
 from exporter.generation.decoding import Generator, Tensors
 from exporter.generation.sampling import Sampling, chooser, end_tokens_of
+from exporter.hub.checkpoints import loading_errors
+from exporter.hub.graph_files import find_main_graph
 from exporter.hub.layouts import member_of, setting
-from exporter.hub.pretrained import load_processor, loading_errors, quiet_transformers
-from exporter.hub.sidecar_files import find_main_graph, find_sidecar_files
+from exporter.hub.pretrained import load_processor, quiet_transformers
+from exporter.hub.sidecar_files import find_sidecar_files
 from exporter.runtime.signature import listed
 
 

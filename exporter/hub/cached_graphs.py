@@ -10,8 +10,18 @@ from exporter import caches
 from exporter.caches import PAST, as_past
 from exporter.hub.examples import Example, check_size_names, filled, warn_if_text_only
 from exporter.hub.layouts import BATCH, SEQUENCE, Dim
+from exporter.hub.merging import USE_CACHE
 from exporter.hub.parts import Choices, Part
-from exporter.hub.steps import Decoder, Encoder, Tensors, decoder_context, is_cross_attention, with_whole_history
+from exporter.hub.steps import (
+    Decoder,
+    Encoder,
+    FirstStep,
+    MergedDecoder,
+    Tensors,
+    decoder_context,
+    is_cross_attention,
+    with_whole_history,
+)
 
 _NEW = Dim(5, SEQUENCE.name, True)
 _PAST = Dim(3, "past_sequence_length", True)
@@ -29,7 +39,7 @@ def decoder_only_part(model: Any, choices: Choices) -> Part:
     return part
 
 
-def encoder_decoder_parts(model: Any, example: Example) -> tuple[Part, Part]:
+def encoder_decoder_parts(model: Any, example: Example, *, merged: bool = False) -> tuple[Part, Part]:
     inputs = {name: tensor for name, tensor in example.tensors.items() if not name.startswith("decoder_")}
     encoded = model.get_encoder()(**inputs, return_dict=True)
     states = encoded.last_hidden_state
@@ -43,7 +53,16 @@ def encoder_decoder_parts(model: Any, example: Example) -> tuple[Part, Part]:
     new = example.tensors["decoder_input_ids"].shape[1] if "decoder_input_ids" in example.tensors else _NEW.size
     decoder_part = _decoder_part(decoder, context, axes, len(states), new, _PAST.size)
     encoder_axes = {name: example.axes[name] for name in inputs}
-    return Part(Encoder(decoder), (), inputs, {"dynamic_axes": encoder_axes}, "encoder"), decoder_part
+    encoder_part = Part(Encoder(decoder, projects=not merged), (), inputs, {"dynamic_axes": encoder_axes}, "encoder")
+    return encoder_part, _merged_part(decoder_part) if merged else decoder_part
+
+
+def _merged_part(cached: Part) -> Part:
+    inputs = {name: tensor for name, tensor in cached.kwargs.items() if not name.startswith(PAST)}
+    axes = {name: cached.options["dynamic_axes"][name] for name in inputs}
+    first = Part(FirstStep(cached.model), (), inputs, {"dynamic_axes": axes}, "first step")
+    example = cached.kwargs | {USE_CACHE: torch.tensor([True])}
+    return Part(MergedDecoder(cached.model), (), example, role="merged decoder", branches=(cached, first))
 
 
 def _decoder_part(decoder: Decoder, context: Tensors, context_axes: Axes, batch: int, new: int, past: int) -> Part:

@@ -23,7 +23,11 @@ def parts_of(model: Any, processor: Any = None, choices: Choices | None = None) 
     if wants_cache and takes_tokens and (parts := _attempt(lambda: (decoder_only_part(model, choices),))):
         return parts
     example = example_for(model, processor, choices)
-    if wants_cache and has_encoder and (parts := _attempt(lambda: encoder_decoder_parts(model, example))):
+    if (
+        wants_cache
+        and has_encoder
+        and (parts := _attempt(lambda: encoder_decoder_parts(model, example, merged=choices.hub_layout)))
+    ):
         return parts
     return (Part(model, kwargs=example.tensors | without_cache(model), options={"dynamic_axes": example.axes}),)
 

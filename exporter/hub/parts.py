@@ -5,11 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-Role = Literal["model", "encoder", "decoder"]
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig
+
+
+class Sidecar(Protocol):
+    """What writes files beside the graphs: a config, a tokenizer and so on."""
+
+    def save_pretrained(self, folder: Path, /) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Choices:
     cache: bool = True
     revision: str | None = None
     trust_remote_code: bool = False
+    weights: str | None = None  # a file with a state dict for the user's own model
+    hub_layout: bool = False  # the graphs as the Hub's ONNX repositories have them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +44,19 @@ class Part:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    role: Role = "model"
+    role: str = "model"  # names its file
+    optional: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # inputs, with their defaults
+    branches: tuple[Part, ...] = ()  # of a merged decoder: these are exported, and `model` is only compared with
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     description: str
-    parts: tuple[Part, ...]  # an encoder and a decoder, or else one
-    companions: tuple[Any, ...] = ()  # the config, the tokenizer and so on: each has `save_pretrained`
+    parts: tuple[Part, ...]  # the main one comes last
+    sidecars: tuple[Sidecar, ...] = ()
     folder: Path | None = None  # where those came from, if not from a hub
+    generation: tuple[PreTrainedConfig, GenerationConfig] | None = None  # of a model that generates
+
+    @property
+    def traced_parts(self) -> list[Part]:
+        return [one for part in self.parts for one in part.branches or (part,)]

@@ -5,49 +5,84 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib.util
-import json
 import types
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
-from huggingface_hub import errors as hub_errors
 
-from exporter.errors import InvalidInputError, ModelFileError, OnnxOpsError
+from exporter.errors import InvalidInputError
+from exporter.hub import sentence_embeddings
+from exporter.hub.adapters import Adapter
+from exporter.hub.checkpoints import CONFIG, Checkpoint, first_line, loading_errors
 from exporter.hub.graphs import parts_of
-from exporter.hub.parts import Choices, Source
+from exporter.hub.parts import Choices, Sidecar, Source
 from exporter.hub.tasks import TASKS
+from exporter.hub.tokenizer_files import ProcessorFiles
 from exporter.runtime.signature import listed
 
+_PREPROCESSOR = "preprocessor_config.json"
 
-def from_pretrained(name: str, choices: Choices) -> Source:
-    folder = Path(name) if Path(name).is_dir() else None
-    if folder is None:
-        name = _repository_of(name)
-    _check_code_is_allowed(name, _raw_config(name, folder, choices.revision), choices)
-    options = {"revision": choices.revision or "main", "trust_remote_code": choices.trust_remote_code}
+
+def from_pretrained(checkpoint: Checkpoint, choices: Choices, adapter: Adapter | None = None) -> Source:
+    base = adapter.base if adapter else checkpoint
+    task = choices.task or (adapter.task if adapter else None)
+    described = checkpoint if sentence_embeddings.is_embedder(checkpoint) else base
+    is_embedder = task in (None, "feature-extraction") and sentence_embeddings.is_embedder(described)
     with quiet_transformers():
-        with loading_errors(name):
-            config = transformers.AutoConfig.from_pretrained(name, **options)
-            config.architectures = config.architectures or []
-            (getattr(config, "model_args", None) or {}).pop("num_classes", None)  # timm would be given it twice
-            model, found = _model_class(config, choices.task).from_pretrained(
-                name, config=config, dtype=choices.dtype or torch.float32, output_loading_info=True, **options
-            )
-        if missing := sorted(found["missing_keys"]):
-            effect = "they are random, which is harmless only if inference never reads them"
-            warnings.warn(f"{name} has no weights for {listed(missing, 4)}; {effect}", stacklevel=2)
-        processor = load_processor(name, **options)
+        model = _load_model(base, task, is_embedder, choices, adapter)
+        owner = checkpoint if checkpoint.has("tokenizer_config.json") or checkpoint.has(_PREPROCESSOR) else base
+        processor = load_processor(owner.name, **_load_options(owner, choices))
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
-        companions = config, processor, model.generation_config if model.can_generate() else None
+        if choices.hub_layout:
+            config.dtype = None  # one config serves the graphs of every precision
+        sidecars: list[Sidecar] = [config, *([model.generation_config] if model.can_generate() else [])]
         parts = parts_of(model, processor, choices)
-    description = f"{name} ({', '.join(filter(None, [type(model).__name__, choices.task or _task_of(model)]))})"
-    return Source(description, parts, tuple(one for one in companions if one is not None), folder)
+    if processor is not None:
+        sidecars.append(ProcessorFiles(processor, owner.folder, *sentence_embeddings.text_settings(described)))
+    if is_embedder or task is None:
+        sidecars.append(sentence_embeddings.module_files(described))
+    if is_embedder:
+        parts = (sentence_embeddings.with_sentence_embedding(parts[0], described, choices.trust_remote_code),)
+    facts = [type(model).__name__, task or _task_of(model), f"merged into {base.name}" if adapter else None]
+    description = f"{checkpoint.name} ({', '.join(filter(None, facts))})"
+    generation = (config, model.generation_config) if model.can_generate() else None
+    return Source(description, parts, tuple(sidecars), checkpoint.folder if checkpoint.is_local else None, generation)
+
+
+def _load_model(
+    checkpoint: Checkpoint, task: str | None, is_embedder: bool, choices: Choices, adapter: Adapter | None
+) -> transformers.PreTrainedModel:
+    name, options, dtype = checkpoint.name, _load_options(checkpoint, choices), choices.dtype or torch.float32
+    _check_code_is_allowed(name, checkpoint.read(CONFIG), choices)
+    with loading_errors(name):
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        config.architectures = config.architectures or []
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)  # timm would be given it twice
+        if is_embedder and task is None and any("For" in one or "Head" in one for one in config.architectures):
+            task = "feature-extraction"  # sentence-transformers drops the head that the config names
+        if adapter and adapter.label_count not in (None, config.num_labels):
+            config.num_labels, options["ignore_mismatched_sizes"] = adapter.label_count, True
+        model, found = _model_class(config, task).from_pretrained(
+            name, config=config, dtype=torch.float32 if adapter else dtype, output_loading_info=True, **options
+        )
+    if missing := sorted(key for key in found["missing_keys"] if not (adapter and adapter.supplies(key))):
+        effect = "they are random, which is harmless only if inference never reads them"
+        warnings.warn(f"{name} has no weights for {listed(missing, 4)}; {effect}", stacklevel=2)
+    if adapter:  # merged before the cast, or half precision would round much of it away
+        model = adapter.merged_into(model)
+        for parameter in model.parameters():  # buffers keep their precision, as they do in from_pretrained
+            parameter.data = parameter.data.to(dtype)
+        model.config.dtype = dtype
+    return model
+
+
+def _load_options(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
+    return {"revision": checkpoint.revision or "main", "trust_remote_code": choices.trust_remote_code}
 
 
 def load_processor(name: str, **options: Any) -> Any:
@@ -86,24 +121,7 @@ def quiet_transformers() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-@contextlib.contextmanager
-def loading_errors(name: object) -> Iterator[None]:
-    try:
-        yield
-    except OnnxOpsError:
-        raise
-    except Exception as error:  # transformers, timm, safetensors and the hub's client share no base
-        raise ModelFileError(f"cannot load {name}: {first_line(error)}") from error
-
-
-def first_line(error: Exception) -> str:
-    if isinstance(error, KeyError):  # its text is the key alone
-        return f"unknown name {error}"[:400]
-    first, *rest = map(str.strip, str(error).strip().split("\n"))
-    return " ".join([first, *rest[: first.endswith(":")]])[:400] or type(error).__name__
-
-
-def _repository_of(name: str) -> str:
+def repository_of(name: str) -> str:
     """timm's models live on the Hub too, and transformers loads them from there."""
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     bare = name.removeprefix("timm/")
@@ -121,39 +139,6 @@ def _repository_of(name: str) -> str:
         known = timm.list_pretrained(bare.partition(".")[0] + ".*")
         raise InvalidInputError(f"timm has no weights named {bare!r}; for this architecture it has {listed(known)}")
     return repository
-
-
-def _raw_config(name: str, folder: Path | None, revision: str | None) -> dict[str, Any]:
-    path = folder / "config.json" if folder else _download_config(name, revision)
-    if not path.is_file():
-        raise ModelFileError(f"the folder {name} has no config.json, so it holds no model of transformers or timm")
-    with loading_errors(path):
-        return dict(json.loads(path.read_bytes()))
-
-
-def _download_config(name: str, revision: str | None) -> Path:
-    """Asked for directly, because the client's errors tell apart what transformers reports as one."""
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
-    except hub_errors.HFValidationError:
-        raise InvalidInputError(f"{name!r} is not a folder, a timm name or a valid Hugging Face id") from None
-    except hub_errors.GatedRepoError as error:
-        raise InvalidInputError(f"{name} is gated; ask for access on its page, then run `hf auth login`") from error
-    except hub_errors.RevisionNotFoundError as error:
-        raise InvalidInputError(f"{name} has no revision {revision!r}") from error
-    except hub_errors.RemoteEntryNotFoundError as error:
-        raise InvalidInputError(f"{name} has no config.json, so it holds no model of transformers or timm") from error
-    except Exception as error:
-        responses = (getattr(one, "response", None) for one in (error, error.__cause__))
-        if any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses):
-            raise InvalidInputError(
-                f"there is no folder, timm model or Hugging Face model named {name!r}; "
-                "check the spelling, or run `hf auth login` if it is private"
-            ) from error
-        cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-        raise ModelFileError(
-            f"cannot reach the Hugging Face Hub, and {name} is not in the local cache: {first_line(cause)}"
-        ) from error
 
 
 def _check_code_is_allowed(name: str, config: dict[str, Any], choices: Choices) -> None:

@@ -5,61 +5,83 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 from exporter.errors import InvalidInputError, ModelFileError
-from exporter.hub import local
+from exporter.hub import local, unsupported
 from exporter.hub.parts import Choices, Part, Source
+from exporter.hub.unsupported import KINDS
 
-_KINDS = "a Hugging Face id or folder, a timm name, a .pt2 file, or file.py:function"
-_FILE_SUFFIXES = (".onnx", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".gguf")
+_OWN_CODE = re.compile(r"(.+\.py|(?!hf_hub:)\w+(?:\.\w+)*):([^:/\\]*)")
 
 
 def resolve(source: str | os.PathLike[str], choices: Choices | None = None) -> Source:
     """Load a model, with example inputs and dynamic axes."""
     name, choices = os.fspath(source), choices or Choices()
-    file, _, function = name.rpartition(":")
-    if file.endswith(".py"):
-        found = local.from_function(file, function, choices)
+    if (code := _OWN_CODE.fullmatch(name)) and not os.path.isdir(name):
+        found = local.from_code(code[1], code[2], choices)
     elif name.endswith(".pt2"):
         found = local.from_program(name, choices)
     else:
-        _check_could_be_pretrained(name)
-        require_hub_extra(f"loading {name!r}")
-        from exporter.hub.pretrained import from_pretrained
-
-        found = from_pretrained(name, choices)
-    return dataclasses.replace(found, parts=_with_chosen_axes(found.parts, choices))
-
-
-def require_hub_extra(purpose: str) -> None:
-    if not importlib.util.find_spec("transformers"):
-        raise InvalidInputError(f"{purpose} needs transformers; install the hub extra: pip install 'onnx-ops[hub]'")
-
-
-def _check_could_be_pretrained(name: str) -> None:
-    if not name:
-        raise InvalidInputError(f"the source is empty; it must be {_KINDS}")
-    if os.path.isdir(name):
-        return
-    if name.endswith(".py"):
-        raise InvalidInputError(f"name the function that returns the model and its inputs, as in {name}:build")
-    if os.path.exists(name) or name.endswith(_FILE_SUFFIXES):
-        raise InvalidInputError(f"cannot build a model from the file {name}; the source must be {_KINDS}")
-    if os.path.isabs(name) or name.startswith((".", "~")) or name.endswith("/") or name.count("/") > 1:
-        raise ModelFileError(f"there is no folder {name}; the source must be {_KINDS}")
-
-
-def _with_chosen_axes(parts: tuple[Part, ...], choices: Choices) -> tuple[Part, ...]:
+        _check_could_be_checkpoint(name, choices)
+        found = _from_checkpoint(name, choices)
     if not choices.static and not choices.dynamic_axes:
-        return parts
-    known = {name for part in parts for name in part.kwargs}
-    changed = []
-    for part in parts:
-        axes: dict[str, Any] = {} if choices.static else dict(part.options.get("dynamic_axes") or {})
-        for name, chosen in choices.dynamic_axes.items():
-            if name in part.kwargs or name not in known:  # the export reports a name that nothing has
-                own = axes.get(name, {})
-                axes[name] = {**(own if isinstance(own, dict) else dict.fromkeys(own)), **chosen}
-        changed.append(dataclasses.replace(part, options=part.options | {"dynamic_shapes": None, "dynamic_axes": axes}))
-    return tuple(changed)
+        return found
+    known = {name for part in found.parts for name in part.kwargs}
+    return dataclasses.replace(found, parts=tuple(_with_chosen_axes(part, known, choices) for part in found.parts))
+
+
+def require_hub_extra(purpose: str, package: str = "transformers") -> None:
+    if not importlib.util.find_spec(package):
+        raise InvalidInputError(f"{purpose} needs {package}; install the hub extra: pip install 'onnx-ops[hub]'")
+
+
+def _from_checkpoint(name: str, choices: Choices) -> Source:
+    require_hub_extra(f"loading {name!r}")
+    from exporter.hub.adapters import Adapter
+    from exporter.hub.checkpoints import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG, Checkpoint
+    from exporter.hub.pretrained import from_pretrained, repository_of
+
+    checkpoint = Checkpoint.open(name if os.path.isdir(name) else repository_of(name), choices.revision)
+    if checkpoint.has(ADAPTER_CONFIG):
+        require_hub_extra(f"merging the adapter {name!r}", "peft")
+        return from_pretrained(checkpoint, choices, Adapter(checkpoint))
+    if checkpoint.has(PIPELINE_CONFIG) or "_diffusers_version" in checkpoint.read(CONFIG):
+        require_hub_extra(f"loading {name!r}", "diffusers")
+        from exporter.hub.diffusion import from_diffusers
+
+        return from_diffusers(checkpoint, choices)
+    if checkpoint.is_local and not any(map(_has_weights, checkpoint.folder.iterdir())):
+        raise ModelFileError(f"the folder {name} has no PyTorch weights; {unsupported.describe_folder(Path(name))}")
+    return from_pretrained(checkpoint, choices)
+
+
+def _has_weights(file: Path) -> bool:
+    return file.suffix in (".safetensors", ".bin")
+
+
+def _check_could_be_checkpoint(name: str, choices: Choices) -> None:
+    if not name:
+        raise InvalidInputError(f"the source is empty; it must be {KINDS}")
+    if not os.path.isdir(name):
+        if os.path.exists(name) or name.endswith(unsupported.SUFFIXES):
+            raise InvalidInputError(
+                f"cannot build a model from the file {name}: {unsupported.describe_file(Path(name))}"
+            )
+        if os.path.isabs(name) or name.startswith((".", "~")) or name.endswith("/") or name.count("/") > 1:
+            raise ModelFileError(f"there is no folder {name}; the source must be {KINDS}")
+    if choices.weights:
+        raise InvalidInputError(f"--weights applies to your own code, as in net.py:Net; {name} brings its own")
+
+
+def _with_chosen_axes(part: Part, known: set[str], choices: Choices) -> Part:
+    axes: dict[str, Any] = {} if choices.static else dict(part.options.get("dynamic_axes") or {})
+    for name, chosen in choices.dynamic_axes.items():
+        if name in part.kwargs or name not in known:  # the export reports a name that nothing has
+            own = axes.get(name, {})
+            axes[name] = {**(own if isinstance(own, dict) else dict.fromkeys(own)), **chosen}
+    options = part.options | {"dynamic_shapes": None, "dynamic_axes": axes}
+    branches = tuple(_with_chosen_axes(branch, known, choices) for branch in part.branches)
+    return dataclasses.replace(part, options=options, branches=branches)

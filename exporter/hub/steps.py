@@ -64,18 +64,50 @@ class Decoder(torch.nn.Module):
 class Encoder(torch.nn.Module):
     """The encoder, and the keys and values that the decoder's cross-attention makes of its output once."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, *, projects: bool = True) -> None:
         super().__init__()
         self.decoder = decoder
+        self.projects = projects
         self.train(False)
 
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         states = self.decoder.model.get_encoder()(**inputs, return_dict=True).last_hidden_state
+        if not self.projects:
+            return {"last_hidden_state": states}
         # Only the projections of this step reach an output, so the rest of it leaves the graph as dead code.
         token = states.new_zeros(states.shape[0], 1, dtype=torch.long)
         _, cache = self.decoder.call(token, decoder_context(states, inputs))
         cross = {PRESENT + key: tensor for key, tensor in caches.members_of(cache).items() if is_cross_attention(key)}
         return {"last_hidden_state": states} | cross
+
+
+class FirstStep(torch.nn.Module):
+    """A decoder before it has a cache. It makes the keys and values of the cross-attention too."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.decoder = decoder
+        self.train(False)
+
+    def forward(self, input_ids: torch.Tensor, **context: torch.Tensor) -> Tensors:
+        empty = cache_utils.EncoderDecoderCache(cache_utils.DynamicCache(), cache_utils.DynamicCache())
+        logits, cache = self.decoder.call(input_ids, context, empty)
+        return {"logits": logits} | {PRESENT + key: tensor for key, tensor in caches.members_of(cache).items()}
+
+
+class MergedDecoder(torch.nn.Module):
+    """What `decoder_model_merged.onnx` computes."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.first_step = FirstStep(decoder)
+        self.train(False)
+
+    def forward(self, use_cache_branch: torch.Tensor, **inputs: torch.Tensor) -> Tensors:
+        if not use_cache_branch:
+            return self.first_step(**{name: one for name, one in inputs.items() if not name.startswith(PAST)})
+        cross = {name.replace(PAST, PRESENT): one[:, :, :0] for name, one in inputs.items() if is_cross_attention(name)}
+        return self.first_step.decoder(**inputs) | cross
 
 
 def decoder_context(states: torch.Tensor, encoder_inputs: Tensors) -> Tensors:

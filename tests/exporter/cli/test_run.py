@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -27,14 +29,38 @@ def test_summarises_the_outputs(capsys):
 
 
 @pytest.mark.parametrize("output", ["sortie é.npz", "out.safetensors"])
-@pytest.mark.parametrize("inputs", [["ab.npz"], ["unnamed.npz"], ["b.safetensors", "a.npz"]])
-def test_saves_the_outputs(inputs, output):
+@pytest.mark.parametrize(
+    "inputs", ["ab.npz", "unnamed.npz", "b.safetensors a.npz", "b.npy x.npy", "pair.pt", "named.pth", "ab.json"]
+)
+def test_saves_the_outputs(inputs, output, tmp_path):
     np.savez_compressed("unnamed.npz", A, B)
     np.savez("a.npz", a=A.astype(">f4"))
     safetensors.torch.save_file({"b": torch.from_numpy(B)}, "b.safetensors")
-    assert main(["run", "m.onnx", *inputs, "-o", output]) == 0
+    np.save("b.npy", B.astype(float))
+    np.save("x.npy", A.astype(np.uint8))
+    torch.save((torch.tensor(A, requires_grad=True), torch.tensor(B)), "pair.pt")
+    torch.save({"b": torch.tensor(B), "a": torch.tensor(A)}, "named.pth")
+    (tmp_path / "ab.json").write_text('{"b": [2, 3, 0], "a": [1.0, 6, 1]}', encoding="utf-16")
+    assert main(["run", "m.onnx", *inputs.split(), "-o", output]) == 0
     saved = np.load(output) if output.endswith(".npz") else read_tensors(output)
     assert saved["file"].tolist() == saved["again"].tolist() == [0.5, 2, np.inf]
+
+
+def test_whole_numbers_take_any_type_that_holds_them(capsys, tmp_path):
+    (tmp_path / "folder").mkdir()
+    save_model(model_from("g (uint8[n] a) => (uint8[n] y) { y = Identity(a) }"), "folder/model.onnx")
+    np.save("fits.npy", [0, 255])
+    assert main(["run", "folder", "fits.npy", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["outputs"][0]["values"] == [0, 255]
+    for values in ([256], [-1], [0.5]):
+        np.save("other.npy", values)
+        assert main(["run", "folder", "other.npy"]) == 1
+
+
+def test_json_is_strict_about_numbers_that_are_not_finite(capsys):
+    assert main(["run", "m.onnx", "ab.npz", "--json"]) == 0
+    first, _ = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["outputs"]
+    assert (first["values"], first["max"], first["not_finite"]) == ([0.5, 2, "Infinity"], 2, 1)
 
 
 def test_bfloat16_outputs_need_safetensors(capsys, tmp_path):
@@ -58,7 +84,14 @@ def test_bfloat16_outputs_need_safetensors(capsys, tmp_path):
         ("m.onnx zip.safetensors", "cannot read zip.safetensors as a .safetensors file"),
         ("m.onnx objects.npz", "Object arrays cannot be loaded"),
         ("m.onnx words.npz", "not numbers"),
-        ("m.onnx doubles.npz", "expected float32[n], got float64[3]"),
+        ("m.onnx huge.npz", "input 'a' takes float32, which cannot hold some of the given values"),
+        ("m.onnx halves.npz", "expected float32[n], got float16[3]"),
+        ("m.onnx ragged.json", "the rows of 'a' differ in length"),
+        ("m.onnx cut.json", "cannot read cut.json as JSON"),
+        ("m.onnx empty.npy", "cannot read empty.npy as a .npy file"),
+        ("m.onnx empty.pt", "it is empty, truncated"),
+        ("m.onnx module.pt", "it holds a pickled torch.nn.modules.activation.ReLU"),
+        ("m.onnx three.pt", "the files hold 3 tensors, and the model takes 2"),
         ("m.onnx inputs.csv", "must end in .npz or .safetensors"),
         ("m.onnx ab.npz ab.npz", "input 'a' is given twice"),
         ("m.onnx ab.npz -o ./ab.npz", "it is an input of this command"),
@@ -71,7 +104,12 @@ def test_bad_input_gets_one_line(capsys, tmp_path, arguments, message):
         (tmp_path / name).write_bytes(content)
     np.savez("objects.npz", a=np.array([{}]))
     np.savez("words.npz", a=np.array(["one"]))
-    np.savez("doubles.npz", a=A.astype(float), b=B)
+    np.savez("huge.npz", a=[1e300, 1, 1], b=B)
+    np.savez("halves.npz", a=A.astype(np.float16), b=B)
+    for name, text in {"ragged.json": '{"a": [[1], []]}', "cut.json": "{", "empty.npy": "", "empty.pt": ""}.items():
+        (tmp_path / name).write_text(text)
+    torch.save(torch.nn.ReLU(), "module.pt")
+    torch.save([torch.ones(3)] * 3, "three.pt")
     assert main(["run", *arguments.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("onnx-ops: error: ")
