@@ -23,15 +23,15 @@ FUNCTIONS = {
     "validate": "(model, path, args=(), provider='auto', *, kwargs=None, rtol=None, atol=None)",
 }
 ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError", "UnsupportedError", "ValidationError"]
-SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code"
+SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code --weights"
 FLAGS = {
-    "export": f"{SOURCE} -o --output --target --opset --external-data --no-optimize --no-verify",
-    "validate": f"{SOURCE} model --provider --rtol --atol --json",
+    "export": f"{SOURCE} -o --output --layout --target --opset --external-data --no-optimize --no-verify",
+    "validate": f"{SOURCE} model --provider --rtol --atol",
     "run": "model inputs -o --output --provider",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "
     "--temperature --top-k --top-p --seed --trust-remote-code --provider",
     "coverage": f"{SOURCE} -o --output --format -k --target --opset",
-    "placement": "model --json",
+    "placement": "model",
 }
 
 
@@ -67,7 +67,7 @@ def test_the_commands():
         name: {flag for action in parser._actions for flag in action.option_strings or [action.dest]} - {"-h", "--help"}
         for name, parser in commands.items()
     }
-    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
+    assert found == {name: {*flags.split(), "--json", "-q", "--quiet"} for name, flags in FLAGS.items()}
 
 
 def test_a_model_stored_in_format_1_still_runs():
