@@ -1,0 +1,95 @@
+"""The serving pass, which runs on the lowered graph, before the optimizer."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import onnx_ir as ir
+
+from exporter.errors import InvalidInputError
+from exporter.graph.cleanup import remove_dead_nodes
+from exporter.graph.editing import Builder, Editor
+from exporter.graph.matching import dims_of
+from exporter.graph.rewriting import apply_rules
+from exporter.interface import Interface
+from exporter.passes.optimize import SIMPLIFICATIONS
+from exporter.passes.serving.attention import AttentionWriter
+from exporter.passes.serving.lengths import Lengths
+from exporter.passes.serving.matching import masked_attention_ending_at
+from exporter.passes.serving.norms import weight_after_narrowing
+from exporter.passes.serving.per_token import keep_last_token
+from exporter.passes.serving.projections import join_projections
+from exporter.passes.serving.step import Step, cannot_serve
+
+CONTEXT_LENGTH_KEY = "onnx_ops.context_length"  # in the metadata of serving files, and of no others
+
+_DEFAULT_CONTEXT_LENGTH = 32768
+_TOTAL = "total_sequence_length"
+
+
+def check_serving_target(target: str) -> None:
+    if target not in ("cpu", "cuda"):
+        raise InvalidInputError("serving uses ONNX Runtime's own ops, so the target must be cpu or cuda")
+
+
+def context_length_of(model: object) -> int:
+    """The most tokens that a model's configuration provides for."""
+    configs = (getattr(module, "config", None) for module in getattr(model, "modules", tuple)())
+    lengths = (getattr(config, "max_position_embeddings", None) for config in configs)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), _DEFAULT_CONTEXT_LENGTH)
+
+
+def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> None:
+    graph, editor = model.graph, Editor(model)
+    _simplify(model)
+    apply_rules(model, [weight_after_narrowing])
+    step = Step.of(graph)
+    traced = list(graph)
+    token_readers = [use for use in step.tokens.uses() if use.node.op_type != "Shape"]
+    lengths = Lengths.of(Builder(editor, traced[0]), step, context_length, check_values=target == "cpu")
+    writer = AttentionWriter(step, lengths, target, context_length)
+    for node in traced:
+        if (attention := masked_attention_ending_at(node)) is not None:
+            writer.replace(Builder(editor, node), attention)
+    for node, index in token_readers:
+        node.replace_input_with(index, lengths.tokens)
+    if step.positions is not None:
+        step.positions.replace_all_uses_with(lengths.positions)
+    keep_last_token(editor, step.logits, lengths.last_token)
+    remove_dead_nodes(graph)
+    _check_only_attention_reads(step, set(traced))
+    _simplify(model)
+    for node in [node for node in graph if node.op_type == "GroupQueryAttention"]:
+        join_projections(editor, node)
+    remove_dead_nodes(graph)
+    _restate_interface(model, step)
+    model.metadata_props[CONTEXT_LENGTH_KEY] = str(context_length)
+
+
+def _simplify(model: ir.Model) -> None:
+    remove_dead_nodes(model.graph)
+    apply_rules(model, SIMPLIFICATIONS)
+
+
+def _check_only_attention_reads(step: Step, traced: set[ir.Node]) -> None:
+    """The cache may now be longer than its tokens, and its slots are no longer the mask's columns."""
+    for value in (step.mask, *step.caches):
+        readers = [reader for reader, _ in value.uses()]
+        if strays := [reader for reader in readers if reader in traced]:
+            raise cannot_serve(f"it reads {value.name} outside a plain attention", strays[0])
+        if value is not step.mask and len(readers) != 1:
+            raise cannot_serve(f"{value.name} is not the cache of exactly one attention")
+
+
+def _restate_interface(model: ir.Model, step: Step) -> None:
+    if step.positions is not None:
+        model.graph.inputs.remove(step.positions)
+    step.mask.shape = ir.Shape([dims_of(step.mask)[0], _TOTAL])
+    for output in model.graph.outputs:
+        if (node := output.producer()) is not None and node.op_type == "GroupQueryAttention":
+            batch, heads, _, width = dims_of(output)
+            output.shape = ir.Shape([batch, heads, _TOTAL, width])
+    interface = Interface.of(model)
+    inputs = tuple(port for port in interface.inputs if port.name != "position_ids")
+    arguments = {"tuple": [{"tuple": []}, {"dict": [[port.name, {"port": port.name}] for port in inputs]}]}
+    dataclasses.replace(interface, inputs=inputs, arguments=arguments, assumptions=()).store_in(model)
