@@ -1,9 +1,9 @@
-"""Run a command with empty stand-ins for NVIDIA's libraries, so that the CUDA provider starts without a GPU.
+"""Run a command with stand-ins for NVIDIA's libraries, so that the CUDA provider starts without a GPU.
 
     python scripts/cuda_stand_ins.py python scripts/kernel_tables.py
 
-ONNX Runtime then lists its CUDA kernels and partitions models for real, but computes nothing. For development
-only. Needs Linux, onnxruntime-gpu, a C compiler and binutils.
+ONNX Runtime then lists its CUDA kernels, partitions models and runs its host code for real, but computes nothing. For
+development only. Needs Linux, onnxruntime-gpu, a C compiler and binutils.
 """
 
 from __future__ import annotations
@@ -12,27 +12,23 @@ import collections
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-# Every other function returns 0, which all of these libraries read as success.
-BEHAVIOUR = {
-    r"cudaGetDevice": "(int *index) { *index = 0; return 0; }",
-    r"cudaGetDeviceCount": "(int *count) { *count = 1; return 0; }",
-    # The offsets of warpSize, maxThreadsPerBlock and the major compute capability in cudaDeviceProp.
-    r"cudaGetDeviceProperties": "(int *of) { memset(of, 0, 512); of[77] = 32; of[80] = 1024; of[90] = 9; return 0; }",
-    r"cudaMemGetInfo": "(size_t *unused, size_t *all) { *unused = *all = (size_t)1 << 36; return 0; }",
-    r"cudaMalloc(Host)?": "(void **block, size_t bytes) { return posix_memalign(block, 256, bytes); }",
-    r"cudaFree(Host)?": "(void *block) { free(block); return 0; }",
-    r"cudaMemcpy(Async)?": "(void *to, void *from, size_t bytes) { memmove(to, from, bytes); return 0; }",
-    r"cudaStreamCreateWithFlags|cublasCreate_v2|cublasLtCreate|cudnnCreate": "(long *out) { *out = 1; return 0; }",
-    r"cud(a|nn)GetErrorString": '() { return (long)"there is no GPU"; }',
-    r"cudnnGetVersion": "() { return 92400; }",
-    r"getInferLibVersion": "() { return 101400; }",
+SOURCE = Path(__file__).with_suffix(".c")
+# For the functions that it does not define. All of these libraries read 0 as success.
+DEFAULTS = {
+    r"cu\w+Create(\w*Descriptor|_v2|WithFlags)?|cuModule(LoadData|GetFunction)": "(long *new) { *new = 1; return 0; }",
+    r"cublas\w*(ge[am]m|Gemm|LtMatmul$)\w*|cudnn(ReduceTensor|BackendExecute|(?!Get)\w+Forward\w*)|cuLaunchKernel": (
+        '() { report("launch", __func__); return 0; }'
+    ),
+    r".*": "() { return 0; }",
 }
-CUDNN = "libcudnn.so.9"  # opened at run time, so its functions appear as strings, not as undefined symbols
+# These are opened at run time, so their functions appear as strings, not as undefined symbols.
+CUDNN, DRIVER = "libcudnn.so.9", "libcuda.so.1"
 
 
 def tool_output(*command: str | Path) -> str:
@@ -53,34 +49,44 @@ def wanted_functions(providers: list[Path]) -> dict[str, set[str]]:
     inference = next(library for library in needed if library.startswith("libnvinfer."))
     for name, version in re.findall(r" U (\w+)@?(\S*)", tool_output("nm", "--dynamic", "-u", *providers)):
         if version.startswith("libcu") or (not version and name.startswith("cu")):
-            functions[version or "libcuda.so.1"].add(name)
+            functions[version or DRIVER].add(name)
         elif not version and re.match(r"(create|get)(Infer|Nv|Plugin)", name):
             functions[inference].add(name)
-    functions[CUDNN] |= {name.decode() for name in re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", providers[0].read_bytes())}
+    strings = {name.decode() for name in re.findall(rb"\0(cu(?:dnn)?[A-Z]\w+)(?=\0)", providers[0].read_bytes())}
+    functions[CUDNN] |= {name for name in strings if name.startswith("cudnn")}
+    functions[DRIVER] |= {name for name in strings if not name.startswith("cudnn")}
     return functions
 
 
-def definition(name: str) -> str:
-    bodies = (body for pattern, body in BEHAVIOUR.items() if re.fullmatch(pattern, name))
-    return f"long {name}{next(bodies, '() { return 0; }')}"
+def default_definition(name: str) -> str:
+    body = next(body for pattern, body in DEFAULTS.items() if re.fullmatch(pattern, name))
+    return f"__attribute__((weak)) long {name}{body}"
 
 
-def build(folder: Path) -> None:
+def is_available() -> bool:
+    return (
+        sys.platform == "linux" and provider_libraries()[0].exists() and all(map(shutil.which, ("cc", "nm", "objdump")))
+    )
+
+
+def build(folder: Path) -> dict[str, str]:
+    """Returns the environment in which a process loads the stand-ins."""
+    subprocess.run(["cc", "-c", "-fPIC", SOURCE, "-o", folder / "stand_ins.o"], check=True)
     for library, functions in wanted_functions(provider_libraries()).items():
         versions = folder / f"{library}.versions"
-        versions.write_text(library + " { global: *; };")
-        source = "\n".join(["#include <stdlib.h>", "#include <string.h>", *map(definition, sorted(functions))])
+        versions.write_text(f"{library} {{ global: {'; '.join(['allocate', *sorted(functions)])}; local: *; }};")
+        source = "\n".join(["void report(const char *, const char *);", *map(default_definition, sorted(functions))])
         flags = ["-shared", "-fPIC", f"-Wl,-soname={library}", f"-Wl,--version-script={versions}"]
-        subprocess.run(["cc", "-xc", "-", *flags, "-o", folder / library], input=source, text=True, check=True)
+        command = ["cc", folder / "stand_ins.o", "-xc", "-", *flags, "-o", folder / library]
+        subprocess.run(command, input=source, text=True, check=True)
+    return os.environ | {"LD_LIBRARY_PATH": str(folder), "ORT_DISABLE_TELEMETRY": "1"}
 
 
 def main(command: list[str]) -> int:
-    if not command or not provider_libraries()[0].exists():
+    if not command or not is_available():
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
-        build(Path(folder))
-        settings = {"LD_LIBRARY_PATH": folder, "ORT_DISABLE_TELEMETRY": "1"}
-        return subprocess.run(command, env=os.environ | settings).returncode
+        return subprocess.run(command, env=build(Path(folder))).returncode
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from exporter.cuda.diagnosis import Diagnosis, diagnose_copy, diagnose_node
+from exporter.cuda.limits import LIMIT, limits_of
 from exporter.cuda.partitioning import Copy, Partition, Place
 from exporter.errors import ModelFileError
 from exporter.files.reading import read_model
@@ -29,10 +30,12 @@ _FRAME = re.compile(r'File "([^"\n]+)", line (\d+), in .*\n\s*(.*)')
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """The nodes of one op and one source line that leave the device, or make a tensor do so, for one reason."""
+    """The nodes of one op and one source line that leave the device, cost a copy or fail there, for one reason."""
 
     op: str
-    kind: str  # "op", "opset", "dtype", "attribute", or "transfer" for a copy between nodes that have kernels
+    # "op", "opset", "dtype" or "attribute"; "transfer" for a copy between nodes that have kernels; "limit" for what a
+    # kernel rejects or gets wrong as it runs
+    kind: str
     reason: str
     remedy: str
     source: str
@@ -63,15 +66,20 @@ class Placement:
 
     def summary(self) -> str:
         """One line."""
-        ops = list(dict.fromkeys(finding.op for finding in self.findings if finding.loads == self.loads))
+        limits = [finding for finding in self.findings if finding.kind == LIMIT]
+        moves = [finding for finding in self.findings if finding.kind != LIMIT]
+        ops = list(dict.fromkeys(finding.op for finding in moves if finding.loads == self.loads))
         names = ", ".join(ops[:4]) + (", ..." if len(ops) > 4 else "")
         copies = "1 host-device copy" if self.copies == 1 else f"{self.copies or 'no'} host-device copies"
         if not self.loads:
             verdict = f"would not load: no kernel for {names}"
-        elif self.findings:
+        elif moves:
             verdict = f"{counted(self.on_cpu, 'node')} on the CPU, {copies} ({names})"
         else:
             verdict = f"everything on the device, {copies}"
+        if limits:
+            others = f" (and {len(limits) - 1} more)" if len(limits) > 1 else ""
+            verdict += f"; but {limits[0].reason}, at {_place_of(limits[0])}{others}"
         if self.installed_onnxruntime not in (None, self.onnxruntime):
             verdict += f"; predicted for ONNX Runtime {self.onnxruntime}, but {self.installed_onnxruntime} is installed"
         return printable(f"CUDA: {verdict}")
@@ -85,9 +93,14 @@ class Placement:
         lines = [self.summary()]
         for finding in self.findings:
             cost = f"copies: {finding.copies}" if finding.loads else "does not load"
+            cost = "as it runs" if finding.kind == LIMIT else cost
             lines += ["", f"{finding.op} ({counted(len(finding.nodes), 'node')}, {cost}): {finding.reason}"]
-            lines += [f"  at {finding.source or 'node ' + finding.nodes[0]}", f"  To avoid it: {finding.remedy}"]
+            lines += [f"  at {_place_of(finding)}", f"  To avoid it: {finding.remedy}"]
         return printable("\n".join(lines))
+
+
+def _place_of(finding: Finding) -> str:
+    return finding.source or f"node {finding.nodes[0]}"
 
 
 def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
@@ -104,17 +117,23 @@ def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
         node = _blamed(copy, partition)
         copies[node] += 1
         diagnoses.setdefault(node, diagnose_copy(copy, partition.places[node]))
+    on_cuda = (node for node, place in partition.places.items() if place is Place.CUDA)
+    limits = [(node, limit) for node in on_cuda for limit in limits_of(node)]
     groups = collections.defaultdict[tuple[str, Diagnosis, str, bool], list[ir.Node]](list)
-    for node, diagnosis in diagnoses.items():
+    for node, diagnosis in (*diagnoses.items(), *limits):
         groups[node.op_type, diagnosis, _source_of(node), partition.places[node] is not Place.NOWHERE].append(node)
     findings = [
-        Finding(op, *diagnosis, source, tuple(map(_name_of, nodes)), sum(copies[node] for node in nodes), loads)
+        Finding(op, *diagnosis, source, tuple(map(_name_of, nodes)), _copies_for(diagnosis, nodes, copies), loads)
         for (op, diagnosis, source, loads), nodes in groups.items()
     ]
     findings.sort(key=lambda finding: (finding.loads, -finding.copies))
     counts = collections.Counter(partition.places.values())
     places = counts[Place.CUDA], counts[Place.CPU], counts[Place.SHAPES]
     return Placement(tuple(findings), *places, tables_version(), _installed_version())
+
+
+def _copies_for(diagnosis: Diagnosis, nodes: list[ir.Node], copies: collections.Counter[ir.Node]) -> int:
+    return 0 if diagnosis.kind == LIMIT else sum(copies[node] for node in nodes)
 
 
 def _typed_and_flat(model: ir.Model, *, shared: bool) -> ir.Model:

@@ -121,7 +121,9 @@ class Builder:
         """Optional inputs that are left out at the end are not written: an older runtime may not know them."""
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        node = self.editor.node(self.anchor, op, inputs, outputs, **attributes)
+        self.insert(self.editor.node(self.anchor, op, inputs, outputs, **attributes))
+
+    def insert(self, node: ir.Node) -> None:
         if self._after:
             (self.nodes[-1] if self.nodes else self.anchor).append(node)
         else:

@@ -50,8 +50,9 @@ def rule(*ops: str) -> Callable[[Rewrite], Rule]:
 def apply_rules(model: ir.Model, rules: Sequence[Rule], *, keep_inputs: bool = False) -> None:
     """Give each node, in graph order and in every body, to the rules for its op until one replaces it.
 
-    What a rule builds is visited in turn, and what is left unread is removed. No rule sees a run-time check. Nor does
-    one see the nodes that tie a check to a tensor, unless the rules `keep_inputs`: read all that the node read.
+    What a rule builds goes to the other rules in turn, and what is left unread is removed. No rule sees a run-time
+    check. The nodes that tie a check to a tensor are left alone too, unless the rules `keep_inputs`, which means that
+    a replacement reads all that its node did.
     """
     driver = _Driver(model, rules, keep_inputs)
     driver.visit_graph(model.graph)
@@ -68,15 +69,16 @@ class _Driver:
         ops = {op for one in rules for op in one.ops}
         self._by_op = {op: [one.rewrite for one in rules if op in one.ops or not one.ops] for op in ops}
 
-    def visit_graph(self, graph: ir.Graph) -> None:
+    def visit_graph(self, graph: ir.Graph, makers: tuple[Rewrite, ...] = ()) -> None:
         for node in list(graph):
             if node.graph is not None:
-                self._visit(node)
+                self._visit(node, makers)
 
-    def _visit(self, node: ir.Node) -> None:
+    def _visit(self, node: ir.Node, makers: tuple[Rewrite, ...]) -> None:
+        """`makers` are the rules that the node comes from."""
         for body in subgraphs_of(node):
             self.editor.in_scope = self.editor.in_scope.new_child()
-            self.visit_graph(body)
+            self.visit_graph(body, makers)
             self.editor.in_scope = self.editor.in_scope.parents
         if is_check(node) or (self._checked and not self._checked.isdisjoint(node.inputs)):
             if not self._keep_inputs:
@@ -84,9 +86,16 @@ class _Driver:
             return
         op = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         for rewrite in self._by_op.get(op, self._for_any_op):
+            if rewrite in makers:
+                continue
             build = Builder(self.editor, node)
-            if (results := rewrite(build, node, *node.inputs)) is not None:
+            results = rewrite(build, node, *node.inputs)
+            if results is not None:
                 self._replace(node, [results] if isinstance(results, ir.Value) else results, build.nodes)
+            for new_node in build.nodes:
+                if new_node.graph is not None:
+                    self._visit(new_node, (*makers, rewrite))
+            if results is not None:
                 return
 
     def _replace(self, node: ir.Node, results: Sequence[ir.Value], added: Sequence[ir.Node]) -> None:
@@ -97,8 +106,6 @@ class _Driver:
                 self.editor.forward(old, new)
         if not any(map(is_read, node.outputs)):
             remove(node)
-        for new_node in added:
-            self._visit(new_node)
 
 
 def _could_be_sizes(value: ir.Value) -> bool:

@@ -84,12 +84,16 @@ def _as_file(source: Source) -> Iterator[str]:
         yield str(path)
 
 
+def cause_of(message: str) -> str:
+    return " ".join(_NOISE.sub("", message).split())[:600]
+
+
 @contextlib.contextmanager
 def _runtime_errors(action: str, provider: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no base
-        cause = " ".join(_NOISE.sub("", str(error)).split())[:600]
+        cause = cause_of(str(error))
         raise ProviderError(f"ONNX Runtime cannot {action} the model on {provider.upper()}: {cause}") from error
 
 

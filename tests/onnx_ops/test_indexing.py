@@ -130,7 +130,7 @@ def test_rearranging_dynamic_axes():
     [
         (lambda x, index: x[:, index], ["Gather"]),
         (lambda x, index: F.embedding(index, x), ["Gather"]),
-        (lambda x, index: x.index_copy(0, index, x), ["Unsqueeze", "ScatterND"]),
+        (lambda x, index: x.index_copy(0, torch.tensor([2, 0, 1]), x), ["ScatterND"]),
         (lambda x, index: x.mean(-1), ["ReduceMean"]),
         (lambda x, index: torch.cat([x, x.new_zeros(0), x]), ["Concat"]),
     ],

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from exporter.graph.editing import Builder, Operand
+from exporter.graph.formulas import formula_rule
 from exporter.graph.matching import attribute
 from exporter.graph.rewriting import Rule, rule
 from onnx_ops.core import DOUBLE, INT64, Value, op
-from onnx_ops.core.recorder import Recorder
 from onnx_ops.ops.elementwise import trigonometry
 
 _WORD = 2**32
@@ -19,21 +19,7 @@ _WORD = 2**32
 
 def _in_float64(op_type: str, formula: Callable[[Value], Value]) -> Rule:
     """The op library composes these functions from Sin, Cos, Exp and Log for float64, which the CPU lacks too."""
-
-    def rewrite(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-        with Recorder(build.opset).recording() as recorder:
-            result = formula(argument := recorder.new_value(DOUBLE, x.shape))
-        twins: dict[Operand, Operand] = {None: None, argument: build.cast(x, DOUBLE)}
-        for step in recorder.nodes:
-            for constant in step.inputs:
-                if constant not in twins:
-                    twins[constant] = build.editor.constant(constant.known, constant.dtype)  # type: ignore[union-attr]
-            outputs = [build.editor.value(value.dtype) for value in step.outputs]
-            build.add(step.op_type, [twins[value] for value in step.inputs], outputs, **step.attributes)
-            twins |= zip(step.outputs, outputs, strict=True)
-        return build("Cast", twins[result], to=x.dtype)
-
-    return Rule([op_type], rewrite)
+    return formula_rule(op_type)(lambda node, x: formula(x.to(DOUBLE)).to(x.dtype))
 
 
 def _atan(x: Value) -> Value:

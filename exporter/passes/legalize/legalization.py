@@ -16,6 +16,8 @@ from exporter.graph.matching import attribute
 from exporter.graph.naming import register_constants
 from exporter.graph.rewriting import Rule, apply_rules
 from exporter.origin import Origin
+from exporter.passes.cuda_workarounds.rules import cuda_workarounds
+from exporter.passes.legalize.body_sizes import read_sizes_in_body
 from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
 from exporter.passes.legalize.decompositions import DECOMPOSITIONS
 from exporter.passes.legalize.device_sizes import make_sizes_on_device
@@ -80,10 +82,11 @@ def legalize(model: ir.Model, target: str) -> list[str]:
     """
     _check(target)
     legalizer = _Legalizer(model, target)
-    apply_rules(model, legalizer.rules(), keep_inputs=True)
+    apply_rules(model, legalizer.rules(model.graph), keep_inputs=True)
     if legalizer.problems:
         raise UnsupportedError(legalizer.problems)
-    apply_rules(model, [hide_mixed_norm], keep_inputs=True)  # it needs the casts that now follow a node
+    # These need the nodes in their final dtypes.
+    apply_rules(model, [hide_mixed_norm, *([] if target == "cpu" else [read_sizes_in_body])], keep_inputs=True)
     register_constants(model.graph)
     if target == "cuda":
         make_sizes_on_device(model)
@@ -135,9 +138,10 @@ class _Legalizer:
         self.notes: list[str] = []
         self.problems: list[Problem] = []
 
-    def rules(self) -> list[Rule]:
+    def rules(self, graph: ir.Graph) -> list[Rule]:
         for_cuda = CUDA_DECOMPOSITIONS if self.target == "cuda" else ()
         return [
+            *(() if self.target == "cpu" else cuda_workarounds(graph)),
             *WORKAROUNDS,
             *(one.only_if(self._leaves_cuda) for one in for_cuda),
             *(one.only_if(self._lacks_kernel) for one in DECOMPOSITIONS),

@@ -23,7 +23,7 @@ from onnx_ops.core import (
 )
 from onnx_ops.ops.indexing.gathering import broadcast_sizes, take_slices
 from onnx_ops.ops.indexing.masks import nonzero_columns
-from onnx_ops.ops.indexing.scattering import scatter_slices
+from onnx_ops.ops.indexing.scattering import last_writes, scatter_slices
 from onnx_ops.ops.joining import stack
 
 Indices: TypeAlias = Sequence[Value | None]
@@ -85,21 +85,25 @@ def index_put(self: Value, indices: Indices, values: Value, accumulate: bool = F
     axes, block = list(by_axis), broadcast_sizes(*by_axis.values())
     at, rest = _landing(axes), [self.size(axis) for axis in range(self.rank) if axis not in by_axis]
     surplus = range(values.rank - len(rest) - len(block))  # leading axes of size 1
+    by_masks = not others and _is_mask(mask)
+    may_race = not accumulate and not by_masks and any(dim != 1 for dim in values.dims)
     values = expand(squeeze(values, surplus), [*rest[:at], *block, *rest[at:]])
     count: Any = math.prod(block)  # type: ignore[type-var]
     reduction = "add" if accumulate else "none"
     if len(axes) == 1:
-        rows = reshape(values, [*rest[:at], count, *rest[at:]])
-        return scatter_slices(self, at, flatten(by_axis[at]), rows, reduction)
+        places, rows = flatten(by_axis[at]), reshape(values, [*rest[:at], count, *rest[at:]])
+        rows = last_writes(places, rows, at, [self.size(at)]) if may_race else rows
+        return scatter_slices(self, at, places, rows, reduction)
 
     order = _to_front(axes, self.rank)
     whole, values = permute(self, order), permute(values, _to_front(range(at, at + len(block)), values.rank))
-    if accumulate:
+    if accumulate or may_race:
         indexed = whole.sizes()[: len(axes)]
         total: Any = math.prod(indexed)  # type: ignore[type-var]
         places = flatten(op.GatherND(reshape(arange(total), indexed), _coordinates(by_axis)))
-        updated = scatter_slices(reshape(whole, [total, *rest]), 0, places, reshape(values, [count, *rest]), reduction)
-        updated = reshape(updated, whole.sizes())
+        rows = reshape(values, [count, *rest])
+        rows = last_writes(places, rows, 0, [total]) if may_race else rows
+        updated = reshape(scatter_slices(reshape(whole, [total, *rest]), 0, places, rows, reduction), whole.sizes())
     else:
         updated = op.ScatterND(whole, _coordinates(by_axis), values).shaped_like(whole)
     return permute(updated, _inverse(order))

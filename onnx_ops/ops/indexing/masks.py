@@ -53,7 +53,7 @@ def nonzero_static(self: Tensor, *, size: Size, fill_value: int) -> Value:
 @lowers(aten.masked_select, complex=PARTWISE)
 def masked_select(self: Value, mask: Value) -> Value:
     sizes = broadcast_sizes(self, mask)
-    return op.Compress(flatten(expand(self, sizes)), flatten(expand(mask, sizes)), axis=0).shaped([None])
+    return take_slices(flatten(expand(self, sizes)), 0, true_places(expand(mask, sizes)))  # CUDA's Compress can crash
 
 
 @lowers(aten.masked_scatter, complex=PARTWISE)

@@ -1,8 +1,10 @@
 """Writing along one axis."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from onnx_ops.core import (
     AS_WELL,
@@ -12,6 +14,7 @@ from onnx_ops.core import (
     Complex,
     DType,
     Scalar,
+    Size,
     Tensor,
     Value,
     aten,
@@ -25,11 +28,12 @@ from onnx_ops.core import (
     narrow,
     op,
     partwise,
+    positions,
     reshape,
     unsqueeze,
 )
 from onnx_ops.core.dtypes import is_inexact, widened
-from onnx_ops.ops.indexing.gathering import at_least_1d, gather
+from onnx_ops.ops.indexing.gathering import at_least_1d, gather, take_slices
 
 # ATen's names for reductions, and ONNX's. A mean is a sum that is divided afterwards.
 _REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
@@ -41,11 +45,61 @@ def scatter_elements(whole: Value, axis: int, index: Value, source: Value, reduc
         reduction = {"max": "add", "min": "mul"}.get(reduction, reduction)
     dtype = whole.dtype if reduction == "none" else widened(whole.dtype)
     start, source = whole.to(dtype), source.to(dtype)
-    result = op.ScatterElements(start, index, source, axis=axis, reduction=reduction).shaped_like(whole)
-    if reduction in ("max", "min") and dtype.is_floating_point():
-        magnitudes = op.ScatterElements(abs(start), index, abs(source), axis=axis, reduction="add")
-        result = op.Where(op.IsNaN(magnitudes), math.nan, result).shaped_like(whole)
-    return result.to(whole.dtype)
+
+    def scattered(old: Value, new: Value, how: str) -> Value:
+        return op.ScatterElements(old, index, new, axis=axis, reduction=how).shaped_like(whole)
+
+    if reduction in ("none", "add") or not dtype.is_floating_point():
+        return scattered(start, source, reduction).to(whole.dtype)
+    # CUDA retries these reductions until the element that it read equals itself, so none may ever be NaN.
+    if reduction == "mul":
+        return _product(scattered, start, source).shaped_like(whole).to(whole.dtype)
+    result = scattered(op.Where(op.IsNaN(start), 0, start), source, reduction)
+    holds_nan = op.IsNaN(scattered(abs(start), abs(source), "add"))
+    return op.Where(holds_nan, math.nan, result).shaped_like(whole).to(whole.dtype)
+
+
+def _product(scattered: Callable[[Value, Value, str], Value], start: Value, source: Value) -> Value:
+    """Of a zero, an infinity or a NaN only the sign is multiplied in. What they make of the product is added up."""
+
+    def sign(x: Value) -> Value:
+        return op.Where((x < 0) | (1 / x < 0), -1, 1).to(x.dtype)
+
+    def parts(x: Value) -> tuple[Value, Value, Value]:
+        is_zero, is_finite = op.Equal(x, 0), abs(x) < math.inf
+        return op.Where(is_finite & ~is_zero, x, sign(x)), is_zero.to(x.dtype), op.Where(is_finite, 0, abs(x))
+
+    product, zeros, unbounded = map(scattered, parts(start), parts(source), ("mul", "add", "add"))
+    is_bounded, has_zero = op.Equal(unbounded, 0), zeros > 0
+    magnitude = op.Where(is_bounded, 1, unbounded) * (~has_zero).to(product.dtype)
+    return op.Where(is_bounded & ~has_zero, product, sign(product)) * magnitude
+
+
+def last_writes(index: Value, source: Value, axis: int, sizes: Sequence[Size]) -> Value:
+    """Give the writes to one place of a tensor of these sizes all the last one's value: CUDA makes them in any order.
+
+    The index has the source's rank, or is a vector that numbers its slices.
+    """
+    along = axis if index.rank == source.rank else 0
+    if _is_distinct(index, along):
+        return source
+    turns = expand(positions(index, along), index.sizes())
+    last = op.ScatterElements(full(sizes, 0, INT64), index, turns, axis=along, reduction="max")
+    winners = op.GatherElements(last, index, axis=along).shaped_like(index)
+    return (gather if index.rank == source.rank else take_slices)(source, axis, winners).shaped_like(source)
+
+
+def _is_distinct(index: Value, axis: int) -> bool:
+    """Whether no place can come twice along the axis."""
+    if index.dims[axis] in (0, 1):
+        return True
+    if (known := index.known) is not None:
+        return bool((known >= 0).all() and np.diff(np.sort(known, axis), axis=axis).all())
+    producer = index.producer()
+    if producer is not None and producer.op_type == "TopK" and index is producer.outputs[-1]:
+        return axis_of(index, producer.attributes.get_int("axis", -1) or 0) == axis
+    start = producer.inputs[0] if producer is not None and producer.op_type == "Range" else None
+    return isinstance(start, Value) and start.known == 0
 
 
 def scatter_slices(whole: Value, axis: int, index: Value, source: Value, reduction: str = "none") -> Value:
@@ -96,6 +150,8 @@ def scatter(self: Tensor, dim: int, index: Value, src: Tensor | Scalar, *, reduc
     axis, places, reduction = axis_of(self, dim), at_least_1d(index), _REDUCTIONS.get(reduce, reduce)
     whole = partwise(at_least_1d, self)
     source = partwise(lambda part: _fitted(part, places), cast(src, self.dtype))
+    if reduction == "none" and isinstance(src, (Value, Complex)) and src.rank:
+        source = partwise(lambda part: last_writes(places, part, axis, whole.sizes()), source)
     if isinstance(whole, Complex) and reduction == "mul":
         result = _multiply_in(whole, axis, places, source)
     else:
@@ -144,18 +200,25 @@ def index_add(self: Tensor, dim: int, index: Value, source: Any, *, alpha: Scala
 
 @lowers(aten.index_copy, complex=PARTWISE)
 def index_copy(self: Value, dim: int, index: Value, source: Value) -> Value:
-    result = scatter_slices(at_least_1d(self), dim, at_least_1d(index), at_least_1d(source))
-    return result if self.rank else reshape(result, [])
+    whole, places = at_least_1d(self), at_least_1d(index)
+    source = last_writes(places, at_least_1d(source), axis_of(self, dim), [whole.size(dim)])
+    return reshape(scatter_slices(whole, dim, places, source), self.sizes())
 
 
 @lowers(aten.index_fill, complex=AS_WELL)
 def index_fill(self: Tensor, dim: int, index: Value, value: Tensor | Scalar) -> Tensor:
     sizes = self.sizes() or [1]
     sizes[dim] = index.numel()
-    return partwise(lambda part, fill: index_copy(part, dim, index, expand(fill, sizes)), self, cast(value, self.dtype))
+
+    def filled(part: Value, fill: Value) -> Value:
+        return reshape(scatter_slices(at_least_1d(part), dim, at_least_1d(index), expand(fill, sizes)), part.sizes())
+
+    return partwise(filled, self, cast(value, self.dtype))
 
 
 @lowers(aten.put, complex=PARTWISE)
 def put(self: Value, index: Value, source: Value, accumulate: bool) -> Value:
-    result = scatter_elements(flatten(self), 0, flatten(index), flatten(source), "add" if accumulate else "none")
+    places, values = flatten(index), flatten(source)
+    values = values if accumulate else last_writes(places, values, 0, [self.numel()])
+    result = scatter_elements(flatten(self), 0, places, values, "add" if accumulate else "none")
     return reshape(result, self.sizes())

@@ -7,6 +7,7 @@ import onnxruntime as ort
 import pytest
 from onnxscript import opset23 as op
 
+import exporter
 from exporter.graph.rewriting import apply_rules, rule
 from exporter.lowering.assembly import assemble
 from exporter.passes.fusion.targets import FUSIONS
@@ -153,3 +154,20 @@ def test_every_rule_for_an_op_gets_its_turn_in_order():
 
     apply_rules(recorded(lambda x: [-x]), [noting("first", "Neg"), noting("any"), noting("last", "Neg", "Abs")])
     assert tried == [("first", "Neg"), ("any", "Neg"), ("last", "Neg"), ("any", "Identity")]
+
+
+def test_a_size_from_outside_costs_a_body_no_copy(real_placements, tmp_path):
+    def program(x):
+        twice = x.size(0) * 2
+
+        def step(index, total):
+            (inner,) = branch(is_long(x), lambda: [op.Expand(op.ReduceSum(total), [twice + 1])], lambda: [total])
+            return [op.Slice(inner, [0], [twice // 2]) / twice.to(T.FLOAT)]
+
+        return loop(2, [x], step)
+
+    model = compiled(program, "cuda")
+    ir.save(model, tmp_path / "model.onnx")
+    assert exporter.placement(model).copies == 0
+    assert [result["copies"] for result in real_placements([tmp_path / "model.onnx"]).values()] == [0]
+    assert run(model, X * 18) == [[3, 3, 3]]

@@ -1,0 +1,69 @@
+"""Reductions of nothing, casts, and tables of positions."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from exporter.cuda.limits import REDUCTIONS, cuda_has_cast, dropped_dims
+from exporter.graph.checks import CHECK_PREFIX
+from exporter.graph.editing import Builder, Operand
+from exporter.graph.matching import attribute, integers, made_by, number
+from exporter.graph.rewriting import rule
+
+T = ir.DataType
+_WRAPPED_THROUGH = {**dict.fromkeys([T.UINT8, T.INT8, T.UINT16, T.INT16], T.INT32), T.UINT32: T.INT64}
+
+
+@rule(*REDUCTIONS)
+def reduce_keeping_axes(build: Builder, node: ir.Node, x: ir.Value, axes: Operand = None) -> ir.Value | None:
+    """CUDA raises on an empty axis unless the axis is kept."""
+    if all(isinstance(dim, int) and dim > 0 for dim in dropped_dims(node)):
+        return None
+    kept = build(node.op_type, x, axes, **{**node.attributes, "keepdims": 1})
+    return build("Squeeze", kept, None if axes is None or integers(axes) == [] else axes)
+
+
+@rule("Cast")
+def wrapping_cast(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
+    """From a float, CUDA clamps to a narrow integer's range. Eager and the CPU wrap, so -1.0 is the byte 255."""
+    target = T(attribute(node, "to"))
+    if target not in _WRAPPED_THROUGH or x.dtype is None or not x.dtype.is_floating_point():
+        return None
+    return build.cast(build.cast(x, _WRAPPED_THROUGH[target]), target)
+
+
+@rule("Cast")
+def float8_through_float32(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
+    if cuda_has_cast(node):
+        return None
+    return build("Cast", build.cast(x, T.FLOAT), to=T(attribute(node, "to")), saturate=attribute(node, "saturate"))
+
+
+@rule("Gather")
+def checked_positions(build: Builder, node: ir.Node, table: ir.Value, indices: ir.Value) -> None:
+    """Past a table's end, CUDA gives zeros where the CPU raises. The end of an `arange` can be checked on the host."""
+    positions, offset = _range_behind(indices)
+    if table.const_value is None or positions is None or positions.graph is not node.graph:
+        return
+    start, stop, step = positions.inputs
+    length = table.const_value.shape[attribute(node, "axis", 0)] - offset
+    if number(step) != 1 or stop is None or stop.dtype != T.INT64 or number(stop) is not None:
+        return
+    build = Builder(build.editor, positions)
+    is_inside = number(start) is not None and number(start) <= length
+    is_past = build("Greater", stop, length if is_inside else build("Max", start, length, dims=()), dims=())
+    zero = build("Gather", build.vector([0]), build.cast(is_past, T.INT64), dims=())
+    build.nodes[-1].name = f"{CHECK_PREFIX}positions below {length}, where their table ends"
+    build.editor.rewire(positions, 1, build("Add", stop, zero, dims=()))
+
+
+def _range_behind(indices: Operand) -> tuple[ir.Node | None, int]:
+    """The Range whose elements these are, and the constant that was added to them."""
+    offset = 0
+    while (node := made_by(indices, "Add", "Cast", "Expand", "Reshape", "Unsqueeze")) is not None:
+        if node.op_type == "Add":
+            if not isinstance(term := number(node.inputs[1]), int):
+                return None, 0
+            offset += term
+        indices = node.inputs[0]
+    return made_by(indices, "Range"), offset
