@@ -10,7 +10,9 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import faulthandler
 import logging
+import os
 import re
 import sys
 import tempfile
@@ -94,12 +96,21 @@ def _emptied(module: torch.nn.Module, inputs: Tensors) -> Iterator[Tensors]:
     for axis, size in enumerate(first.shape):
         alike = [one[tuple(slice(0 if length == size else None) for length in one.shape)] for one in inputs]
         for tensors in ([first.narrow(axis, 0, 0), *others], alike) if size > 1 else ():
-            try:
-                module(*samples.copies(tensors))
-            except Exception:  # whatever it raises, these are not valid inputs
-                continue
-            yield samples.copies(tensors)
-            break
+            if _is_accepted(module, tensors):
+                yield samples.copies(tensors)
+                break
+
+
+def _is_accepted(module: torch.nn.Module, inputs: Tensors) -> bool:
+    """Asked of a child process, since some of eager's kernels crash on an empty tensor."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    try:
+        faulthandler.disable()
+        module(*inputs)
+        os._exit(0)
+    finally:
+        os._exit(1)
 
 
 def main() -> int:

@@ -32,7 +32,7 @@ def live_placement(source: Source, provider: str = "cuda") -> LivePlacement:
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
     with tempfile.TemporaryDirectory(prefix="onnx-ops-", ignore_cleanup_errors=True) as folder:
         options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
-        session = start_session(source, choose_provider(provider), options, exact=False)
+        session = start_session(source, choose_provider(provider), options)
         placed = onnx.load(options.optimized_model_filepath, load_external_data=False)
     ops: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for part in session.get_provider_graph_assignment_info():

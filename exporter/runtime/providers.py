@@ -5,18 +5,22 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.metadata
+import re
 import sys
-from typing import Any
 
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
 from exporter.errors import InvalidInputError, ProviderError
+from onnx_ops.core.dtypes import HALVES
 
 ORT_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 SILENT = 4  # ONNX Runtime's log level for fatal errors alone; the others reach us as exceptions
 
+_PRODUCTS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
+_NO_KERNEL_IMAGE = "no kernel image is available"
 _REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 _IS_WINDOWS = sys.platform == "win32"
 _DRIVER = "nvcuda.dll" if _IS_WINDOWS else "libcuda.so.1"
@@ -38,14 +42,22 @@ def choose_provider(provider: str) -> str:
     return "cpu" if obstacle else "cuda"
 
 
-def provider_options(provider: str, *, exact: bool) -> dict[str, Any]:
+def provider_options(provider: str, model: ir.Model) -> dict[str, int | str]:
     if provider == "cpu":
         return {}
     return {
         "device_id": torch.cuda.current_device() if torch.cuda.is_available() else 0,
-        "use_tf32": int(not exact),
+        "use_tf32": int(_tf32_changes_nothing(model)),
         "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm again at each new input size
     }
+
+
+def _tf32_changes_nothing(model: ir.Model) -> bool:
+    """Whether no product is in float32. With TF32 off, half-precision convolutions lose the tensor cores too."""
+    products = (node for node in model.graph.all_nodes() if node.domain or _PRODUCTS.search(node.op_type))
+    return not model.functions and all(
+        node.inputs and node.inputs[0] is not None and node.inputs[0].dtype in HALVES for node in products
+    )
 
 
 @functools.cache
@@ -95,6 +107,11 @@ def _session_obstacle() -> str | None:
             return f"ONNX Runtime could not load its CUDA library. {advice}"
         session.run(None, {"x": torch.ones(1, dtype=torch.float32, device="cpu").numpy()})
     except Exception as error:  # ONNX Runtime's exceptions share no base
+        if _NO_KERNEL_IMAGE in str(error):
+            return (
+                f"onnxruntime-gpu {ort.__version__} has no code for this GPU's compute capability. "
+                "Install a build that has, or use provider='cpu'."
+            )
         return f"{' '.join(str(error).split())[-300:]}. {advice}"
     return None
 

@@ -33,15 +33,15 @@ class Runner:
     """
 
     def __init__(
-        self, source: Source, provider: str = "auto", *, exact: bool = False, graph_optimizations: bool = True
+        self, source: Source, provider: str = "auto", *, exact: bool = True, graph_optimizations: bool = True
     ) -> None:
-        """`exact` turns TF32 off; `graph_optimizations` are ONNX Runtime's own."""
+        """`graph_optimizations` are ONNX Runtime's own."""
         model = source if isinstance(source, ir.Model) else read_model(source)
         self.provider = choose_provider(provider)
         self.interface = Interface.of(model)
         check_trees(self.interface)
         self.signature = Signature(model, self.interface)
-        self._session = Session(source, self.provider, exact=exact, graph_optimizations=graph_optimizations)
+        self._session = Session(source, self.provider, graph_optimizations=graph_optimizations)
         self._initial_state = {port.name: self._default_of(model, port.name) for port in self.interface.state}
         self._state: dict[str, torch.Tensor] = dict(self._initial_state)
 

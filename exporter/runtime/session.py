@@ -14,8 +14,10 @@ import onnxruntime as ort
 import torch
 
 from exporter.errors import ProviderError
+from exporter.files.reading import read_model
 from exporter.files.saving import save_model
 from exporter.runtime.providers import ORT_NAMES, SILENT, provider_options
+from exporter.runtime.versions import requirement_of
 
 Source = str | os.PathLike[str] | ir.Model
 
@@ -26,12 +28,16 @@ _NOISE = re.compile(
 )
 
 
+class OutdatedRuntimeError(ProviderError):
+    """No provider of the installed ONNX Runtime can load the model."""
+
+
 class Session:
-    def __init__(self, source: Source, provider: str, *, exact: bool = False, graph_optimizations: bool = True) -> None:
+    def __init__(self, source: Source, provider: str, *, exact: bool = True, graph_optimizations: bool = True) -> None:
         options = ort.SessionOptions()
         if not graph_optimizations:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = start_session(source, provider, options, exact=exact)
+        self._session = start_session(source, provider, options)
         self._provider = provider
         self._output_names = [output.name for output in self._session.get_outputs()]
         # Under a PyTorch without CUDA, tensors stay on the host and ONNX Runtime copies them.
@@ -44,7 +50,9 @@ class Session:
         inputs = {name: tensor.detach().to(self.device).resolve_neg().contiguous() for name, tensor in feeds.items()}
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()  # a session does not wait for PyTorch's stream
-        with _runtime_errors("run", self._provider):
+        # PyTorch lends a tensor through DLPack only on the current device.
+        current = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        with current, _runtime_errors("run", self._provider):
             binding = self._session.io_binding()
             for name, tensor in inputs.items():
                 binding.bind_ortvalue_input(name, ort.OrtValue.from_dlpack(tensor))
@@ -62,10 +70,13 @@ class Session:
         return {name: inputs[onto[name]] if name in onto else _unshared(tensor, taken) for name, tensor in named}
 
 
-def start_session(source: Source, provider: str, options: ort.SessionOptions, *, exact: bool) -> ort.InferenceSession:
+def start_session(source: Source, provider: str, options: ort.SessionOptions) -> ort.InferenceSession:
+    model = source if isinstance(source, ir.Model) else read_model(source)
+    if (needed := requirement_of(model)) and not needed.is_met_by(ort.__version__):
+        raise OutdatedRuntimeError(f"{needed}, and {ort.__version__} is installed")
     options.log_severity_level = SILENT
     options.intra_op_num_threads = torch.get_num_threads()
-    providers = [(ORT_NAMES[provider], provider_options(provider, exact=exact))]
+    providers = [(ORT_NAMES[provider], provider_options(provider, model))]
     with _as_file(source) as path, _runtime_errors("load", provider):
         session = ort.InferenceSession(path, options, providers, enable_fallback=0)
     if ORT_NAMES[provider] not in session.get_providers():

@@ -1,4 +1,4 @@
-"""Running a decoder whose graph can add to its cache in place."""
+"""Running a decoder with its cache on the device, and in one buffer where the graph can add to it in place."""
 
 from __future__ import annotations
 
@@ -24,12 +24,20 @@ class DecoderRunner(Runner):
         is_whole = presents.keys() == {name for name in self.signature.slots if name.startswith(PAST)}
         self._onto = {present: past for past, present in presents.items()} if is_usable and is_whole else {}
 
+    def on_device(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """For what every step is given, such as an encoder's output, so that it is uploaded once."""
+        return {name: tensor.to(self._session.device) for name, tensor in tensors.items()}
+
     def step(self, feeds: Mapping[str, torch.Tensor], length: int) -> dict[str, torch.Tensor]:
-        """Run up to `length` tokens in all. The cache in the result may be the one given, with room to spare."""
-        if not self._onto:
-            return self.run(feeds)
+        """Run up to `length` tokens in all. The results stay on the device, wherever the feeds are.
+
+        The cache among them may be the one given, with room to spare.
+        """
         roomy = {name: _with_room(feeds[name], length) for name in self._onto.values()}
-        return self._session.run(self.signature.checked({**feeds, **roomy}), self._onto)
+        tensors = self.signature.checked({**feeds, **roomy})
+        if not self._onto:
+            self.signature.warn_of_assumptions(tensors)
+        return self._session.run(tensors, self._onto)
 
 
 def _with_room(cache: torch.Tensor, length: int) -> torch.Tensor:

@@ -101,11 +101,12 @@ def _grouped_query(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | No
         inputs[2] = build("Reshape", inputs[2], [0, 0, groups * width])
     inputs += [past_key, past_value, build("Expand", count(total, 1), rows), count(total), None, None, None]
     inputs.append(None if call.only_causal else _bias(build, call))
-    if past_key is not None:  # without the count of new tokens, it refuses a batch of several after a cache
+    # Without the count of new tokens, it refuses several for each of several rows after a cache.
+    if past_key is not None and 1 not in (batch, length):
         inputs += [None, None, None, None, None, build("Expand", count(new), rows)]
     merged = build.editor.value(dtype, ir.Shape([batch, length, heads * width]))
     presents = [build.editor.value(dtype) for _ in range(2)]
-    settings = {"num_heads": heads, "kv_num_heads": groups, "causal": int(call.causal_keys is not None)}
+    settings = {"num_heads": heads, "kv_num_heads": groups, "causal": 0 if call.causal_keys is None else None}
     build.add("com.microsoft::GroupQueryAttention", inputs, [merged, *presents], scale=attention.scale, **settings)
     if past_key is not None:
         for joined, present in zip((attention.key.base, attention.value.base), presents, strict=True):

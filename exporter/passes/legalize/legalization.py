@@ -23,6 +23,7 @@ from exporter.passes.legalize.decompositions import DECOMPOSITIONS
 from exporter.passes.legalize.device_sizes import make_sizes_on_device
 from exporter.passes.ort_workarounds.load_failures import hide_mixed_norm
 from exporter.passes.ort_workarounds.wrong_results import WORKAROUNDS
+from exporter.runtime.versions import requirement_of
 from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import SELECTING, Form
 
@@ -76,7 +77,7 @@ def raise_opset_if_it_gains(model: ir.Model, target: str) -> None:
 
 
 def legalize(model: ir.Model, target: str) -> list[str]:
-    """Change a model in place so that it loads on the target. Returns a note for each loss of precision.
+    """Change a model in place so that it loads on the target. Returns notes on precision and on versions.
 
     Every value keeps its name and dtype, though another `ir.Value` may now bear them.
     """
@@ -90,7 +91,8 @@ def legalize(model: ir.Model, target: str) -> list[str]:
     register_constants(model.graph)
     if target == "cuda":
         make_sizes_on_device(model)
-    return list(dict.fromkeys(legalizer.notes))
+    needed = requirement_of(model)
+    return [*dict.fromkeys(legalizer.notes), *([str(needed)] if needed else [])]
 
 
 def _check(target: str) -> None:

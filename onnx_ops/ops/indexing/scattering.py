@@ -96,6 +96,8 @@ def _is_distinct(index: Value, axis: int) -> bool:
     if (known := index.known) is not None:
         return bool((known >= 0).all() and np.diff(np.sort(known, axis), axis=axis).all())
     producer = index.producer()
+    if producer is not None and producer.op_type == "Identity":
+        return _is_distinct(producer.inputs[0], axis)  # type: ignore[arg-type]
     if producer is not None and producer.op_type == "TopK" and index is producer.outputs[-1]:
         return axis_of(index, producer.attributes.get_int("axis", -1) or 0) == axis
     start = producer.inputs[0] if producer is not None and producer.op_type == "Range" else None

@@ -90,6 +90,9 @@ def test_a_cache_is_fused_only_where_the_mask_is_proved_causal(offset, fused):
     dynamic, more = [TOKENS] * 3 + [{0: "batch", 2: "past"}] * 2, [inputs(1, 1, 6), inputs(3, 4, 0)]
     exported = assert_exports(step, *inputs(2, 5, 3), dynamic=dynamic, more=more, target="cpu")
     assert op_counts(exported)["GroupQueryAttention"] == fused
+    assert any("needs ONNX Runtime 1.32" in note for note in exported.report.notes) == bool(fused)
+    alone = assert_exports(step, *inputs(1, 5, 3), dynamic=[{2: "length"}] * 3 + [{2: "past"}] * 2, target="cpu")
+    assert alone.report.notes == []
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -2,6 +2,7 @@ import types
 
 import onnxruntime as ort
 import pytest
+import torch
 
 import exporter
 from exporter.runtime import providers, session
@@ -55,8 +56,29 @@ def test_a_session_that_silently_fell_back_is_refused(machine):
         session.Session(adder(1), "cuda")
 
 
-def test_exact_runs_turn_tf32_off():
-    assert [providers.provider_options("cuda", exact=exact)["use_tf32"] for exact in (True, False)] == [0, 1]
+def test_a_gpu_that_the_wheel_has_no_code_for_is_not_blamed_on_the_driver(machine, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution")
+
+    machine()
+    monkeypatch.setattr(ort, "InferenceSession", refuse)
+    assert "has no code for this GPU" in providers.cuda_obstacle()
+    assert "driver" not in providers.cuda_obstacle()
+
+
+@pytest.mark.parametrize(("dtypes", "use_tf32"), [("ff", 0), ("hf", 0), ("fh", 0), ("hh", 1)])
+def test_tf32_is_on_only_where_no_product_is_in_float32(dtypes, use_tf32):
+    image, matrix = (torch.ones(1, 1, 2, 2, dtype=torch.half if kind == "h" else torch.float) for kind in dtypes)
+    exported = exporter.export(lambda x, y: (torch.conv2d(x, x), y @ y), (image, matrix), target="cuda", verify=False)
+    assert providers.provider_options("cuda", exported.model)["use_tf32"] == use_tf32
+
+
+def test_a_file_that_needs_a_newer_runtime_says_so(monkeypatch):
+    exported = exporter.export(torch.neg, (torch.ones(1),), opset_version=24)
+    assert exported.report.notes == ["the file needs ONNX Runtime 1.24 or later, for opset 24"]
+    monkeypatch.setattr(ort, "__version__", "1.23.2")
+    with pytest.raises(exporter.ProviderError, match=r"needs ONNX Runtime 1\.24 .* 1\.23\.2 is installed"):
+        Runner(exported.model)
 
 
 def test_unknown_provider():

@@ -27,3 +27,13 @@ def test_a_fused_decoder_adds_to_its_cache_in_place(tmp_path):
         buffers.append(outputs["present.0.key"])
     assert [buffer.shape[2] for buffer in buffers] == [6, 6, 6, 14, 14]
     assert len({buffer.data_ptr() for buffer in buffers}) == 2
+
+
+@torch.no_grad()
+def test_any_cache_stays_on_the_device_though_the_tokens_come_from_the_host(tmp_path, monkeypatch):
+    part = decoder_only_part(zoo.load("gpt2", tiny=True).model, Choices())
+    exporter.export(part.model, (), tmp_path / "m.onnx", kwargs=part.kwargs, **part.options, verify=False)
+    runner = DecoderRunner(tmp_path / "m.onnx", "cpu")
+    monkeypatch.setattr(runner._session, "device", torch.device("meta"))  # stands for a GPU
+    monkeypatch.setattr(runner._session, "run", lambda feeds, onto: runner.on_device({"present.0.key": torch.ones(1)}))
+    assert runner.step(part.kwargs, 9)["present.0.key"].is_meta
