@@ -11,12 +11,12 @@ from exporter.cli import build_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-TESTED_WITH_A_MODEL = "docs/generation.md"  # by tests/exporter/hub/test_generation.py
+TESTED_WITH_A_MODEL = ("docs/generation.md", "docs/clients.md")  # in tests/exporter/hub and tests/clients
 EXAMPLES = [
     pytest.param(code, id=f"{name}-{index}")
     for name, text in sorted(PAGES.items())
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-    if name != TESTED_WITH_A_MODEL
+    if name not in TESTED_WITH_A_MODEL
 ]
 
 

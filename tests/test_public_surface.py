@@ -29,7 +29,8 @@ FLAGS = {
     "validate": f"{SOURCE} model --provider --rtol --atol",
     "run": "model inputs -o --output --provider",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "
-    "--temperature --top-k --top-p --seed --trust-remote-code --provider",
+    "--temperature --top-k --top-p --seed --trust-remote-code --provider "
+    "--system --messages --translate --timestamps --stop --num-beams --checkpoint-sampling",
     "coverage": f"{SOURCE} -o --output --format -k --target --opset",
     "placement": "model",
 }

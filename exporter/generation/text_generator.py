@@ -1,11 +1,10 @@
-"""From prompts to text, with an exported model and the files that were saved beside it."""
+"""From prompts, sounds and pictures to text, with an exported model and the files that were saved beside it."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,14 @@ import torch
 import transformers
 
 from exporter.errors import InvalidInputError, ModelFileError
-from exporter.generation import media
 from exporter.generation.decoding import Generator, Tensors
-from exporter.generation.sampling import Sampling, chooser, end_tokens_of
+from exporter.generation.media import read_audio, read_image
+from exporter.generation.prompts import PromptEncoder
+from exporter.generation.request import DEFAULT_NEW_TOKENS, File, Generation, Request, Segment
+from exporter.generation.session_model import SessionModel, WhisperSessionModel
+from exporter.generation.settings import end_tokens_of, settings_for
+from exporter.generation.stopping import StopStrings
+from exporter.generation.streaming import TextStream
 from exporter.hub.checkpoints import loading_errors
 from exporter.hub.graph_files import find_main_graph
 from exporter.hub.layouts import member_of, setting
@@ -23,27 +27,16 @@ from exporter.hub.pretrained import load_processor, quiet_transformers
 from exporter.hub.sidecar_files import find_sidecar_files
 from exporter.runtime.signature import listed
 
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    prompts: Sequence[str] = ()
-    chat: bool = False
-    audio: str | None = None
-    image: str | None = None
-    language: str | None = None
-    max_new_tokens: int = 64
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+_WHISPER_PROMPT = 4  # the start, the language, the task, and "no timestamps"
 
 
 class TextGenerator:
-    def __init__(
-        self, path: str | os.PathLike[str], provider: str = "auto", *, trust_remote_code: bool = False
-    ) -> None:
+    def __init__(self, path: File, provider: str = "auto", *, trust_remote_code: bool = False) -> None:
         graph = find_main_graph(Path(path))
-        self.generator = Generator(graph, provider)
+        self.graphs = Generator(graph, provider)
         folder = find_sidecar_files(graph)
         with quiet_transformers(), loading_errors(folder):
-            self._config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             self._processor = load_processor(str(folder), trust_remote_code=trust_remote_code)
             if not (folder / "generation_config.json").is_file():
                 raise InvalidInputError(f"{graph} cannot generate: there is no generation_config.json in {folder}")
@@ -51,100 +44,125 @@ class TextGenerator:
         self.tokenizer = member_of(self._processor, "tokenizer", transformers.PreTrainedTokenizerBase)
         if self.tokenizer is None:
             raise ModelFileError(f"there is no tokenizer in {folder}")
+        self._is_whisper = config.model_type == "whisper" and self.graphs.encoder is not None
+        self._model = (WhisperSessionModel if self._is_whisper else SessionModel)(self.graphs, config)
 
-    def tokens(self, request: Request) -> Iterator[torch.Tensor]:
-        """The next token of each row, as soon as it is known."""
-        inputs = self._inputs(request)
-        context = self.generator.encode(inputs) if self.generator.encoder else None
-        prompt = inputs["input_ids"] if context is None else self._decoder_prompt(context, request.language)
-        count = self._room_for(request.max_new_tokens, prompt.shape[1])
-        return self.generator.tokens(
-            prompt,
-            count,
-            mask=inputs["attention_mask"] if context is None else None,
-            context=context,
-            choose=chooser(self._rules, request.sampling, prompt.shape[1], count),
-            end_tokens=end_tokens_of(self._rules),
-        )
+    def generate(self, request: Request, on_text: Callable[[str], object] | None = None) -> list[Generation]:
+        """`on_text` gets a lone result's text piece by piece. Beams and timestamps settle only at the end."""
+        self._check(request)
+        settings = settings_for(request, self._rules)
+        settings.use_cache = self.graphs.has_cache
+        with quiet_transformers(), torch.random.fork_rng(devices=[], enabled=request.seed is not None):
+            if request.seed is not None:
+                torch.default_generator.manual_seed(request.seed)
+            batches = self._batches(request)
+            is_lone = sum(len(next(iter(batch.values()))) for batch in batches) == 1
+            stream = TextStream(self.text_of, on_text) if on_text and is_lone else None
+            options: dict[str, Any] = {"streamer": stream} if stream and (settings.num_beams or 1) == 1 else {}
+            if request.stop:
+                options["stopping_criteria"] = [StopStrings(self.tokenizer, request.stop)]
+            run = self._transcribe if self._is_whisper else self._complete
+            results = [result for batch in batches for result in run(batch, request, settings, options)]
+        if stream:
+            stream.finish(results[0].text)
+        return results
 
     def text_of(self, tokens: Sequence[int]) -> str:
         ends = end_tokens_of(self._rules)
         kept = [token for token in tokens if token not in ends]
         return self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    def _inputs(self, request: Request) -> Tensors:
-        taken = (self.generator.encoder or self.generator.decoder).signature.slots
+    def _check(self, request: Request) -> None:
+        taken = (self.graphs.encoder or self.graphs.decoder).signature.slots
         wanted = "a prompt" if "input_ids" in taken else "--image" if "pixel_values" in taken else "--audio"
-        given = {"a prompt": request.prompts, "--image": request.image, "--audio": request.audio}
-        if [name for name, value in given.items() if value] != [wanted]:
-            raise InvalidInputError(f"this model takes {wanted}, and no other input")
-        if request.language and not hasattr(self._rules, "lang_to_id"):
-            raise InvalidInputError("this model has no languages for --language to choose from")
+        given = {"a prompt": request.prompts or request.messages, "--image": request.image, "--audio": request.audio}
+        if self.graphs.takes_images:
+            del given["--image"]
+        if [name for name, value in given.items() if value] != [wanted] or (request.is_chat and wanted != "a prompt"):
+            others = "and --image if you like" if self.graphs.takes_images else "and no other input"
+            raise InvalidInputError(f"this model takes {wanted}, {others}")
+        known = [name.strip("<|>") for name in getattr(self._rules, "lang_to_id", None) or ()]
+        if (request.language or request.translate) and not (known and self._is_whisper):
+            flag = "--language to choose from" if request.language else "--translate to translate from"
+            raise InvalidInputError(f"this model has no languages for {flag}")
+        if request.language and request.language not in known:
+            raise InvalidInputError(f"the model has no language {request.language!r}; it has {listed(known, 120)}")
+        if request.timestamps and not (self._is_whisper and hasattr(self._rules, "no_timestamps_token_id")):
+            raise InvalidInputError("this model writes no timestamps; leave out --timestamps")
+
+    def _batches(self, request: Request) -> list[Tensors]:
+        """Prompts run together. Sounds and pictures run one by one, but all are read first."""
         if request.audio:
-            return dict(
-                media.audio_inputs(
-                    request.audio, self._preprocessor("feature_extractor", transformers.SequenceFeatureExtractor)
-                )
-            )
-        if request.image:
-            return dict(
-                media.image_inputs(
-                    request.image, self._preprocessor("image_processor", transformers.ImageProcessingMixin)
-                )
-            )
-        return self._tokenized(request)
+            return [self._heard(path) for path in request.audio]
+        if request.image and not self.graphs.takes_images:
+            images = self._preprocessor("image_processor", transformers.ImageProcessingMixin)
+            return [self._for_encoder(images([read_image(path)], return_tensors="pt")) for path in request.image]
+        encoder = PromptEncoder(self.graphs, self._processor, self.tokenizer, bool(self._rules.repetition_penalty))
+        return [encoder.batch_for(request)]
+
+    def _heard(self, path: File) -> Tensors:
+        extractor = self._preprocessor("feature_extractor", transformers.SequenceFeatureExtractor)
+        rate = extractor.sampling_rate
+        samples, whole = read_audio(path, rate), {}
+        if len(samples) > (most := getattr(extractor, "n_samples", len(samples))):
+            if not (self._is_whisper and hasattr(self._rules, "no_timestamps_token_id")):
+                lengths = f"lasts {len(samples) / rate:.1f} s, and the model hears {most / rate:g} s at a time"
+                raise InvalidInputError(f"{os.fspath(path)} {lengths}; split it")
+            whole = {"truncation": False, "padding": "longest"}
+        return self._for_encoder(extractor([samples], sampling_rate=rate, return_tensors="pt", **whole))
+
+    def _for_encoder(self, features: Tensors) -> Tensors:
+        assert self.graphs.encoder is not None
+        return {name: features[name] for name in self.graphs.encoder.signature.slots if name in features}
 
     def _preprocessor(self, name: str, kind: type) -> Any:
         if (found := member_of(self._processor, name, kind)) is None:
             raise ModelFileError(f"no {name.replace('_', ' ')} was saved beside the model")
         return found
 
-    def _tokenized(self, request: Request) -> Tensors:
-        texts = list(request.prompts)
-        if request.chat:
-            templated = self.tokenizer if self.tokenizer.chat_template else self._processor
-            if not getattr(templated, "chat_template", None):
-                raise InvalidInputError("this model has no chat template; leave out --chat")
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            texts = templated.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        with quiet_transformers():
-            rows = [torch.tensor(ids) for ids in self.tokenizer(texts, add_special_tokens=not request.chat).input_ids]
-        if not all(map(len, rows)):
-            raise InvalidInputError("a prompt is empty")
-        side, pad = "right" if self.generator.encoder else "left", torch.nn.utils.rnn.pad_sequence
-        mask = pad(list(map(torch.ones_like, rows)), batch_first=True, padding_side=side)
-        ids = torch.full_like(mask, self.tokenizer.pad_token_id or 0)
-        if side == "left" and self._rules.repetition_penalty:  # padding must not count as a token already used
-            ids[:] = torch.stack([row[:1] for row in rows])
-        return {"input_ids": ids.masked_scatter(mask.bool(), torch.cat(rows)), "attention_mask": mask}
-
-    def _decoder_prompt(self, context: Tensors, language: str | None) -> torch.Tensor:
-        """The start token; for a speech model that has such tokens, also the language and what to do."""
-        rules = self._rules
-        start = rules.bos_token_id if rules.decoder_start_token_id is None else rules.decoder_start_token_id
-        if start is None:
+    def _complete(
+        self, batch: Tensors, request: Request, settings: transformers.GenerationConfig, options: dict[str, Any]
+    ) -> list[Generation]:
+        if self.graphs.encoder and settings.decoder_start_token_id is None and settings.bos_token_id is None:
             raise ModelFileError("generation_config.json names no decoder_start_token_id")
-        prompt = torch.full((len(context["encoder_hidden_states"]), 1), start)
-        if getattr(rules, "lang_to_id", None):
-            prompt = torch.cat([prompt, self._language_tokens(prompt, context, language)[:, None]], 1)
-        orders = getattr(rules, "task_to_id", {}).get("transcribe"), getattr(rules, "no_timestamps_token_id", None)
-        tail = torch.tensor([token for token in orders if token is not None], dtype=torch.long)
-        return torch.cat([prompt, tail.expand(len(prompt), -1)], 1)
+        start = 1 if self.graphs.encoder else batch["input_ids"].shape[1]
+        settings.max_new_tokens = self._room_for(request.max_new_tokens or DEFAULT_NEW_TOKENS, start)
+        rows = self._model.generate(**batch, generation_config=settings, **options)[:, start:].tolist()
+        ends = end_tokens_of(settings)
+        rows = [row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)] for row in rows]
+        return [Generation(self.text_of(row), row) for row in rows]
 
-    def _language_tokens(self, prompt: torch.Tensor, context: Tensors, language: str | None) -> torch.Tensor:
-        known = {name.strip("<|>"): token for name, token in self._rules.lang_to_id.items()}
-        if language and language not in known:
-            raise InvalidInputError(f"the model has no language {language!r}; it has {listed(known, 120)}")
-        if language:
-            return torch.full((len(prompt),), known[language])
-        ids = torch.tensor(list(known.values()))
-        return next(
-            self.generator.tokens(prompt, 1, context=context, choose=lambda _, logits: ids[logits[:, ids].argmax(-1)])
-        )
+    def _transcribe(
+        self, batch: Tensors, request: Request, settings: transformers.GenerationConfig, options: dict[str, Any]
+    ) -> list[Generation]:
+        config = self._model.config
+        is_timed = request.timestamps or batch["input_features"].shape[-1] > 2 * config.max_source_positions
+        default = config.max_target_positions - _WHISPER_PROMPT if is_timed else DEFAULT_NEW_TOKENS
+        settings.max_new_tokens = self._room_for(request.max_new_tokens or default, _WHISPER_PROMPT)
+        task = "translate" if request.translate else "transcribe"
+        (found,) = self._model.generate(
+            **batch,
+            generation_config=settings,
+            language=request.language,
+            task=task if getattr(settings, "lang_to_id", None) else None,
+            temperature=(settings.temperature or 1.0) if settings.do_sample else None,
+            return_timestamps=is_timed,
+            return_segments=True,
+            **{name: value for name, value in options.items() if not (is_timed and name == "streamer")},
+        )["segments"]
+        tokens = [token for segment in found for token in segment["tokens"].tolist()]
+        if not is_timed and len(tokens) >= settings.max_new_tokens:
+            warnings.warn(f"the transcript is cut at {len(tokens)} tokens; -n allows more", stacklevel=3)
+        segments = [
+            Segment(round(float(one["start"]), 3), round(float(one["end"]), 3), self.text_of(one["tokens"].tolist()))
+            for one in found
+        ]
+        return [Generation(self.text_of(tokens), tokens, segments if request.timestamps else [])]
 
     def _room_for(self, count: int, prompt_length: int) -> int:
-        config: Any = self._config.get_text_config(decoder=True)
-        limit = setting(config, "max_target_positions", "max_position_embeddings")
+        limit = setting(
+            self._model.config.get_text_config(decoder=True), "max_target_positions", "max_position_embeddings"
+        )
         if limit is None or not 0 < limit < prompt_length + count:
             return count
         if prompt_length >= limit:

@@ -8,7 +8,7 @@ import torch
 
 from exporter import caches
 from exporter.caches import PAST, as_past
-from exporter.hub.examples import Example, check_size_names, filled, warn_if_text_only
+from exporter.hub.examples import Example, check_size_names, filled
 from exporter.hub.layouts import BATCH, SEQUENCE, Dim
 from exporter.hub.merging import USE_CACHE
 from exporter.hub.parts import Choices, Part
@@ -34,9 +34,7 @@ Axes = dict[str, dict[int, str]]
 def decoder_only_part(model: Any, choices: Choices) -> Part:
     check_size_names(choices.sizes, [{"input_ids": (BATCH, _NEW, _PAST)}])
     batch, new, past = (choices.sizes.get(dim.name, dim.size) for dim in (BATCH, _NEW, _PAST))
-    part = _decoder_part(Decoder(model), {}, {}, batch, new, past)
-    warn_if_text_only(model)
-    return part
+    return _decoder_part(Decoder(model), {}, {}, batch, new, past)
 
 
 def encoder_decoder_parts(model: Any, example: Example, *, merged: bool = False) -> tuple[Part, Part]:
@@ -73,7 +71,7 @@ def _decoder_part(decoder: Decoder, context: Tensors, context_axes: Axes, batch:
     prompt = decoder(**_step_inputs(decoder, tokens, 0, past), **context, **empty)
     cache = empty | as_past(prompt)
     inputs = _step_inputs(decoder, tokens, past, past + new) | context | cache
-    _check_same_logits(decoder, tokens, context, torch.cat([prompt["logits"], decoder(**inputs)["logits"]], 1))
+    _check_steps(decoder, tokens, context, torch.cat([prompt["logits"], decoder(**inputs)["logits"]], 1))
     own_axes = {name: {0: BATCH.name, 1: _TOTAL if name == "attention_mask" else _NEW.name} for name in inputs}
     axes = {name: (own_axes | context_axes | cache_axes)[name] for name in inputs}
     return Part(decoder, (), inputs, {"dynamic_axes": axes}, "decoder" if context else "model")
@@ -120,12 +118,17 @@ def _changed_axes(before: torch.Tensor, after: torch.Tensor) -> list[int]:
     return [at for at, (old, new) in enumerate(zip(before.shape, after.shape, strict=True)) if old != new]
 
 
-def _check_same_logits(decoder: Decoder, tokens: torch.Tensor, context: Tensors, in_two_steps: torch.Tensor) -> None:
+def _check_steps(decoder: Decoder, tokens: torch.Tensor, context: Tensors, in_two_steps: torch.Tensor) -> None:
     """Validation compares the file with our module, so our module is compared here with the model left to itself."""
     inputs = _step_inputs(decoder, tokens, 0, tokens.shape[1])
     at_once, _ = decoder.call(inputs.pop("input_ids"), inputs | context)
     real = inputs.get("attention_mask", torch.ones_like(tokens)).bool()
-    expected, got = at_once[real].float(), in_two_steps[real].float()
+    cause = "it gives other logits when it starts from a cache of zeros"
+    check_same_logits(in_two_steps[real], at_once[real], decoder.model.dtype, cause)
+
+
+def check_same_logits(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, cause: str) -> None:
     finite = expected.isfinite()
-    if not (got - expected)[finite].norm() <= torch.finfo(decoder.model.dtype).eps ** 0.5 * expected[finite].norm():
-        raise ValueError("it gives other logits when it starts from a cache of zeros")
+    got, expected = got[finite].float(), expected[finite].float()
+    if not (got - expected).norm() <= torch.finfo(dtype).eps ** 0.5 * expected.norm():
+        raise ValueError(cause)

@@ -18,9 +18,15 @@ _LARGEST_COPIED = 256  # elements; smaller constants stay in their branch, where
 def merge_steps(cached: ir.Model, first: ir.Model) -> ir.Model:
     """Takes both models apart. The inputs are those of `cached` and the switch; the outputs are those of `first`."""
     interface = Interface.of(cached)
-    inputs = {str(value.name): _like(value) for value in sorted(cached.graph.inputs, key=_position)}
+    inputs = {
+        str(value.name): _like(value)
+        for value in sorted(cached.graph.inputs, key=lambda value: position_of(value.name))
+    }
     inputs[USE_CACHE] = ir.val(USE_CACHE, ir.DataType.BOOL, [1])
-    outputs = {str(value.name): _like(value) for value in sorted(first.graph.outputs, key=_position)}
+    outputs = {
+        str(value.name): _like(value)
+        for value in sorted(first.graph.outputs, key=lambda value: position_of(value.name))
+    }
     weights: dict[object, ir.Value] = {}
     branches = {
         "then_branch": _as_branch(cached.graph, "cached", inputs, outputs, weights),
@@ -99,9 +105,9 @@ def _like(value: ir.Value) -> ir.Value:
     return ir.Value(name=value.name, type=value.type, shape=value.shape)
 
 
-def _position(value: ir.Value) -> tuple[int, str]:
+def position_of(name: str | None) -> tuple[int, str]:
     """optimum feeds the cache by position: layer by layer, the decoder's key and value and then the encoder's."""
-    if not str(value.name).startswith((PAST, PRESENT)):
+    if not name or not name.startswith((PAST, PRESENT)):
         return -1, ""
-    _, layer, rest = str(value.name).split(".", 2)
+    _, layer, rest = name.split(".", 2)
     return int(layer), rest

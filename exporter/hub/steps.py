@@ -11,10 +11,12 @@ from transformers import cache_utils
 from exporter import caches
 from exporter.caches import PAST, PRESENT
 from exporter.hub.layouts import parameters_of
+from exporter.hub.merging import position_of
 from exporter.torch_internals import check
 
 Tensors = dict[str, torch.Tensor]
 
+IMAGE_FEATURES = "image_features"
 _CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 _WITH_WHOLE_HISTORY = {
     "DynamicSlidingWindowLayer": "DynamicLayer",
@@ -47,6 +49,8 @@ class Decoder(torch.nn.Module):
     def call(self, input_ids: torch.Tensor, inputs: Tensors, cache: Any = None) -> tuple[torch.Tensor, Any]:
         """The logits and the cache from the model's own `forward`."""
         arguments: dict[str, Any] = {"input_ids": input_ids, **inputs}
+        if IMAGE_FEATURES in inputs:
+            arguments["inputs_embeds"] = self._embedded(arguments.pop("input_ids"), arguments.pop(IMAGE_FEATURES))
         if self.encoder_output is not None:
             arguments = {
                 "decoder_input_ids": input_ids,
@@ -59,6 +63,15 @@ class Decoder(torch.nn.Module):
         if not (found := list(filter(caches.is_cache, output.values()))):
             raise TypeError("it returns no Cache object")
         return output.logits, found[0]
+
+    def _embedded(self, input_ids: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        """The image tokens take the rows of `features` in order. Past the last row they are tokens like any other."""
+        words = self.model.get_input_embeddings()(input_ids)
+        is_image = input_ids == self.model.config.image_token_id
+        number = is_image.flatten().cumsum(0).view_as(input_ids)
+        number = torch.where(is_image & (number <= features.shape[0]), number, 0)
+        rows = torch.nn.functional.pad(features, (0, 0, 1, 0))
+        return torch.where(number[..., None] > 0, torch.nn.functional.embedding(number, rows), words)
 
 
 class Encoder(torch.nn.Module):
@@ -104,10 +117,14 @@ class MergedDecoder(torch.nn.Module):
         self.train(False)
 
     def forward(self, use_cache_branch: torch.Tensor, **inputs: torch.Tensor) -> Tensors:
-        if not use_cache_branch:
-            return self.first_step(**{name: one for name, one in inputs.items() if not name.startswith(PAST)})
-        cross = {name.replace(PAST, PRESENT): one[:, :, :0] for name, one in inputs.items() if is_cross_attention(name)}
-        return self.first_step.decoder(**inputs) | cross
+        if use_cache_branch:
+            cross = {name: one[:, :, :0] for name, one in inputs.items() if is_cross_attention(name)}
+            outputs = self.first_step.decoder(**inputs) | {
+                name.replace(PAST, PRESENT): one for name, one in cross.items()
+            }
+        else:
+            outputs = self.first_step(**{name: one for name, one in inputs.items() if not name.startswith(PAST)})
+        return {name: outputs[name] for name in sorted(outputs, key=position_of)}
 
 
 def decoder_context(states: torch.Tensor, encoder_inputs: Tensors) -> Tensors:

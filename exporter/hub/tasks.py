@@ -1,5 +1,6 @@
 """Tasks, named as on the Hugging Face Hub, and the class of transformers that loads a model for each."""
 
+TWO_TOWERS = "text-image-embedding"  # the Hub has no name for this
 TASKS = {
     "text-generation": "AutoModelForCausalLM",
     "text2text-generation": "AutoModelForSeq2SeqLM",
@@ -14,8 +15,10 @@ TASKS = {
     "semantic-segmentation": "AutoModelForSemanticSegmentation",
     "depth-estimation": "AutoModelForDepthEstimation",
     "zero-shot-image-classification": "AutoModelForZeroShotImageClassification",
+    TWO_TOWERS: "AutoModelForZeroShotImageClassification",
     "video-classification": "AutoModelForVideoClassification",
     "image-to-text": "AutoModelForImageTextToText",
+    "image-text-to-text": "AutoModelForImageTextToText",
     "automatic-speech-recognition": "AutoModelForSpeechSeq2Seq",
     "ctc": "AutoModelForCTC",
     "audio-classification": "AutoModelForAudioClassification",

@@ -1,16 +1,15 @@
 """Real models through the command, as a user exports them. The first run downloads 3.5 GB."""
 
-import wave
+import subprocess
 
-import numpy as np
 import onnx
 import pytest
 import torch
 import transformers
 
 from exporter.cli import main
-from exporter.generation.media import read_wav
-from exporter.generation.text_generator import Request, TextGenerator
+from exporter.generation.generating import generate
+from exporter.generation.media import read_audio
 from models import zoo
 
 pytestmark = pytest.mark.sweep
@@ -27,18 +26,17 @@ OTHERS = [
 ]
 
 
-def export(name, folder):
-    assert main(["export", name, "-o", str(folder)]) == 0
-    for path in folder.glob("*.onnx"):
+def export(name, folder, *flags):
+    assert main(["export", name, "-o", str(folder), *flags]) == 0
+    for path in folder.rglob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
 
 
-def assert_same_tokens(writer, request, expected, end):
+def assert_same_tokens(results, expected, end):
     """Rows are compared up to their end token, since what pads a finished row is a matter of convention."""
-    for ours, theirs in zip(torch.stack(list(writer.tokens(request)), 1).tolist(), expected.tolist(), strict=True):
-        length = theirs.index(end) + 1 if end in theirs else 64
-        assert ours[:length] == theirs[:length]
-        print(f"{length} tokens agree: {writer.text_of(ours)!r}")
+    for ours, theirs in zip(results, expected.tolist(), strict=True):
+        assert ours.tokens == theirs[: theirs.index(end) + 1 if end in theirs else None]
+        print(f"{len(ours.tokens)} tokens agree: {ours.text!r}")
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -50,20 +48,20 @@ def test_exports_and_validates(name, tmp_path):
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
 def test_a_decoder_gives_eagers_tokens(name, tmp_path):
     export(name, tmp_path)
-    writer, model = (
-        TextGenerator(tmp_path),
-        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     for prompts in (["The history of the bicycle begins"], ["Once", "A list of the planets, nearest the Sun first:"]):
         inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-        expected = model.generate(**inputs, max_new_tokens=64, do_sample=False)[:, inputs.input_ids.shape[1] :]
-        assert_same_tokens(writer, Request(prompts), expected, tokenizer.eos_token_id)
+        for beams in (1, 4):
+            expected = model.generate(**inputs, max_new_tokens=64, do_sample=False, num_beams=beams)
+            results = generate(tmp_path, prompts, num_beams=beams)
+            assert_same_tokens(results, expected[:, inputs.input_ids.shape[1] :], tokenizer.eos_token_id)
 
 
-def test_t5_gives_eagers_tokens(tmp_path):
-    export(T5, tmp_path)
+@pytest.mark.parametrize("layout", ["default", "hub"])
+def test_t5_gives_eagers_tokens(tmp_path, layout):
+    export(T5, tmp_path, "--layout", layout)
     prompts = [
         "translate English to German: The house is wonderful, and its garden is large.",
         "translate English to French: Thanks.",
@@ -72,18 +70,39 @@ def test_t5_gives_eagers_tokens(tmp_path):
         transformers.AutoTokenizer.from_pretrained(T5),
         transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
     )
-    expected = model.generate(**tokenizer(prompts, padding=True, return_tensors="pt"), max_new_tokens=64)
-    assert_same_tokens(TextGenerator(tmp_path), Request(prompts), expected[:, 1:], tokenizer.eos_token_id)
+    for beams in (1, 4):
+        inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+        expected = model.generate(**inputs, max_new_tokens=64, num_beams=beams)
+        results = generate(tmp_path, prompts, num_beams=beams)
+        assert_same_tokens(results, expected[:, 1:], tokenizer.eos_token_id)
 
 
-def test_whisper_gives_eagers_tokens(tmp_path):
-    export(WHISPER, tmp_path)
-    time, path = np.arange(64000) / 16000, str(tmp_path / "siren.wav")
-    with wave.open(path, "wb") as file:
-        file.setparams((1, 2, 16000, 0, "NONE", ""))
-        file.writeframes((9000 * np.sin(3000 * time + 200 * np.sin(9 * time))).astype("<i2").tobytes())
+@pytest.mark.parametrize("layout", ["default", "hub"])
+def test_whisper_gives_eagers_tokens_and_timestamps(tmp_path, layout):
+    """Needs espeak-ng."""
+    export(WHISPER, tmp_path, "--layout", layout)
     processor = transformers.AutoProcessor.from_pretrained(WHISPER)
-    inputs = processor(read_wav(path, 16000), sampling_rate=16000, return_tensors="pt")
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
-    expected = model.generate(**inputs, max_new_tokens=64, return_dict_in_generate=True).sequences[:, 4:]
-    assert_same_tokens(TextGenerator(tmp_path), Request(audio=path), expected, processor.tokenizer.eos_token_id)
+
+    def spoken(text, voice):
+        subprocess.run(["espeak-ng", "-v", voice, "-w", path := tmp_path / f"{voice}.wav", text], check=True)
+        samples = read_audio(path, 16000)
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > 30 * 16000 else {}
+        return path, processor(samples, sampling_rate=16000, return_tensors="pt", **whole)
+
+    path, inputs = spoken("Guten Morgen. Heute ist das Wetter sehr schön.", "de")
+    for task, beams in [("transcribe", 1), ("translate", 1), ("transcribe", 3)]:
+        expected = model.generate(**inputs, max_new_tokens=64, task=task, num_beams=beams)
+        assert_same_tokens(
+            generate(tmp_path, audio=path, translate=task == "translate", num_beams=beams), expected, None
+        )
+    path, inputs = spoken(
+        " ".join(f"On day {day} the train leaves at {day + 3} in the evening." for day in range(1, 21)), "en"
+    )
+    assert inputs.input_features.shape[-1] > 6000  # a minute
+    (expected,) = model.generate(**inputs, return_timestamps=True, return_segments=True)["segments"]
+    (result,) = generate(tmp_path, audio=path, timestamps=True)
+    assert result.tokens == [token for one in expected for token in one["tokens"].tolist()]
+    times = [float(one[edge]) for one in expected for edge in ("start", "end")]
+    assert [time for one in result.segments for time in (one.start, one.end)] == pytest.approx(times)
+    print(f"{len(result.tokens)} tokens and {len(expected)} segments agree, to {times[-1]} s: {result.text!r}")

@@ -1,11 +1,10 @@
 import sys
 
 import pytest
-import tokenizers
-import transformers
 
 from exporter.cli import main
 from models import architectures
+from tests.checkpoints import word_tokenizer
 
 
 @pytest.fixture
@@ -37,13 +36,6 @@ def saved(tmp_path_factory):
         return root / name
 
     return save
-
-
-def word_tokenizer():
-    words = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, 128))]
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
+import io
+import json
 import re
 import shutil
-import wave
+import sys
 from pathlib import Path
 
-import numpy as np
 import onnx
 import PIL.Image
 import pytest
@@ -13,11 +14,15 @@ import transformers
 import exporter
 from exporter.cli import main
 from exporter.generation.decoding import Generator
-from exporter.generation.media import read_wav
+from exporter.generation.generating import generate
 from exporter.hub.graphs import parts_of
 from models import architectures
 
 PROMPTS = ["w10 w20 w30 w40", "w50 w60"]
+TEMPLATE = (
+    "{% for one in messages %}{{ {'system': 'w3', 'user': 'w4', 'assistant': 'w5'}[one.role] }} {{ one.content }} "
+    "{% endfor %}{% if add_generation_prompt %}w5{% endif %}"
+)
 CACHE = [f"{layer}.{part}" for layer in range(2) for part in ("key", "value")]
 
 
@@ -31,19 +36,20 @@ def exported(saved, tmp_path_factory):
         if not folder.exists():
             model = loader.from_pretrained(shutil.copytree(saved(name), folder))
             model.load_state_dict({key: one * (16 if one.ndim > 1 else 1) for key, one in model.state_dict().items()})
-            model.generation_config.update(repetition_penalty=1.5, suppress_tokens=[0, 1])
+            model.generation_config.update(repetition_penalty=1.5, no_repeat_ngram_size=2, suppress_tokens=[0, 1])
             model.save_pretrained(folder)
+            (folder / "chat_template.jinja").write_text(TEMPLATE if name == "mistral" else "")
             assert main(["export", str(folder), "-o", str(folder / "onnx"), "--no-verify", *flags]) == 0
         return folder / "onnx", loader.from_pretrained(folder)
 
     return export
 
 
-def eager_texts(folder, model, prompts, count):
+def eager_texts(folder, model, prompts, count, **search):
     side = "right" if model.config.is_encoder_decoder else "left"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side)
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-    tokens = model.generate(**inputs, max_new_tokens=count, do_sample=False)
+    tokens = model.generate(**inputs, max_new_tokens=count, **{"do_sample": False} | search)
     start = 1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1]
     texts = tokenizer.batch_decode(tokens[:, start:], skip_special_tokens=True)
     assert len(set(texts[0].split())) > 4
@@ -65,22 +71,69 @@ def test_one_graph_has_the_names_of_the_ecosystem(exported):
         ("mistral", transformers.AutoModelForCausalLM, ()),  # 20 tokens go well past its sliding window
         ("gpt2", transformers.AutoModelForCausalLM, ("--no-cache",)),
         ("bart", transformers.AutoModelForSeq2SeqLM, ()),
+        ("bart", transformers.AutoModelForSeq2SeqLM, ("--layout", "hub")),
     ],
 )
-def test_greedy_decoding_writes_what_eager_does(exported, command, name, loader, flags):
+def test_greedy_and_beam_search_write_what_eager_does(exported, command, name, loader, flags):
     folder, model = exported(name, loader, *flags)
     (alone,), batch = eager_texts(folder, model, PROMPTS[:1], 20), eager_texts(folder, model, PROMPTS, 20)
     assert command("generate", folder, PROMPTS[0], "-n", 20).out == f"{alone}\n"
     assert command("generate", folder, *PROMPTS, "-n", 20).out == f"[1] {batch[0]}\n[2] {batch[1]}\n"
+    found = generate(folder, PROMPTS, max_new_tokens=12, num_beams=3)
+    assert [one.text for one in found] == eager_texts(folder, model, PROMPTS, 12, num_beams=3)
 
 
-def test_rows_end_on_their_own(exported):
-    folder, _ = exported("mistral", transformers.AutoModelForCausalLM)
-    script = iter(torch.tensor([[2, 7], [8, 9], [8, 2], [8, 8]]))
-    steps = Generator(folder / "model.onnx").tokens(
-        torch.full((2, 3), 5), 9, choose=lambda *_: next(script), end_tokens=[2]
-    )
-    assert [step.tolist() for step in steps] == [[2, 7], [2, 9], [2, 2]]
+def test_each_row_ends_at_its_own_stop_string(exported, command):
+    folder, model = exported("mistral", transformers.AutoModelForCausalLM)
+    first, second = (text.split() for text in eager_texts(folder, model, PROMPTS, 20))
+    stops = [first[2], next(word for word in second[5:] if word not in first[:3])]
+    expected = [words[: next(at for at, word in enumerate(words) if word in stops) + 1] for words in (first, second)]
+    printed = command("generate", folder, *PROMPTS, "-n", 20, "--stop", stops[0], "--stop", stops[1], "--json")
+    assert [one["text"].split() for one in json.loads(printed.out)["results"]] == expected
+
+
+def test_a_chat_of_several_turns(exported, command, tmp_path):
+    folder, model = exported("mistral", transformers.AutoModelForCausalLM)
+    turns = [{"role": "user", "content": "w20"}, {"role": "assistant", "content": "w30"}]
+    (tmp_path / "chat.json").write_text(json.dumps(turns), encoding="utf-8-sig")
+    printed = command("generate", folder, "w40", "--system", "w10", "--messages", tmp_path / "chat.json", "-n", 12)
+    assert [printed.out.strip()] == eager_texts(folder, model, ["w3 w10 w4 w20 w5 w30 w4 w40 w5"], 12)
+    (tmp_path / "chat.json").write_text('{"role": "user"}')
+    assert "must be a list" in command("generate", folder, "--messages", tmp_path / "chat.json", status=1).err
+
+
+@pytest.mark.parametrize("dash", [[], ["-"]])
+def test_a_prompt_from_standard_input(exported, command, monkeypatch, dash):
+    folder, model = exported("mistral", transformers.AutoModelForCausalLM)
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"\ufeff{PROMPTS[0]}\r\n"))
+    printed = command("generate", folder, *dash, "-n", 12, "--quiet")
+    assert [printed.out.strip(), printed.err] == [*eager_texts(folder, model, PROMPTS[:1], 12), ""]
+
+
+def test_the_checkpoints_sampling_is_used_only_on_request(exported, command, tmp_path):
+    folder, model = exported("mistral", transformers.AutoModelForCausalLM)
+    folder, sampling = shutil.copytree(folder, tmp_path / "copy"), {"do_sample": True, "temperature": 9.0, "top_k": 7}
+    config = folder / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | sampling))
+    printed = command("generate", folder, PROMPTS[0], "-n", 12)
+    assert [printed.out.strip()] == eager_texts(folder, model, PROMPTS[:1], 12)
+    assert "ignored (do_sample=True, temperature=9.0, top_k=7)" in printed.err
+    pieces = []
+    generate(folder, PROMPTS[0], max_new_tokens=12, checkpoint_sampling=True, seed=5, on_text=pieces.append)
+    torch.manual_seed(5)
+    assert ["".join(pieces)] == eager_texts(folder, model, PROMPTS[:1], 12, **sampling) and len(pieces) > 4
+
+
+def test_what_lasts_between_steps_is_put_on_the_device_once(exported):
+    generator = Generator(exported("bart", transformers.AutoModelForSeq2SeqLM)[0] / "decoder_model.onnx")
+    tokens = torch.tensor([[5, 6, 2]])
+    cache = generator.start(1, generator.encode({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}))
+    addresses = {name: one.data_ptr() for name, one in cache.context.items()}
+    generator.step(cache, tokens, None)
+    assert {name: one.data_ptr() for name, one in cache.context.items()} == addresses
+    generator.decoder._session.device = torch.device("meta")
+    cache = generator.start(1, cache.context)
+    assert {one.device.type for one in (cache.own | cache.context).values()} == {"meta"}
 
 
 def test_sampling_follows_its_seed(exported, command):
@@ -96,7 +149,9 @@ def test_sampling_follows_its_seed(exported, command):
         ([], "takes a prompt"),
         (["w5", "--audio", "x.wav"], "takes a prompt, and no other input"),
         ([""], "a prompt is empty"),
-        (["--chat", "w5"], "no chat template"),
+        (["w5", "--timestamps"], "writes no timestamps"),
+        (["w5", "--translate"], "no languages for --translate"),
+        (["w5", "--stop", ""], "string is empty"),
         (["w5", "-n", "0"], "must be at least 1"),
         (["w5 " * 130], "130 tokens, and the model has 128 positions"),
     ],
@@ -104,6 +159,25 @@ def test_sampling_follows_its_seed(exported, command):
 def test_bad_requests(exported, command, arguments, message):
     folder, _ = exported("mistral", transformers.AutoModelForCausalLM)
     assert message in command("generate", folder, *arguments, status=1).err
+
+
+def test_a_chat_needs_a_template(exported, command):
+    folder, _ = exported("bart", transformers.AutoModelForSeq2SeqLM)
+    assert "no chat template" in command("generate", folder, "--chat", "w5", status=1).err
+
+
+def test_a_merged_decoder_holds_its_weights_once_and_validates(exported, command):
+    folder, _ = exported("bart", transformers.AutoModelForSeq2SeqLM, "--layout", "hub")
+    assert sorted(path.name for path in (folder / "onnx").iterdir()) == [
+        "decoder_model_merged.onnx",
+        "encoder_model.onnx",
+    ]
+    merged = onnx.load(folder / "onnx/decoder_model_merged.onnx")
+    onnx.checker.check_model(merged, full_check=True)
+    weights = [one.raw_data for one in merged.graph.initializer]
+    inner = [len(one.raw_data) for branch in merged.graph.node[0].attribute for one in branch.g.initializer]
+    assert len(set(weights)) == len(weights) > 10 and max(inner) <= 1024
+    assert command("validate", folder.parent, folder).out.count("passed") == 3
 
 
 def test_an_encoder_from_another_export_is_refused(exported, command, tmp_path):
@@ -130,27 +204,6 @@ def test_a_cache_that_changes_the_logits_is_not_used():
     with pytest.warns(UserWarning, match="without a cache.*other logits"):
         (part,) = parts_of(model)
     assert part.model is model
-
-
-@pytest.mark.parametrize(("width", "rate"), [(1, 16000), (2, 16000), (3, 44100), (4, 8000)])
-def test_wav_files_of_any_depth_and_rate(tmp_path, width, rate):
-    def tone(rate):
-        return 0.5 * np.sin(2 * np.pi * 100 * np.arange(rate) / rate)
-
-    numbers = np.round(tone(rate) * 2 ** (8 * width - 1)).astype("<i8") + 128 * (width == 1)
-    with wave.open(str(tmp_path / "tone.wav"), "wb") as file:
-        file.setparams((2, width, rate, 0, "NONE", ""))
-        file.writeframes(numbers.repeat(2).view(np.uint8).reshape(-1, 8)[:, :width].tobytes())
-    np.testing.assert_allclose(
-        read_wav(str(tmp_path / "tone.wav"), 16000), tone(16000), atol=max(256.0**-width * 2, 1e-6)
-    )
-
-
-@pytest.mark.parametrize("content", [b"", b"RIFF", b"ID3 not a wave at all"])
-def test_a_file_that_is_no_wav(tmp_path, content):
-    (tmp_path / "bad.wav").write_bytes(content)
-    with pytest.raises(exporter.ModelFileError, match=r"as a PCM \.wav file"):
-        read_wav(str(tmp_path / "bad.wav"), 16000)
 
 
 def test_the_examples_in_the_docs(exported, workspace):
@@ -183,4 +236,6 @@ def test_text_from_an_image(saved, workspace, command):
     (tokens,) = model.generate(**images(picture, return_tensors="pt"), max_new_tokens=8)
     expected = tokenizer.decode(tokens[1:], skip_special_tokens=True)
     assert command("generate", "reader.onnx", "--image", "picture.png", "-n", 8).out == f"{expected}\n" != "\n"
+    both = command("generate", "reader.onnx", "--image", "picture.png", "--image", "picture.png", "-n", 8)
+    assert both.out == f"[1] {expected}\n[2] {expected}\n"
     assert "as an image" in command("generate", "reader.onnx", "--image", "config.json", status=1).err

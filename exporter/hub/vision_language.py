@@ -1,0 +1,108 @@
+"""A vision-language model as an image encoder, and a decoder with a cache that may be given that encoder's output."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+
+from exporter.hub.cached_graphs import check_same_logits, decoder_only_part
+from exporter.hub.examples import example_for
+from exporter.hub.parts import Choices, Part
+from exporter.hub.steps import IMAGE_FEATURES, Decoder, Tensors
+
+_SAMPLE_SIZES = ((96, 320), (400, 400), (1100, 700))  # a processor may cut each into another number of tiles
+
+
+class VisionEncoder(torch.nn.Module):
+    """One picture, as its processor prepares it, to a row for each of its tokens."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.train(False)
+
+    def forward(self, **inputs: torch.Tensor) -> Tensors:
+        features = _features_function(self.model)(**inputs, return_dict=True).pooler_output
+        pieces = [features] if isinstance(features, torch.Tensor) else features
+        return {IMAGE_FEATURES: torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces])}
+
+
+def sees_images(model: Any) -> bool:
+    return _features_function(model) is not None and getattr(model.config, "image_token_id", None) is not None
+
+
+def vision_language_parts(model: Any, processor: Any, choices: Choices) -> tuple[Part, Part]:
+    encoder = VisionEncoder(model)
+    samples, extras = _samples(model, processor, choices)
+    features = encoder(**samples[0])[IMAGE_FEATURES]
+    text = decoder_only_part(model, choices)
+    _check_against_the_model(text.model, samples[0], extras, features)
+    axes = {
+        name: {
+            at: "num_tiles" if at == 1 and first.ndim > 3 else f"{name}_dim{at}"
+            for at, size in enumerate(first.shape)
+            if any(other[name].shape[at] != size for other in samples)
+        }
+        for name, first in samples[0].items()
+    }
+    return Part(encoder, (), samples[0], {"dynamic_axes": axes}, "vision encoder"), _with_images(text, features)
+
+
+def _features_function(model: Any) -> Any:
+    return getattr(model.base_model, "get_image_features", None) or getattr(model, "get_image_features", None)
+
+
+def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors], Tensors]:
+    """The encoder's inputs for pictures of several sizes; and whatever else the processor makes for the first."""
+    accepted = inspect.signature(_features_function(model)).parameters
+    if choices.inputs is not None:
+        made = [example_for(model, processor, choices).tensors]
+    elif hasattr(processor, "image_token"):
+        noise = np.random.default_rng(0)
+        pictures = [noise.integers(0, 256, (*size, 3), np.uint8) for size in _SAMPLE_SIZES]
+        made = [processor(text=[str(processor.image_token)], images=[[one]], return_tensors="pt") for one in pictures]
+    else:
+        vision = model.config.vision_config
+        made = [{"pixel_values": torch.linspace(-1, 1, 3 * vision.image_size**2).view(1, 3, vision.image_size, -1)}]
+    samples = [
+        {
+            name: one.to(model.dtype) if one.is_floating_point() else one
+            for name, one in sample.items()
+            if name in accepted
+        }
+        for sample in made
+    ]
+    return samples, {name: one for name, one in made[0].items() if name not in accepted}
+
+
+def _check_against_the_model(decoder: Decoder, picture: Tensors, extras: Tensors, features: torch.Tensor) -> None:
+    """Some models give a picture's tokens other positions or another mask, which the decoder would not know of."""
+    model = decoder.model
+    prompt = extras.get("input_ids", torch.full((1, len(features)), model.config.image_token_id))
+    after = torch.arange(3, 6)[None]
+    tokens = torch.cat([prompt, after], 1)
+    kinds = {name: torch.cat([one, torch.zeros_like(after)], 1) for name, one in extras.items() if "token_type" in name}
+    inputs = {"attention_mask": torch.ones_like(tokens)}
+    expected = model(input_ids=tokens, **inputs, **kinds, **picture).logits
+    if "position_ids" in decoder.accepted:
+        inputs["position_ids"] = torch.arange(tokens.shape[1])[None]
+    got, _ = decoder.call(tokens, inputs | {IMAGE_FEATURES: features})
+    check_same_logits(got, expected, model.dtype, "it gives a picture's tokens positions or a mask of their own")
+
+
+def _with_images(text: Part, features: torch.Tensor) -> Part:
+    """Left out, the input is empty, and the graph is that of a language model."""
+    tokens = text.kwargs["input_ids"].clone()
+    tokens[:, 1:-1] = text.model.model.config.image_token_id
+    rows = features[torch.arange(tokens[:, 1:-1].numel()) % len(features)]
+    axes = text.options["dynamic_axes"] | {IMAGE_FEATURES: {0: "num_image_tokens"}}
+    return dataclasses.replace(
+        text,
+        kwargs=text.kwargs | {"input_ids": tokens, IMAGE_FEATURES: rows},
+        options={"dynamic_axes": axes},
+        optional={IMAGE_FEATURES: rows[:0].clone()},
+    )
