@@ -15,6 +15,7 @@ from exporter.lowering.model import Lowered, lower
 from exporter.passes.fusion.targets import FUSIONS
 from exporter.passes.legalize.legalization import default_opset, legalize, raise_opset_if_it_gains
 from exporter.passes.optimize import optimize
+from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
 from exporter.validation.verdict import check_example
 from onnx_ops.core.recorder import OPSETS
 
@@ -33,6 +34,7 @@ class Options:
     custom_translation_table: Mapping[Any, Any] | None
     target: str
     optimize: bool = True
+    serving: bool = False
 
     def opset(self) -> int:
         default, requested = default_opset(self.target), self.opset_version
@@ -82,6 +84,8 @@ def compile_model(
             _feed_gaps(lowered.model.graph)
         else:
             lowered.check()
+        if options.serving:
+            rewrite_for_serving(lowered.model, options.target, context_length_of(model))
         try:
             notes = _run_passes(lowered.model, options)
         except UnsupportedError as error:

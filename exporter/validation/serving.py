@@ -91,7 +91,7 @@ class _Server(Runner):
     """Plays a conversation. The cache is checked by the logits of the calls that read it."""
 
     def __init__(self, source: Source, provider: str, empty: Tensors) -> None:
-        super().__init__(source, provider, exact=True)
+        super().__init__(source, provider)
         self._empty = empty
 
     def run(self, feeds: Mapping[str, Any], *, warn: bool = True) -> Tensors:

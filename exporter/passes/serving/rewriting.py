@@ -7,9 +7,10 @@ import dataclasses
 import onnx_ir as ir
 
 from exporter.errors import InvalidInputError
+from exporter.graph.checks import is_check
 from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Builder, Editor
-from exporter.graph.matching import dims_of
+from exporter.graph.matching import attribute, dims_of
 from exporter.graph.rewriting import apply_rules
 from exporter.interface import Interface
 from exporter.passes.optimize import SIMPLIFICATIONS
@@ -44,6 +45,7 @@ def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> No
     _simplify(model)
     apply_rules(model, [weight_after_narrowing])
     step = Step.of(graph)
+    _read_cache_sizes_elsewhere(editor, step)
     traced = list(graph)
     token_readers = [use for use in step.tokens.uses() if use.node.op_type != "Shape"]
     lengths = Lengths.of(Builder(editor, traced[0]), step, context_length, check_values=target == "cpu")
@@ -57,7 +59,7 @@ def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> No
         step.positions.replace_all_uses_with(lengths.positions)
     keep_last_token(editor, step.logits, lengths.last_token)
     remove_dead_nodes(graph)
-    _check_only_attention_reads(step, set(traced))
+    _check_only_attention_reads(step, set(traced) - _only_for_checks(graph))
     _simplify(model)
     for node in [node for node in graph if node.op_type == "GroupQueryAttention"]:
         join_projections(editor, node)
@@ -69,6 +71,29 @@ def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> No
 def _simplify(model: ir.Model) -> None:
     remove_dead_nodes(model.graph)
     apply_rules(model, SIMPLIFICATIONS)
+
+
+def _read_cache_sizes_elsewhere(editor: Editor, step: Step) -> None:
+    """The cache may have room to spare, so the number of past tokens is the mask's width less the new tokens."""
+    for node in [node for cache in step.caches for node, _ in cache.uses() if node.op_type == "Shape"]:
+        build, axes = Builder(editor, node), range(4)[attribute(node, "start", 0) : attribute(node, "end")]
+        batch, new, total = (
+            build("Shape", value, start=axis, end=axis + 1, dims=[1])
+            for value, axis in ((step.tokens, 0), (step.tokens, 1), (step.mask, 1))
+        )
+        sizes = {0: batch, 2: build("Sub", total, new, dims=[1])}
+        if len(axes) == 1 and axes[0] in sizes:
+            editor.take_over(node.outputs[0], sizes[axes[0]])
+    remove_dead_nodes(editor.model.graph)
+
+
+def _only_for_checks(graph: ir.Graph) -> set[ir.Node]:
+    nodes = set[ir.Node]()
+    for node in reversed(graph):
+        readers = [reader for value in node.outputs for reader, _ in value.uses()]
+        if is_check(node) or (readers and nodes.issuperset(readers)):
+            nodes.add(node)
+    return nodes
 
 
 def _check_only_attention_reads(step: Step, traced: set[ir.Node]) -> None:
