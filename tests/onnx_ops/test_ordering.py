@@ -82,3 +82,13 @@ def test_bincount_grows_with_the_data():
 
     weights = torch.rand(3)
     assert_exports(counts, torch.tensor([1, 1, 0]), weights, more=[(torch.tensor([9, 2, 9]), weights)])
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "lower", "higher"])
+def test_a_rank_on_the_edge_between_two_elements_is_eagers(interpolation):
+    def quantiles(x):
+        return [
+            find(x, q, interpolation=interpolation) for find in (torch.quantile, torch.nanquantile) for q in (0.3, 0.7)
+        ]
+
+    assert_exports(quantiles, torch.randn(40), dynamic=[[0]], more=[(torch.randn(n),) for n in (6, 11, 16, 21, 36)])

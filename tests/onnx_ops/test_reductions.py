@@ -78,3 +78,12 @@ def test_variance_far_from_zero():
 
 def test_half_mean_over_a_dynamic_axis_does_not_overflow():
     assert_exports(lambda x: x.mean(), torch.full((300,), 1000.0).half(), dynamic=[[0]])
+
+
+def test_long_sums_are_as_exact_as_eager():
+    def sums(x):
+        return x.sum(0), x.mean(), x.var(), x.std(0), x.logsumexp(0), x.cumsum(0)[-3:]
+
+    long = torch.rand(400_000, 2) + 1
+    assert_exports(sums, long, tolerance=1e-6)
+    assert_exports(sums, long[:9].clone(), dynamic=[[0]], more=[(long,)], tolerance=1e-6)

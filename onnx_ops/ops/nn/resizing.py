@@ -1,5 +1,6 @@
 """`interpolate`: ONNX's Resize where it reads the same pixels as eager, else gathers along one axis at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.nn.filters import CUBIC, LANCZOS, LINEAR, SMOOTH_CUBIC, Filter
 from onnx_ops.ops.nn.windows import along, are_static
 
+_LONGEST_FOR_RESIZE = 640  # beyond this a pixel can be off by 1e-4 of the step to its neighbour
+
 
 class Axis(NamedTuple):
     """An axis that goes from `length` to `size`. A factor, if given, places the samples, not the ratio of the two."""
@@ -41,6 +44,20 @@ class Axis(NamedTuple):
         if self.factor is None or float(self.factor).is_integer():
             return True
         return are_static(self[:2]) and self.length * self.factor == self.size
+
+    def is_placed_alike(self, align_corners: bool) -> bool:
+        """Whether Resize's rounding of the samples' places, which grows with the length, can be overlooked.
+
+        Two dynamic sizes count as alike: they are those of feature maps, where one quick node matters more.
+        """
+        if self.factor is not None and not align_corners and math.log2(self.factor).is_integer():
+            return True
+        if not isinstance(self.length, int):
+            return not isinstance(self.size, int) or self.size == 1
+        if self.length <= _LONGEST_FOR_RESIZE or not isinstance(self.size, int):
+            return self.length <= _LONGEST_FOR_RESIZE
+        spans = (self.length - align_corners, self.size - align_corners)
+        return not all(spans) or math.log2(spans[0] / spans[1]).is_integer()
 
     def step(self, dtype: DType, align_corners: bool = False) -> Value:
         """The distance between two samples, rounded as in eager."""
@@ -96,7 +113,8 @@ def _whole_factor(axis: Axis) -> int | None:
 
 def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter: Filter, antialias: bool) -> Value:
     has_kernel = widened(image.dtype) == FLOAT and filter is not LANCZOS and not (antialias and align_corners)
-    if has_kernel and (target := _native_target(image, axes, align_corners, antialias)):
+    is_precise = antialias or all(axis.is_placed_alike(align_corners) for axis in axes)
+    if has_kernel and is_precise and (target := _native_target(image, axes, align_corners, antialias)):
         placing = "align_corners" if align_corners else "half_pixel"
         smoothing = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}
         mode = "linear" if filter is LINEAR else "cubic"
@@ -129,8 +147,8 @@ def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool, anti
 
 
 def _taps(axis: Axis, step: Value, filter: Filter, align_corners: bool) -> tuple[Value, Value]:
-    counting = arange(axis.size).to(step.dtype)
-    places, weights = filter.taps(counting * step if align_corners else (counting + 0.5) * step - 0.5)
+    counting, wide = arange(axis.size).to(DOUBLE), step.to(DOUBLE)  # eager multiplies and adds with one rounding
+    places, weights = filter.taps((counting * wide if align_corners else (counting + 0.5) * wide - 0.5).to(step.dtype))
     return op.Clip(places, 0, axis.length - 1), weights
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from onnx_ops.core import (
     BOOL,
     DOUBLE,
@@ -120,13 +122,18 @@ def mode(self: Value, dim: int, keepdim: bool) -> Found:
     return _select(self, dim, keepdim, end_of_longest_run)
 
 
+# Newer releases of PyTorch find the rank in float64, where 0.3 of 15 lies just above 4.5.
+_RANKS_IN_DOUBLE = bool(torch.arange(16, dtype=torch.float32, device="cpu").quantile(0.3, interpolation="nearest") == 5)
+
+
 def _quantile(self: Value, q: Any, dim: int | None, keepdim: bool, interpolation: str, *, skip_nan: bool) -> Value:
     rows = sort(as_rows(self, dim))[0]
-    fractions, length, numbers = constant(q, self.dtype), rows.size(-1), _count_numbers(rows)
+    wide = DOUBLE if _RANKS_IN_DOUBLE else self.dtype
+    fractions, length, numbers = constant(q, self.dtype).to(wide), rows.size(-1), _count_numbers(rows)
     if skip_nan:
-        ranks = at_least_1d(fractions) * op.Max((numbers - 1).to(self.dtype), 0.0)
+        ranks = at_least_1d(fractions) * op.Max((numbers - 1).to(wide), 0.0)
     else:  # a NaN, which sorts last, is the answer for its row
-        last = constant(length - 1, self.dtype)
+        last = constant(length - 1, wide)
         ranks = op.Where(numbers < length, last, at_least_1d(fractions) * last)
     ranks.shaped([*rows.dims[:-1], *at_least_1d(fractions).dims])
 
@@ -135,7 +142,7 @@ def _quantile(self: Value, q: Any, dim: int | None, keepdim: bool, interpolation
 
     if interpolation in ("linear", "midpoint"):
         below, above = at(op.Floor), at(op.Ceil)
-        weight = ranks - op.Floor(ranks) if interpolation == "linear" else constant(0.5, self.dtype)
+        weight = (ranks - op.Floor(ranks)).to(self.dtype) if interpolation == "linear" else constant(0.5, self.dtype)
         result = op.Where(weight < 0.5, below + weight * (above - below), above - (above - below) * (1 - weight))
     else:
         result = at({"lower": op.Floor, "higher": op.Ceil, "nearest": op.Round}[interpolation])

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from onnx_ops.core import Size, Tensor, Value, axis_of, permute, reshape, unsqueeze
+from onnx_ops.core import DOUBLE, FLOAT, Size, Tensor, Value, axis_of, permute, reshape, unsqueeze
 
 Dims: TypeAlias = int | Sequence[int] | None
+
+_MOST_FLOAT32_TERMS = 1 << 14  # no layer is wider, so the sums in norms keep the form that runtimes fuse
 
 
 def axes_of(tensor: Tensor, dim: Dims) -> list[int]:
@@ -22,6 +24,15 @@ def reduce(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bo
         return value
     dims = [1 if axis in axes else size for axis, size in enumerate(value.dims) if keepdim or axis not in axes]
     return operation(value, axes, keepdims=int(keepdim)).shaped(dims)
+
+
+def add_up(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bool = False) -> Value:
+    """A Reduce op that adds. ONNX Runtime adds one term after another, which in float32 drifts over a long axis."""
+    sizes = [value.dims[axis] for axis in axes_of(value, dim)]
+    is_short = all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _MOST_FLOAT32_TERMS  # type: ignore[arg-type]
+    if value.dtype != FLOAT or is_short:
+        return reduce(operation, value, dim, keepdim)
+    return reduce(operation, value.to(DOUBLE), dim, keepdim).to(FLOAT)
 
 
 def count_of(tensor: Tensor, dim: Dims) -> Size:

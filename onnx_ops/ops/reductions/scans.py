@@ -8,6 +8,7 @@ from typing import Any
 from onnx_ops.core import (
     AS_WELL,
     DOUBLE,
+    FLOAT,
     INT64,
     ONLY,
     Complex,
@@ -36,6 +37,8 @@ from onnx_ops.ops.elementwise.exponentials import logaddexp
 from onnx_ops.ops.reductions.sums import accumulator
 
 Values = Sequence[Value]
+
+_MOST_FLOAT32_TERMS = 32
 
 
 def doubling(limit: Size, state: Values, step: Callable[..., Values]) -> Values:
@@ -84,7 +87,9 @@ def cumsum(self: Tensor, dim: int, *, dtype: DType | None = None) -> Any:
         return terms.map(lambda part: cumsum(part, dim))
     if not terms.rank:
         return terms
-    wide = terms.to(widened(terms.dtype))
+    # Eager keeps the running sum of float32 in a double. In float32 it drifts, as the phase of a long tone shows.
+    is_short = isinstance(length := terms.dims[dim], int) and length <= _MOST_FLOAT32_TERMS
+    wide = terms.to(DOUBLE if terms.dtype == FLOAT and not is_short else widened(terms.dtype))
     return op.CumSum(wide, constant(axis_of(terms, dim), INT64)).shaped_like(terms).to(terms.dtype)
 
 

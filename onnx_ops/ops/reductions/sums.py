@@ -20,7 +20,7 @@ from onnx_ops.core import (
     prims,
 )
 from onnx_ops.core.dtypes import is_inexact, widened
-from onnx_ops.ops.reductions.axes import Dims, axes_of, count_of, reduce
+from onnx_ops.ops.reductions.axes import Dims, add_up, axes_of, count_of, reduce
 
 
 def accumulator(tensor: Tensor, dtype: DType | None) -> DType:
@@ -32,9 +32,9 @@ def accumulator(tensor: Tensor, dtype: DType | None) -> DType:
 def sum_(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
     terms = cast(self, accumulator(self, dtype))
     if isinstance(terms, Complex):
-        return terms.map(lambda part: reduce(op.ReduceSum, part, dim, keepdim))
+        return terms.map(lambda part: add_up(op.ReduceSum, part, dim, keepdim))
     if terms.dtype.is_floating_point():
-        return reduce(op.ReduceSum, terms, dim, keepdim)
+        return add_up(op.ReduceSum, terms, dim, keepdim)
     if min(self.dtype.bitwidth, terms.dtype.bitwidth) < 64:
         return reduce(op.ReduceSum, terms.to(INT64), dim, keepdim).to(terms.dtype)
     # ONNX Runtime adds integers as doubles, which hold only 53 bits: the halves are added apart.
@@ -54,9 +54,9 @@ def mean(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
     if isinstance(terms, Complex):
         return terms.map(lambda part: mean(part, dim, keepdim))
     if all(isinstance(terms.dims[axis], int) and terms.dims[axis] for axis in axes_of(terms, dim)):
-        return reduce(op.ReduceMean, terms, dim, keepdim)
+        return add_up(op.ReduceMean, terms, dim, keepdim)
     # ReduceMean gives 0 for no elements, where eager gives NaN.
-    total = reduce(op.ReduceSum, terms.to(widened(terms.dtype)), dim, keepdim)
+    total = add_up(op.ReduceSum, terms.to(widened(terms.dtype)), dim, keepdim)
     return (total / count_of(terms, dim)).to(terms.dtype)
 
 

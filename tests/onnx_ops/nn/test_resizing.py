@@ -64,3 +64,14 @@ def test_warping_by_an_affine_grid(rank, dtype, opset):
 
     more = [inputs(3, 6, 3, 2)]
     assert_exports(warp, *inputs(2, 4, 5, 3), dynamic=[[0, *range(2, 2 + rank)], [0]], more=more, opset_version=opset)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_large_image_is_sampled_where_eager_samples_it(mode, align_corners):
+    def shrink(x):
+        return F.interpolate(x, (5, 1333), mode=mode, align_corners=align_corners)
+
+    wide = torch.rand(1, 2, 8, 3840)
+    assert_exports(shrink, wide, tolerance=1e-5)
+    assert_exports(shrink, torch.rand(1, 2, 8, 9), dynamic=[[3]], more=[(wide,)], tolerance=1e-5)
