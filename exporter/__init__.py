@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from exporter.cuda.placement import placement
     from exporter.exported import ExportedModel
     from exporter.exporting import export
+    from exporter.generation.generating import generate
     from exporter.model_coverage import coverage
     from exporter.runtime.runner import load
     from exporter.validation.verdict import validate
@@ -32,6 +33,7 @@ __all__ = [
     "ValidationError",
     "coverage",
     "export",
+    "generate",
     "load",
     "placement",
     "validate",
@@ -42,6 +44,7 @@ _HOME_OF = {
     "ExportedModel": "exporter.exported",
     "coverage": "exporter.model_coverage",
     "export": "exporter.exporting",
+    "generate": "exporter.generation.generating",
     "load": "exporter.runtime.runner",
     "placement": "exporter.cuda.placement",
     "validate": "exporter.validation.verdict",

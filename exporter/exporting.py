@@ -6,16 +6,21 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from exporter import torch_onnx_arguments
 from exporter.capture.capturing import ONE_AT_A_TIME, example_arguments
+from exporter.errors import ModelFileError, ValidationError
 from exporter.exported import ExportedModel
-from exporter.files.saving import Destination, check_destination, save_model
+from exporter.files.saving import Destination, check_destination, save_model, save_rejected
+from exporter.files.source_metadata import remove_source_metadata
 from exporter.pipeline import Options, compile_model, progress
 from exporter.reports.export_report import ExportReport
+from exporter.runtime.session import Source
 from exporter.validation import verdict
 from exporter.validation.blame.finding import ExportContext
 
@@ -36,6 +41,9 @@ def export(
     optimize: bool = True,
     verify: bool = True,
     target: str = "portable",
+    more_inputs: Sequence[Any] = (),
+    guards: bool = True,
+    source_metadata: bool = True,
     **others: Any,
 ) -> ExportedModel:
     """Export a module, a function or an ExportedProgram to ONNX. Arguments mean what they do in `torch.onnx.export`.
@@ -55,13 +63,16 @@ def export(
         optimize: Whether to clean up the graph.
         verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
         target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
+        more_inputs: Further examples to validate on, each in the form of `args`, of `kwargs`, or the pair of them.
+        guards: Whether the file checks the conditions that it relies on. Its metadata lists those on sizes either way.
+        source_metadata: Whether the file holds the source line and file name behind each node.
         **others: The other arguments of `torch.onnx.export`; each is accepted or refused by name.
 
     Raises:
         InvalidInputError, ModelFileError: An argument or the destination is not usable.
         CaptureError: PyTorch cannot trace the model with these dynamic axes.
         UnsupportedError: Some ops cannot be exported exactly; it lists them all.
-        ValidationError: The result departs from eager. The file is left for inspection.
+        ValidationError: The result departs from eager. It is saved for inspection, but never over an existing file.
     """
     started = time.perf_counter()
     torch_onnx_arguments.check(others)
@@ -78,18 +89,47 @@ def export(
     if f is not None:
         check_destination(f, external_data)
     args, kwargs = example_arguments(model, args, kwargs)
+    more = verdict.calls_in(more_inputs, args, kwargs)
     _warn_if_training(model)
     with ONE_AT_A_TIME:
         compiled = compile_model(model, args, kwargs, options)
         onnx_model = compiled.model
-        size = None if f is None else save_model(onnx_model, f, external_data)
-        seconds = time.perf_counter() - started
-        progress("validating" if verify else "not validating")
-        context = ExportContext(compiled.captured, target, compiled.unoptimized)
-        saved = f if isinstance(f, str | os.PathLike) and os.path.isfile(f) else onnx_model
-        validation = verdict.verify(model, saved, args, kwargs, context=context) if verify else None
+        if not source_metadata:
+            remove_source_metadata(onnx_model)
+        validation, seconds = None, 0.0
+
+        def validate(saved: Source) -> None:
+            nonlocal validation, seconds
+            seconds = time.perf_counter() - started
+            progress("validating" if verify else "not validating")
+            if verify:
+                context = ExportContext(compiled.captured, target, compiled.unoptimized)
+                validation = verdict.verify(
+                    model, saved, args, kwargs, context=context, more_inputs=more, trusts_assumptions=not guards
+                )
+
+        size = _save_and_validate(onnx_model, f, external_data, validate)
     report = ExportReport(onnx_model, target, size, seconds, compiled.lowered.dropped, compiled.notes, validation)
     return ExportedModel(onnx_model, report)
+
+
+def _save_and_validate(
+    model: ir.Model, f: Destination | None, external_data: bool | None, validate: Callable[[Source], None]
+) -> int | None:
+    """An existing file gives way only to one that has passed. Returns the size saved."""
+    path = Path(f) if isinstance(f, str | os.PathLike) else None
+    if path is None or not path.is_file():
+        size = None if f is None else save_model(model, f, external_data)
+        validate(path if path and path.is_file() else model)
+        return size
+    try:
+        return save_model(model, path, external_data, approve=validate)
+    except ValidationError as error:
+        try:
+            fate = f"is in {save_rejected(model, path, external_data)}"
+        except ModelFileError as failure:
+            fate = f"was not saved: {failure}"
+        raise ValidationError(f"{error}\n{path} is as it was; the rejected model {fate}", error.report) from None
 
 
 def _warn_if_training(model: Any) -> None:

@@ -7,12 +7,16 @@ import functools
 import inspect
 import logging
 import operator
+import pickle
+import random
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-_OPAQUE = (str, bytes, int, float, type(None), type, logging.Logger, torch.fx.Graph)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_OPAQUE = (str, bytes, int, float, type(None), type, logging.Logger, torch.fx.Graph, random.SystemRandom)
 _HELPER_DEPTH = 2  # how far to follow objects that are not modules: a cache, then its layers
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # their entries read as attributes of the module
 
@@ -56,6 +60,7 @@ class Snapshot:
         self._seen: dict[int, object] = {}
         self._contents: list[_Contents] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
+        self._generators: list[tuple[Any, object]] = []
         for root in roots:
             self._visit(root, "", _HELPER_DEPTH)
 
@@ -68,6 +73,10 @@ class Snapshot:
     def changed(self) -> bool:
         return any(contents.changed() for contents in self._contents)
 
+    def drew(self) -> bool:
+        """Whether a generator of Python's or NumPy's that the model holds has advanced."""
+        return any(pickle.dumps(_state_of(one)) != pickle.dumps(state) for one, state in self._generators)
+
     def assignments(self) -> Iterator[Assignment]:
         """Each attribute, or entry of a dict or a list, that now holds another object. Names start below the root."""
         for contents in filter(_Contents.changed, self._contents):
@@ -79,6 +88,8 @@ class Snapshot:
     def restore(self) -> None:
         for contents in filter(_Contents.changed, self._contents):
             contents.restore()
+        for generator, state in self._generators:
+            _rewind(generator, state)
         for tensor, alias, grad in self._tensors:
             if _memory_of(tensor) != _memory_of(alias):
                 tensor.data = alias
@@ -102,6 +113,8 @@ class Snapshot:
                 self._tensors.append((item, item.detach(), item.grad if item.is_leaf else None))
         elif isinstance(item, torch.nn.Module):
             self._visit(vars(item), prefix, _HELPER_DEPTH)
+        elif isinstance(item, GENERATORS):
+            self._generators.append((item, _state_of(item)))
         elif isinstance(item, functools.partial):
             for part in (item.func, item.args, item.keywords):
                 self._visit(part, prefix, depth)
@@ -115,6 +128,21 @@ def _keys_and_members(container: Container | tuple[object, ...]) -> tuple[list[o
 
 def _entries(keys: list[object], members: list[object]) -> Iterable[tuple[object, object]]:
     return zip(keys, members, strict=True) if keys else enumerate(members)
+
+
+def _state_of(generator: random.Random | np.random.Generator | np.random.RandomState) -> object:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
+
+
+def _rewind(generator: random.Random | np.random.Generator | np.random.RandomState, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -16,11 +16,15 @@ CAPTURE = "kwargs=None, dynamic_shapes=None, dynamic_axes=None, input_names=None
 LOWERING = "opset_version=None, custom_translation_table=None"
 FUNCTIONS = {
     "export": f"(model, args=(), f=None, *, {CAPTURE}, {LOWERING}, "
-    "external_data=None, optimize=True, verify=True, target='portable', **others)",
+    "external_data=None, optimize=True, verify=True, target='portable', "
+    "more_inputs=(), guards=True, source_metadata=True, **others)",
     "coverage": f"(model, args=(), *, {CAPTURE}, {LOWERING}, target='portable')",
+    "generate": "(model, prompts=(), *, chat=False, system=None, messages=None, audio=(), image=(), language=None, "
+    "translate=False, timestamps=False, max_new_tokens=None, stop=(), num_beams=None, temperature=None, top_k=None, "
+    "top_p=None, seed=None, checkpoint_sampling=False, on_text=None, provider='auto', trust_remote_code=False)",
     "load": "(path, provider='auto')",
     "placement": "(path)",
-    "validate": "(model, path, args=(), provider='auto', *, kwargs=None, rtol=None, atol=None)",
+    "validate": "(model, path, args=(), provider='auto', *, kwargs=None, rtol=None, atol=None, more_inputs=())",
 }
 ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError", "UnsupportedError", "ValidationError"]
 SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code --weights"

@@ -6,8 +6,8 @@ import contextlib
 import errno
 import os
 import secrets
-import shutil
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -17,8 +17,8 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once the block ends without an error."""
+def replacing(path: Path, approve: Callable[[Path], None] | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once the block has ended, and `approve` has seen it, without an error."""
     with writing_errors(path):
         check_writable(path)
         if is_stream(path):
@@ -27,21 +27,23 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             return
         draft = path.with_name(f".{secrets.token_hex(8)}.onnx-ops.tmp")
         try:
-            with creating(draft) as file:
+            with creating(draft, mode_of(path)) as file:
                 yield file
-            if path.exists():
-                shutil.copymode(path, draft)
+            if approve:
+                approve(draft)
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def creating(path: Path) -> Iterator[IO[bytes]]:
+def creating(path: Path, mode: int | None = None) -> Iterator[IO[bytes]]:
     """A new file. Where the system allows, it gets its name only when complete, so that a kill leaves no litter."""
     nameless = _open_nameless(path.parent)
     with nameless or path.open("xb") as file:
         try:
+            if mode is not None:
+                os.chmod(file.fileno() if nameless else path, mode)
             yield file
             file.flush()
         except BaseException:
@@ -55,6 +57,10 @@ def creating(path: Path) -> Iterator[IO[bytes]]:
             os.link(f"{_DESCRIPTORS}/{file.fileno()}", path, src_dir_fd=file.fileno())
 
 
+def mode_of(path: Path) -> int | None:
+    return stat.S_IMODE(path.stat().st_mode) if path.is_file() else None
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with replacing(Path(path)) as file:
         file.write(text.encode(errors="backslashreplace"))
@@ -62,6 +68,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 def check_writable(path: Path) -> None:
     with writing_errors(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # raises for a loop of links
         if path.is_dir():
             raise IsADirectoryError(errno.EISDIR, "it is a folder")
         if not path.parent.is_dir():

@@ -17,8 +17,8 @@ Piece = bytes | ir.TensorProtocol
 
 # Shape inference reads small constants, and does not look for them in a data file.
 _MAX_INLINE_BYTES = 1024
-# ONNX Runtime maps a data file into memory, and its kernels want aligned weights.
-_ALIGNMENT = 64
+# The format asks for multiples of the page size, so that a data file can be mapped into memory.
+_ALIGNMENT = 4096
 _BLOCK_BYTES = 64 << 20
 
 

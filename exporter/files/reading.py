@@ -55,6 +55,11 @@ def data_files_of(path: Path) -> set[str]:
     return {protos.external_entries(tensor).get("location", "") for tensor in filter(protos.is_external, tensors)}
 
 
+def real_path(path: Path) -> Path:
+    """`Path.resolve` raises RuntimeError at a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def _read(path: Path) -> ir.Model:
     proto, weights = _parse(_map(path))
     limits.check_limits(proto)
@@ -142,9 +147,9 @@ def _merge(
 def _map_data_file(model_path: Path, location: str) -> memoryview:
     path = model_path.parent / location
     # A hub's cache links the model and its data into one other folder.
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    folders = (real_path(model_path.parent), real_path(model_path).parent)
     escapes = Path(location).is_absolute() or ".." in Path(location).parts
-    if escapes or not any(path.resolve().is_relative_to(folder) for folder in folders):
+    if escapes or not any(real_path(path).is_relative_to(folder) for folder in folders):
         raise Defect(f"its external data {location!r} points outside the model's folder")
     if not path.is_file():
         raise Defect(f"its external data file {location!r} is missing; it belongs beside the model")

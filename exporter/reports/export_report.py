@@ -12,6 +12,7 @@ import onnx_ir as ir
 from exporter.cuda.placement import Placement, placement
 from exporter.interface import Interface, Port
 from exporter.lowering.requests import DroppedRequest
+from exporter.requirements import requirements_of
 from exporter.runtime.signature import describe
 from exporter.text import counted, printable
 from exporter.validation.report import ValidationReport
@@ -38,12 +39,14 @@ class ExportReport:
         facts = self._facts()
         size = "not saved" if self.size is None else _in_units(self.size)
         graph = f"{counted(facts['nodes'], 'node')}, opset {facts['opset']}, target {self.target}"
+        required = {one["condition"] for one in facts["requirements"]}
         sections = {
             "Model": [f"{graph}, {size}, exported in {self.seconds:.1f} s"],
             "Inputs": _port_lines(facts["inputs"]),
             "Outputs": _port_lines(facts["outputs"]),
             "State": _port_lines(facts["state"]),
-            "Assumes": [_at(one["condition"], one["source"]) for one in facts["assumptions"]],
+            "Requires": [_at(**one) for one in facts["requirements"]],
+            "Assumes": [_at(**one) for one in facts["assumptions"] if one["condition"] not in required],
             "Validation": [self.validation.summary() if self.validation else "not run (verify=False)"],
             "Placement": [self.placement.summary()],
             "Dropped": [_at(f"{one.request} in {one.op}", one.source) for one in self.dropped],
@@ -83,6 +86,7 @@ class ExportReport:
             "outputs": _ports(interface.outputs, graph.outputs),
             "state": inputs[len(interface.inputs) :],
             "assumptions": list(map(dataclasses.asdict, interface.assumptions)),
+            "requirements": list(map(dataclasses.asdict, requirements_of(self.model))),
         }
 
 
@@ -108,8 +112,8 @@ def _port_lines(ports: Sequence[dict[str, Any]]) -> list[str]:
     return lines if shown is ports else [*lines, f"and {len(ports) - len(shown)} more"]
 
 
-def _at(what: str, source: str) -> str:
-    return f"{what}\n    at {source}" if source else what
+def _at(condition: str, source: str) -> str:
+    return f"{condition}\n    at {source}" if source else condition
 
 
 def _in_units(size: int) -> str:

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from exporter.validation.mutation_tracker import name_of, storages_of, tensors_in, written_by
+from exporter.validation.kernel_errors import add_kernel_errors
+from exporter.validation.ops import name_of, storages_of, tensors_in, written_by
 
 _WIDE = {
     torch.float16: torch.float64,
@@ -65,7 +66,7 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return operand.to(narrow) if operand.dtype == _WIDE[narrow] else operand
         return operand.to(_WIDE.get(operand.dtype, operand.dtype))
 
-    return _call_with(convert, op, args, kwargs)
+    return _call_with(convert, _stably(op), args, kwargs)
 
 
 class Perturbed:
@@ -93,12 +94,16 @@ class Perturbed:
             is_exact = _EXACT.fullmatch(name_of(op)) and self._computed.isdisjoint(storages_of(operand))
             return operand if is_exact else self._rounded(operand)
 
-        result = _call_with(convert, self._shuffled_topk if op is torch.ops.aten.topk.default else op, args, kwargs)
+        result = _call_with(
+            convert, self._shuffled_topk if op is torch.ops.aten.topk.default else _stably(op), args, kwargs
+        )
         self._computed.update(storages_of(result))
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
         elif name_of(op) in _UP_TO_SIGN:
             self._flip_signs(*(result[place] for place in _UP_TO_SIGN[name_of(op)]))
+        else:
+            add_kernel_errors(name_of(op), args, result, self._signs)
         return result
 
     def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -121,8 +126,11 @@ class Perturbed:
             return
         as_float32 = result.dtype != torch.float64 or self._dropped[torch.float64] > _BITS_BEYOND_FLOAT32
         step = torch.finfo(torch.float32 if as_float32 else torch.float64).eps
-        signs = torch.randint(2, result.shape, generator=self._generator, device="cpu") * 2 - 1
-        result.add_(signs.to(result), alpha=2 * step)
+        result.add_(self._signs(result), alpha=2 * step)
+
+    def _signs(self, like: torch.Tensor) -> torch.Tensor:
+        signs = torch.empty(like.shape, dtype=torch.int8, device="cpu").random_(2, generator=self._generator)
+        return signs.mul_(2).sub_(1).to(like)
 
     def _flip_signs(self, columns: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         if columns.dim() < 2:  # not asked for
@@ -140,6 +148,13 @@ class Perturbed:
         order = torch.randperm(tensor.shape[dim], generator=self._generator, device="cpu").to(tensor.device)
         values, indices = torch.topk(tensor.index_select(dim, order), k, dim, *options)
         return values, order[indices]
+
+
+def _stably(op: Any) -> Any:
+    """Unless asked, eager's sort keeps no order among equal values. A file's does."""
+    if op is torch.ops.aten.sort.default:
+        return lambda tensor, dim=-1, descending=False: torch.sort(tensor, dim=dim, descending=descending, stable=True)
+    return (lambda *args, **kwargs: op(*args, **kwargs | {"stable": True})) if op is torch.ops.aten.sort.stable else op
 
 
 def _looks_at_memory(op: Any) -> bool:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
+from exporter import interrupts
 from exporter.capture.capturing import ONE_AT_A_TIME
 from exporter.capture.flat_model import modules_of
 from exporter.errors import InvalidInputError
@@ -18,9 +22,12 @@ from exporter.randomness import private_randomness
 from exporter.silence import warnings_ignored
 from exporter.snapshot import Snapshot
 from exporter.validation.comparison import identical
+from exporter.validation.draws import Draws, Mode, Noise
 from exporter.validation.inputs import Inputs, plain
-from exporter.validation.isolation import plain_eager
-from exporter.validation.mutation_tracker import Arithmetic, MutationTracker, as_written
+from exporter.validation.isolation import AttentionAsWritten, plain_eager
+from exporter.validation.mutation_tracker import EndlessRun, MutationTracker, Work
+from exporter.validation.ops import Arithmetic, as_written
+from exporter.validation.python_state import changed_numbers, global_random_state
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
 
@@ -35,64 +42,107 @@ class Outcome:
     values: dict[Key, torch.Tensor] = dataclasses.field(default_factory=dict)
     random: set[Key] = dataclasses.field(default_factory=set)
     numbers: set[Key] = dataclasses.field(default_factory=set)  # Python numbers, which have no width of their own
+    objects: list[str] = dataclasses.field(default_factory=list)  # the types of results that hold data of another kind
     calls: int = 0
+    work: Work = dataclasses.field(default_factory=Work)
+    draws: list[Noise] = dataclasses.field(default_factory=list)  # PyTorch's, in one call
+    may_have_drawn_in_python: bool = False
+    changed_numbers: list[str] = dataclasses.field(default_factory=list)
     saw_uninitialised: bool = False
-    largest_result: int = 1
+    saw_attention_layer: bool = False
 
-    def add(self, name: str, value: Any, is_random: bool) -> None:
+    def add(self, name: str, value: object, tracker: MutationTracker) -> None:
         key = (self.calls, name)
-        if is_random:
+        if tracker.is_random(value):
             self.random.add(key)
-        if not isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor):
+            self.values[key] = plain(value, copy=not tracker.owns(value))
+        elif isinstance(value, np.ndarray):
+            self.values[key] = plain(torch.from_numpy(value.copy()))
+        else:
             self.numbers.add(key)
-            value = torch.tensor(value, dtype=_NUMBERS.get(type(value)), device="cpu")
-        self.values[key] = plain(value)
+            self.values[key] = plain(torch.tensor(value, dtype=_NUMBERS.get(type(value)), device="cpu"))
 
 
 class Eager:
     def __init__(self, model: Callable[..., Any], interface: Interface) -> None:
         self.model, self.interface = model, interface
-        self._modules = modules_of(model)
+        self.modules = modules_of(model)
+        self.draws: Mode = "free"
+        self.calls_twice = False
+        self.most_ops = math.inf
 
-    def run(self, inputs: Inputs, arithmetic: Arithmetic = as_written, *, seed: int = 0, filler: int = 0) -> Outcome:
+    def run(
+        self,
+        inputs: Inputs,
+        arithmetic: Arithmetic = as_written,
+        *,
+        seed: int = 0,
+        filler: int = 0,
+        fast_paths: bool = False,
+    ) -> Outcome:
         """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
-        outcome, tracker = Outcome(), MutationTracker(arithmetic, filler)
-        with ONE_AT_A_TIME, private_randomness(), plain_eager(), warnings_ignored():
-            snapshot = Snapshot(self._modules, self.model, *inputs.leaves.values())
+        tracker = MutationTracker(arithmetic, Draws(self.draws, seed), filler, self.most_ops)
+        outcome, attention = Outcome(work=tracker.work), None if fast_paths else AttentionAsWritten()
+        with ONE_AT_A_TIME, interrupts.deferred(), private_randomness(), warnings_ignored(), plain_eager():
+            snapshot, random_state = Snapshot(self.modules, self.model, *inputs.leaves.values()), global_random_state()
             try:
-                self._call(inputs, tracker, outcome)
-                if self.interface.state or tracker.wrote_state or snapshot.changed():
-                    self._call(inputs, tracker, outcome)
+                self._call(inputs, tracker, attention, outcome)
+                outcome.changed_numbers = changed_numbers(snapshot.assignments())
+                outcome.may_have_drawn_in_python = snapshot.drew() or global_random_state() != random_state
+                if self.calls_twice or self.interface.state or tracker.wrote_state or snapshot.changed():
+                    outcome.values = {key: value.clone() for key, value in outcome.values.items()}
+                    self._call(inputs, tracker, attention, outcome)
+            except EndlessRun:
+                raise RuntimeError("the model does not come to an end on these inputs") from None
             finally:
                 tracker.undo()
                 snapshot.restore()
-        outcome.saw_uninitialised, outcome.largest_result = tracker.saw_uninitialised, tracker.largest_result
+        outcome.saw_uninitialised, outcome.draws = tracker.saw_uninitialised, tracker.draws.made
+        outcome.saw_attention_layer = attention is not None and attention.was_called
         return outcome
 
-    def run_example(self, example: Inputs) -> Outcome:
+    def run_example(self, example: Inputs, what: str = "these arguments") -> Outcome:
         try:
             return self.run(example)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise InvalidInputError(f"the model does not run on these arguments in eager PyTorch: {cause}") from error
+            raise InvalidInputError(f"the model does not run on {what} in eager PyTorch: {cause}") from error
 
-    def _call(self, inputs: Inputs, tracker: MutationTracker, outcome: Outcome) -> None:
+    def _call(
+        self, inputs: Inputs, tracker: MutationTracker, attention: AttentionAsWritten | None, outcome: Outcome
+    ) -> None:
         outcome.calls += 1
         own = inputs.copy()
         args, kwargs = own.arguments()
         tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
-        with tracker:
+        tracker.draws.made = []
+        with tracker, attention or contextlib.nullcontext():
             returned = self.model(*args, **kwargs)
-        results = self._named({path: leaf for path, leaf in PyTree.of(returned).leaves() if isinstance(leaf, _RESULTS)})
+        leaves = dict(PyTree.of(returned).leaves())
+        data = self._data_among(leaves)
+        outcome.objects = [
+            type(leaf).__name__ for path, leaf in leaves.items() if path not in data and _holds_data(leaf)
+        ]
+        results = self._named(data)
         for (name, before), after in zip(inputs.tensors.items(), own.tensors.values(), strict=True):
-            if name in self.interface.mutated_inputs or not identical(plain(before), plain(after)):
+            if name in self.interface.mutated_inputs or not identical(plain(before, False), plain(after, False)):
                 results[name + UPDATED] = after
         for port in self.interface.state:
-            buffer = functools.reduce(_member, port.name.split("."), self._modules)
+            buffer = functools.reduce(_member, port.name.split("."), self.modules)
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():
-            outcome.add(name, value, tracker.is_random(value))
+            outcome.add(name, value, tracker)
+
+    def _data_among(self, leaves: dict[Path, Any]) -> dict[Path, Any]:
+        """The tensors and numbers; NumPy's too, if the file has outputs to spare for them."""
+        data = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, _RESULTS)}
+        if len(data) >= len(self.interface.outputs):
+            return data
+        arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, np.ndarray | np.generic)}
+        data |= {path: np.asarray(array) for path, array in arrays.items() if array.dtype.kind in "biufc"}
+        return {path: data[path] for path in leaves if path in data}
 
     def _named(self, results: dict[Path, Any]) -> dict[str, Any]:
         """In order; but another exporter's file may have picked its outputs by key from a dict."""
@@ -104,7 +154,13 @@ class Eager:
         return dict(zip(names, results.values(), strict=False))
 
 
-def _member(owner: Any, name: str) -> Any:
+def _holds_data(leaf: object) -> bool:
+    slots = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
+    members = PyTree.of([leaf, slots, dict(getattr(leaf, "__dict__", {}))]).leaves()
+    return any(isinstance(member, torch.Tensor | np.ndarray | np.generic) for _, member in members)
+
+
+def _member(owner: object, name: str) -> Any:
     if isinstance(owner, list | dict):
         members = owner.items() if isinstance(owner, dict) else enumerate(owner)
         return next((member for key, member in members if str(key) == name), None)

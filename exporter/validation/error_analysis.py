@@ -11,12 +11,13 @@ from exporter.validation.arithmetic import Perturbed, in_float64
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Key, Outcome
 
-Experiment = Literal["refilled", "float64"] | int  # a number is the seed of a perturbed run
+Experiment = Literal["refilled", "float64", "repeated"] | int  # a number is the seed of a perturbed run
 Values = Mapping[Key, torch.Tensor]
 
 _MOST_PERTURBED_RUNS = 32
-_PATIENCE = 4  # perturbed runs in a row that explain nothing; four times as many for a small model
-_SMALL = 1 << 16  # elements in the largest result
+_PATIENCE = 3  # perturbed runs in a row that explain nothing
+_PATIENCE_IF_CHEAP = 16
+_CHEAP = 1 << 22  # elements that a run reads
 
 
 def rerun(run: Callable[..., Outcome], tolerance: Tolerance, experiment: Experiment) -> Values:
@@ -25,6 +26,8 @@ def rerun(run: Callable[..., Outcome], tolerance: Tolerance, experiment: Experim
             return run(filler=1).values
         if experiment == "float64":
             return run(in_float64).values
+        if experiment == "repeated":
+            return run().values
         return run(Perturbed(experiment, tolerance.float64_is_narrowed), seed=experiment).values
     except Exception:  # a model that cannot run this way gives no evidence
         return {}
@@ -43,12 +46,24 @@ def explain(comparisons: Mapping[Key, Comparison], evidence: Callable[[Experimen
 
     if first.saw_uninitialised and any(one.wrong_elements for one in comparisons.values()):
         admit(Comparison.admit_uninitialised, "refilled")
-    if unexplained():
-        admit(Comparison.admit_float64, "float64")
-    idle, patience = 0, _PATIENCE * (4 if first.largest_result <= _SMALL else 1)
+    if not unexplained() or not is_repeatable(first, evidence("repeated")):
+        return
+    # ONNX Runtime's CPU provider computes a run of half-precision ops in float32, and rounds once at its end.
+    admit(lambda one, exact: one.admit_float64(exact, skips_rounding=first.work.in_half_precision), "float64")
+    idle, patience = 0, _PATIENCE_IF_CHEAP if first.work.read <= _CHEAP else _PATIENCE
     for seed in range(1, _MOST_PERTURBED_RUNS + 1):
         before = unexplained()
         if not before or idle == patience:
             return
         admit(Comparison.admit_perturbed, seed)
         idle = 0 if unexplained() != before else idle + 1
+
+
+def is_repeatable(first: Outcome, again: Values) -> bool:
+    """If eager moves by itself, as with a counter or the clock, no experiment tells anything about rounding."""
+    for key in first.values.keys() & again.keys():
+        comparison = Comparison(again[key], first.values[key], Tolerance())
+        # Threads may add in any order, which moves a few elements by a little.
+        if comparison.far_elements()[0] or 2 * comparison.wrong_elements > again[key].numel():
+            return False
+    return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from exporter.interface import Interface
 from exporter.pytree import Path, PyTree
 from exporter.runtime.signature import listed
 from exporter.runtime.trees import bind_arguments
-from exporter.validation.resizing import is_filler, randomized, resized
+from exporter.validation.resizing import resized
 from exporter.validation.sizes import Shapes
 
 _SPARE_BYTES = 1 << 24  # of an input's storage outside the input, beyond which a copy leaves them out
@@ -43,9 +44,23 @@ class Inputs:
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: self.leaves[at] for name, at in self.places.items() if isinstance(self.leaves[at], torch.Tensor)}
 
+    @property
+    def shapes(self) -> Shapes:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def as_tensors(self) -> dict[str, torch.Tensor]:
+        """Every input of the file, Python's numbers too."""
+        leaves = {name: self.leaves[at] for name, at in self.places.items()}
+        numbers = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, int | float)}
+        return self.tensors | {name: torch.tensor(number, device="cpu") for name, number in numbers.items()}
+
+    def is_fewer_rows_of(self, other: Inputs) -> bool:
+        pairs = [(shape, other.shapes[name]) for name, shape in self.shapes.items()]
+        return all(ours[1:] == theirs[1:] and list(ours) <= list(theirs) for ours, theirs in pairs)
+
     def feeds(self) -> dict[str, Any]:
         given = {name: self.leaves[place] for name, place in self.places.items()}
-        return given | {name: plain(tensor) for name, tensor in self.tensors.items()}
+        return given | {name: plain(tensor, copy=False) for name, tensor in self.tensors.items()}
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """(args, kwargs) in new containers, which a model is free to change."""
@@ -56,15 +71,10 @@ class Inputs:
         storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         return dataclasses.replace(self, leaves={path: _copied(leaf, storages) for path, leaf in self.leaves.items()})
 
-    def randomized(self) -> Inputs | None:
-        """Other values for an example whose floating-point data is all filler; None for one that has real data."""
-        data = {
-            name: tensor for name, tensor in self.tensors.items() if tensor.is_floating_point() and tensor.numel() > 1
-        }
-        fillers = {name: tensor for name, tensor in data.items() if is_filler(name, tensor)}
-        if not fillers or any("mask" not in name for name in data.keys() - fillers.keys()):
-            return None
-        fresh = {self.places[name]: randomized(name, tensor) for name, tensor in fillers.items()}
+    def replaced(self, values: Mapping[str, torch.Tensor]) -> Inputs:
+        """With other values for these inputs. A Python number stays one."""
+        tensors = self.tensors
+        fresh = {self.places[name]: value if name in tensors else value.item() for name, value in values.items()}
         return dataclasses.replace(self, leaves={**self.leaves, **fresh})
 
     def resized(self, shapes: Shapes, cautious: bool) -> Inputs:
@@ -76,11 +86,18 @@ class Inputs:
         return dataclasses.replace(self, leaves=leaves)
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous copy on the CPU, as a file has it: a complex tensor gets a last axis of 2."""
+def plain(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
+    """A contiguous tensor on the CPU, as a file has it: a complex one gets a last axis of 2."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor.to_dense()
+    if not copy and type(tensor) is torch.Tensor and tensor.is_cpu and _has_usual_strides(tensor):
+        return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _has_usual_strides(tensor: torch.Tensor) -> bool:
+    """`is_contiguous` overlooks the stride of an axis of size 1."""
+    return tensor.stride() == tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.dim()))
 
 
 def _rest_in_order(interface: Interface, leaves: Mapping[Path, Any], places: Mapping[str, Path]) -> dict[str, Path]:

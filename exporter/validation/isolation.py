@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 
+class AttentionAsWritten(torch.overrides.TorchFunctionMode):
+    """Under any function mode, `nn.MultiheadAttention` and the layers around it leave their fast path.
+
+    That path zeroes padded positions, which the layers as written do not. PyTorch's own switch is for all threads.
+    """
+
+    was_called = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.was_called |= func is torch.nn.functional.multi_head_attention_forward
+        return func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
     """Eager PyTorch without gradients, compilation or TF32."""
-    # The fused attention path zeroes padded positions, which the layers as written do not.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"), full_float32():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"), full_float32():
+        yield
 
 
 @contextlib.contextmanager

@@ -1,24 +1,36 @@
-"""Watch an eager run op by op: keep what it overwrites, and learn which of its results are random."""
+"""Watch an eager run op by op: keep what it overwrites, and learn what it costs and which of its results are random."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from exporter import interrupts
 from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode, lazy_signs_honoured
-
-# Runs one op: (op, args, kwargs) -> result.
-Arithmetic = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+from exporter.validation.draws import Draws
+from exporter.validation.ops import Arithmetic, name_of, storages_of, tensors_in, written_by
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
-_STATISTICS = ("running_mean", "running_var")  # batch norm writes these without saying so in its schema
 
 
-def as_written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(*args, **kwargs)
+@dataclasses.dataclass
+class Work:
+    """What a run did. Sizes are in elements."""
+
+    ops: int = 0
+    read: int = 0
+    computed: int = 0
+    largest_result: int = 1
+    in_half_precision: bool = False
+
+
+class EndlessRun(BaseException):
+    """Inputs of our own making keep a loop going. No `except Exception` in the model may swallow this."""
 
 
 class MutationTracker(TorchDispatchMode):
@@ -26,17 +38,16 @@ class MutationTracker(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, arithmetic: Arithmetic = as_written, filler: int = 0) -> None:
+    def __init__(self, arithmetic: Arithmetic, draws: Draws, filler: int = 0, most_ops: float = math.inf) -> None:
         super().__init__()
-        self.arithmetic = arithmetic
+        self.arithmetic, self.draws, self.work = arithmetic, draws, Work()
         self.filler = filler  # the byte that uninitialised memory holds in this run
         self.saw_uninitialised = False
-        self.largest_result = 1  # in elements
+        self._most_ops = most_ops
         self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._random: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._python_is_random = False  # a random number was read with .item()
         self._overwritten: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
     @property
     def wrote_state(self) -> bool:
@@ -46,7 +57,10 @@ class MutationTracker(TorchDispatchMode):
         """Take these tensors as the run's own: writes to them need no undoing."""
         self._own.update(storages_of(tensors))
 
-    def is_random(self, value: Any) -> bool:
+    def owns(self, value: object) -> bool:
+        return all(storage in self._own for storage in storages_of(value))
+
+    def is_random(self, value: object) -> bool:
         if not isinstance(value, torch.Tensor):
             return self._python_is_random
         return any(storage in self._random for storage in storages_of(value))
@@ -56,10 +70,12 @@ class MutationTracker(TorchDispatchMode):
             if storage.nbytes() != saved.nbytes():
                 storage.resize_(saved.nbytes())
             storage.copy_(saved)
-        for generator, state in reversed(self._generators):
-            generator.set_state(state)
+        self.draws.undo()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[Any], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        interrupts.checkpoint()
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
@@ -78,23 +94,29 @@ class MutationTracker(TorchDispatchMode):
         self._own.update(storages_of(result) if op is torch.ops.aten.lift_fresh.default else fresh)
         if self._follow(read, fresh + written, drew) and isinstance(result, int | float | complex):
             self._python_is_random = True
-        if fresh and isinstance(result, torch.Tensor) and not result.is_nested:
-            self.largest_result = max(self.largest_result, result.numel())
+        self._count(args if fresh else (), result if fresh else ())
         return result
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        """The op's result, and whether it drew random numbers: attention and dropout only sometimes do."""
+        """The op's result, and whether it is random."""
         if torch.Tag.nondeterministic_seeded in op.tags:
-            given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator)]
-            self._generators += [(generator, generator.get_state()) for generator in given]
-            before = _random_state()
-            result = self.arithmetic(op, args, kwargs)
-            return result, bool(given) or not torch.equal(before, _random_state())
+            return self.draws.run(self.arithmetic, op, args, kwargs)
         result = self.arithmetic(op, args, kwargs)
         if name_of(op) in _UNINITIALISED and result.numel() and result.layout == torch.strided:
             self.saw_uninitialised = True
             result.untyped_storage().fill_(self.filler)
         return result, False
+
+    def _count(self, operands: object, results: object) -> None:
+        work = self.work
+        work.ops += 1
+        if work.ops > self._most_ops:
+            raise EndlessRun
+        work.read += sum(operand.numel() for operand in tensors_in(operands))
+        for result in tensors_in(results):
+            work.computed += result.numel()
+            work.largest_result = max(work.largest_result, result.numel())
+            work.in_half_precision |= result.dtype in (torch.float16, torch.bfloat16)
 
     def _follow(self, read: list[torch.UntypedStorage], made: list[torch.UntypedStorage], drew: bool) -> bool:
         random = drew or self._python_is_random or (bool(self._random) and any(s in self._random for s in read))
@@ -108,35 +130,3 @@ class MutationTracker(TorchDispatchMode):
                 return body(*args, **kwargs)
 
         return watched_body
-
-
-def name_of(op: Any) -> str:
-    """The op without namespace and overload: "add_"."""
-    return op.__name__.partition(".")[0]
-
-
-def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
-    schema = op._schema
-    if not (schema.is_mutable or "batch_norm" in schema.name):
-        return
-    given = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs
-    for parameter in schema.arguments:
-        declared = parameter.alias_info is not None and parameter.alias_info.is_write
-        if declared or (parameter.name in _STATISTICS and given.get("training")):
-            yield from tensors_in(given.get(parameter.name))
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
-
-
-def storages_of(value: Any) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided]
-
-
-def _random_state() -> torch.Tensor:
-    return torch.cat([torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())])

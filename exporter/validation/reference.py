@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
-from exporter.errors import ProviderError
+from exporter.errors import InvalidInputError, ProviderError
 from exporter.interface import UPDATED
 from exporter.runtime.runner import Runner
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Key, Outcome
-from exporter.validation.error_analysis import explain, rerun
+from exporter.validation.error_analysis import Experiment, Values, explain, is_repeatable, rerun
 from exporter.validation.inputs import Inputs
-from exporter.validation.report import Check
+from exporter.validation.report import THE_RUN, Check
+
+_MOST_BYTES_KEPT = 1 << 26
 
 
 class Reference:
@@ -21,21 +21,45 @@ class Reference:
 
     def __init__(self, eager: Eager, inputs: Inputs, outcome: Outcome, tolerance: Tolerance) -> None:
         self.inputs, self.outcome, self.tolerance = inputs, outcome, tolerance
-        # Blame holds several graphs against one reference, and they share its evidence.
-        self._evidence = functools.cache(functools.partial(rerun, functools.partial(eager.run, inputs), tolerance))
+        self._eager = eager
+        self._kept: dict[Experiment, Values] = {}  # blame holds several graphs against one reference
 
     def check(self, runner: Runner) -> list[Check]:
+        checks = self._check(runner)
+        if self.outcome.random and any(check.problem for check in checks):
+            return self._check(runner)  # a rare draw does not come twice
+        return checks
+
+    def is_repeatable(self) -> bool:
+        return is_repeatable(self.outcome, self._evidence("repeated"))
+
+    def _check(self, runner: Runner) -> list[Check]:
         try:
             actual = self._results_of(runner)
-        except ProviderError as error:
-            return [Check("the run", problem=str(error))]
+        except (ProviderError, InvalidInputError) as error:
+            return [Check(THE_RUN, problem=str(error))]
         comparisons = {key: self._compare(key, actual[key]) for key in self.outcome.values if key in actual}
         explain(comparisons, self._evidence, self.outcome)
         is_ours = runner.interface.results is not None
-        return [
+        checks = [
             comparisons[call, name].check(name, call) if (call, name) in comparisons else _absent(name, call, is_ours)
             for call, name in self.outcome.values
         ]
+        if all(check.basis == "absent" for check in checks):
+            returned = f"a {self.outcome.objects[0]}" if self.outcome.objects else "no tensor, array or number"
+            return [Check("the result", problem=f"there is nothing to compare, as the model returns {returned}")]
+        unmatched = (port.name for port in runner.interface.outputs if (1, port.name) not in comparisons)
+        return checks + [Check(name, basis="unmatched") for name in unmatched]
+
+    def _evidence(self, experiment: Experiment) -> Values:
+        if experiment in self._kept:
+            return self._kept[experiment]
+        values = rerun(
+            lambda *how, **options: self._eager.run(self.inputs, *how, **options), self.tolerance, experiment
+        )
+        if sum(one.nbytes for kept in (values, *self._kept.values()) for one in kept.values()) <= _MOST_BYTES_KEPT:
+            self._kept[experiment] = values
+        return values
 
     def _results_of(self, runner: Runner) -> dict[Key, torch.Tensor]:
         results: dict[Key, torch.Tensor] = {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
+THE_RUN = "the run"  # the name of the one check of a trial at which the file raised
 
 Stage = Literal["capture", "lowering", "optimizer", "runtime optimizations", "file"]
 
@@ -21,6 +22,8 @@ class Check:
     tolerance: float = 0.0  # what was allowed at that element
     basis: str = "exact"  # where the tolerance came from, or why values were not compared
     problem: str = ""  # empty when the output is right
+    unchecked: int = 0  # values that passed without proof; `error` leaves them out
+    unchecked_error: float = 0.0  # the largest difference among those
 
     @property
     def label(self) -> str:
@@ -36,6 +39,7 @@ class Trial:
     is_example: bool = False
     breaks: tuple[str, ...] = ()  # the capture's assumptions that do not hold at these sizes
     graph_optimizations: bool = True  # ONNX Runtime's own
+    name: str = ""  # of inputs that their sizes do not describe: "more_inputs[0]"
 
     @property
     def failures(self) -> tuple[Check, ...]:
@@ -43,9 +47,9 @@ class Trial:
 
     @property
     def label(self) -> str:
-        if self.is_example:
-            return "the example" + ("" if self.graph_optimizations else " with ONNX Runtime's optimizations off")
-        return ", ".join(f"{axis}={size}" for axis, size in self.sizes.items()) or "other values of the example"
+        sizes = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
+        inputs = "the example" if self.is_example else self.name or sizes or "other values of the example"
+        return inputs + ("" if self.graph_optimizations else " with ONNX Runtime's optimizations off")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,9 +102,8 @@ class ValidationReport:
 
     @property
     def largest_error(self) -> float:
-        """Among the outputs that were checked in full; the notes name the others."""
-        checks = (check for trial in self.trials for check in trial.checks)
-        return max((check.error for check in checks if check.problem or check.basis != "unstable"), default=0.0)
+        """Among the values that were checked in full; the notes name the others."""
+        return max((check.error for trial in self.trials for check in trial.checks), default=0.0)
 
     def summary(self) -> str:
         """The verdict in one line."""
@@ -109,7 +112,9 @@ class ValidationReport:
         if self.status == "failed":
             trial = self.trials[-1]
             first = trial.failures[0]
-            return f"failed on {self.provider} at {trial.label}: {first.label}: {first.problem}"
+            return "; ".join(
+                [f"failed on {self.provider} at {trial.label}: {first.label}: {first.problem}", *self.notes]
+            )
         count = len(self.trials)
         scope = "the example" if count == 1 else f"{count} sets of inputs"
         verdict = f"passed on {self.provider} at {scope}, largest error {self.largest_error:.2g}"
@@ -124,6 +129,7 @@ class ValidationReport:
         lines += [f"  {check.label}: {check.problem}" for check in trial.failures[:_SHOWN_FAILURES]]
         if len(trial.failures) > _SHOWN_FAILURES:
             lines.append(f"  and {len(trial.failures) - _SHOWN_FAILURES} more")
+        lines += self.notes
         lines += [f"the capture assumed {assumption}" for assumption in trial.breaks]
         if trial.breaks:
             lines.append("declare a range that excludes these sizes, or write that branch with torch.cond")

@@ -9,6 +9,8 @@ import torch
 
 Shrinkage = Sequence[tuple[int, int]]  # the old and the new size of every axis that got smaller
 
+_LARGE = 1 << 20  # elements
+
 
 def resized(name: str, example: torch.Tensor, shape: Sequence[int], shrunk: Shrinkage, cautious: bool) -> torch.Tensor:
     """The example stretched to `shape`, in the example's layout.
@@ -18,8 +20,8 @@ def resized(name: str, example: torch.Tensor, shape: Sequence[int], shrunk: Shri
     """
     if list(shape) == list(example.shape) and (example.is_floating_point() or example.is_complex() or not shrunk):
         return example
-    generator = _generator_for(name, shape)
-    source = example.detach().cpu()
+    generator = generator_for(name, shape)
+    source = _thinned(example.detach(), shape).cpu()
     source = source if source.is_complex() else source.to(torch.float64 if source.is_floating_point() else torch.int64)
     if not source.numel():
         source = _invented(name, source, shape, generator)
@@ -32,25 +34,19 @@ def resized(name: str, example: torch.Tensor, shape: Sequence[int], shrunk: Shri
         values = _as_mask(values, source, add_padding="mask" in name and not cautious)
     else:
         values = _within(values if cautious else _varied_integers(values, source, repeated, generator), source, shrunk)
-    return _laid_out_like(example, values)
+    return laid_out_like(example, values)
 
 
-def is_filler(name: str, example: torch.Tensor) -> bool:
-    """Whether it is like `torch.zeros(1, 3, 224, 224)`, on which many wrong files give the right answer."""
-    if "mask" in name or not example.is_floating_point() or example.numel() < 2:
-        return False
-    return bool((example.double() == example.flatten()[0].item()).all())
-
-
-def randomized(name: str, filler: torch.Tensor) -> torch.Tensor:
-    """Random numbers around a filler's one, and of its sign if it has one."""
-    noise = torch.rand(filler.shape, generator=_generator_for(name, filler.shape), device="cpu") - 0.5
-    number = filler.flatten()[0].item()
-    return _laid_out_like(filler, number * (1 + noise) if number else 2 * noise)
-
-
-def _generator_for(name: str, shape: Sequence[int]) -> torch.Generator:
+def generator_for(name: str, shape: Sequence[int]) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(ascii((name, *shape)).encode()))
+
+
+def _thinned(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A large example without the elements that a smaller shape has no room for, which spares converting them."""
+    for axis, (old, new) in enumerate(zip(example.shape, shape, strict=True)):
+        if example.numel() > _LARGE and 0 < 2 * new <= old:
+            example = example[(*[slice(None)] * axis, slice(None, None, old // new))]
+    return example
 
 
 def _invented(name: str, empty: torch.Tensor, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
@@ -124,7 +120,7 @@ def _is_sorted(source: torch.Tensor) -> bool:
     return source.dim() > 0 and source.shape[-1] > 1 and bool((source.diff() >= 0).all())
 
 
-def _laid_out_like(example: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def laid_out_like(example: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """The values with the example's dtype, device, order of axes in memory, gaps and broadcast axes."""
     values = values.to(example.device, example.dtype)
     if example.is_contiguous():

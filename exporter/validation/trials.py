@@ -2,120 +2,249 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
-from exporter.errors import ProviderError
+import onnx_ir as ir
+
+from exporter.errors import InvalidInputError, ProviderError
+from exporter.interface import Assumption
+from exporter.requirements import unmet_requirement
 from exporter.runtime.conditions import broken
 from exporter.runtime.runner import Runner
+from exporter.runtime.session import Source
 from exporter.runtime.signature import listed
+from exporter.validation import branches, draws, notes
+from exporter.validation.cases import Cases
 from exporter.validation.comparison import Tolerance
 from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
+from exporter.validation.python_state import Variables, lines_that_draw
 from exporter.validation.reference import Reference
-from exporter.validation.report import Trial, ValidationReport
-from exporter.validation.sizes import DynamicAxes, Sizes
+from exporter.validation.report import THE_RUN, Trial, ValidationReport
+from exporter.validation.sizes import Budget, DynamicAxes, Sizes
 
 _PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
-_CAVEATS = {
-    "random": "random, so checked for shape and dtype alone",
-    "uninitialised": "not checked where they hold uninitialised memory",
-    "unstable": "checked loosely, since rounding or a tie moves them far in eager PyTorch too",
-    "all NaN": "NaN throughout in eager PyTorch too, which proves little",
-    "absent": "updated in place by the model, and not an output of the file",
-}
+_NO_KERNEL = "Could not find an implementation"
+_MOST_PROBES, _MOST_PROBES_IF_COSTLY = 200, 8  # runs of the file in search of a branch
+
+
+class Mismatch(Exception):
+    """Ends the trials."""
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """What is validated, and how it is run."""
+
+    model: ir.Model
+    source: Source  # where ONNX Runtime loads it from
+    provider: str
+    settled: Sequence[Assumption]  # conditions that no trial need break: the file checks them, or the user vouches
 
 
 class Trials:
-    """The example, then other sizes, up to the first mismatch."""
+    """The example, the user's other inputs, then inputs of our own making, up to the first mismatch."""
 
-    def __init__(self, eager: Eager, start: Callable[..., Runner], example: Inputs, tolerance: Tolerance) -> None:
-        self.eager, self.runner, self.example, self._start = eager, start(), example, start
+    def __init__(self, eager: Eager, file: File, example: Inputs, tolerance: Tolerance) -> None:
+        self.eager, self.example, self._file, self._tolerance = eager, example, file, tolerance
+        self.runner = Runner(file.source, file.provider)
         self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []
-        self._pattern = example  # what inputs of other sizes are made from
-        self._refused: list[Sizes] = []
-        self._limits: list[str] = []
-        shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
-        self._axes = DynamicAxes(eager.interface, self.runner.signature, shapes)
-        self.latest = Reference(eager, example, eager.run_example(example), tolerance)
+        self._passed_inputs: list[Inputs] = []
+        self._notes: list[str] = []
+        self._limits: list[str] = []  # conditions beyond which the file raises, where eager goes on
+        self._fast_path = ""
+        self.latest = self._first = self._for_unfused = self._reference_at_example()
+        self._budget = Budget(self._first.outcome.work, sum(tensor.numel() for tensor in example.tensors.values()))
+        self._axes = DynamicAxes(eager.interface, self.runner.signature, example.shapes, file.settled)
+        self._cases = Cases(eager, example, self._axes, tolerance)
 
-    def run(self) -> ValidationReport:
-        provider, first = self.runner.provider, self.latest
-        if all(self._passes(*case) for case in self._cases()) and self._passes_unfused(first):
-            return ValidationReport("passed", provider, tuple(self.done), len(self._refused), self._notes())
-        return ValidationReport("failed", provider, tuple(self.done), len(self._refused))
-
-    def _passes(self, sizes: Sizes, reference: Reference) -> bool:
-        self.latest = reference
-        unmet = broken(self.eager.interface.assumptions, sizes)
-        breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
-        trial = Trial(sizes, tuple(reference.check(self.runner)), not self.done, breaks)
-        if self.done and unmet and any(_PAST_A_TABLE in check.problem for check in trial.failures):
-            # Eager grows a table of positions on demand. The file's has an end, and says so at that size.
-            self._refused.append(sizes)
-            self._limits += [one.condition for one in unmet]
-            return True
-        self.done.append(trial)
-        return not trial.failures
-
-    def _passes_unfused(self, example: Reference) -> bool:
-        """A fusion can hide a fault, as when it ignores a wrong axis; another provider would then show it."""
-        del self.runner  # so that one session holds the weights at a time
+    def run(self, more_inputs: Sequence[Inputs] = ()) -> ValidationReport:
+        provider, refused = self.runner.provider, self._cases.refused
         try:
-            self.runner = self._start(graph_optimizations=False)
-        except ProviderError:  # it loads only once a node without a kernel is fused or folded
-            return True
-        trial = Trial(self._axes.example, tuple(example.check(self.runner)), is_example=True, graph_optimizations=False)
-        if trial.failures:
-            self.latest = example
-            self.done.append(trial)
-        return not trial.failures
+            self._try_given(more_inputs)
+            self.eager.most_ops = 100 * self._first.outcome.work.ops + 20_000
+            self._try_invented()
+            self._try_other_branches()
+            self._try_unfused()
+        except Mismatch:
+            return ValidationReport("failed", provider, tuple(self.done), len(refused), self._causes())
+        return ValidationReport("passed", provider, tuple(self.done), len(refused), self._caveats())
 
-    def _cases(self) -> Iterator[tuple[Sizes, Reference]]:
-        yield self._axes.example, self.latest
-        goals = self._axes.goals(self.latest.outcome.largest_result)
-        if (randomized := self.example.randomized()) and (reference := self._accepted(randomized)):
-            self._pattern = randomized
-            yield self._axes.example, reference
-        for goal in goals:
-            yield from self._first_accepted(goal)
+    def start(self, source: Source, *, graph_optimizations: bool) -> Runner:
+        """A session of this file, or of another model in its place, that draws as eager now does."""
+        if self.eager.draws == "paired":
+            source = draws.with_paired_draws(source if isinstance(source, ir.Model) else self._file.model)
+        return Runner(source, self._file.provider, graph_optimizations=graph_optimizations)
+
+    def _reference_at_example(self) -> Reference:
+        eager = self.eager
+        eager.draws = "free" if draws.has_random_ops(self._file.model) else "repeated"
+        variables = Variables(eager.model, eager.modules)
+        outcome = eager.run_example(self.example)
+        changed = [*outcome.changed_numbers, *variables.changed_numbers()]
+        lines = self._lines_that_draw(self.example) if outcome.may_have_drawn_in_python or variables.drew() else []
+        self._notes += notes.on_python_state(changed, lines)
+        if self._notes and outcome.calls == 1:
+            eager.calls_twice = True
+            outcome = eager.run_example(self.example)
+        return Reference(eager, self.example, outcome, self._tolerance)
+
+    def _lines_that_draw(self, inputs: Inputs) -> list[str]:
+        with lines_that_draw() as lines, contextlib.suppress(Exception):
+            self.eager.run(inputs)
+        return lines
+
+    def _try_given(self, more_inputs: Sequence[Inputs]) -> None:
+        sizes = self._axes.example
+        self._conclude(self._trial(sizes, self._first, is_example=True), self._first)
+        if self.eager.draws == "free" and draws.can_be_paired(self._file.model, self._first.outcome.draws):
+            self.eager.draws = "paired"
+            del self.runner, self.done[-1]
+            self.runner = self.start(self._file.source, graph_optimizations=True)
+            self._first = self._for_unfused = self._given(self.example, "these arguments")
+            self._conclude(self._trial(sizes, self._first, is_example=True), self._first)
+        for place, inputs in enumerate(more_inputs):
+            name = f"more_inputs[{place}]"
+            try:
+                self.runner.signature.checked(inputs.feeds())
+            except InvalidInputError as error:
+                raise InvalidInputError(f"{name} does not fit the file: {error}") from None
+            reference = self._given(inputs, name)
+            self._conclude(self._trial(self._axes.sizes_of(inputs.shapes), reference, name=name), reference)
+
+    def _given(self, inputs: Inputs, name: str) -> Reference:
+        return Reference(self.eager, inputs, self.eager.run_example(inputs, name), self._tolerance)
+
+    def _try_invented(self) -> None:
+        if reference := self._cases.without_filler():
+            self._try_first([(self._axes.example, reference)])
+            self._for_unfused = self._first = reference if self.latest is reference else self._first
+        del reference
+        for goal in self._axes.goals(self._budget):
+            self._try_sizes(goal)
         for name in self._axes.example:
             if name in self._unvaried():
-                yield from self._first_accepted(self._axes.alone(name))
+                self._try_sizes(self._axes.alone(name, self._budget))
 
-    def _first_accepted(self, candidates: Sequence[Sizes]) -> Iterator[tuple[Sizes, Reference]]:
-        for sizes in candidates:
-            shapes = self._axes.shapes_at(sizes)
-            if shapes is None or sizes == self._axes.example or sizes in self._refused:
-                continue
-            if any(trial.sizes == sizes for trial in self.done):
+    def _try_sizes(self, candidates: Sequence[Sizes]) -> None:
+        self._try_first(self._cases.at(candidates, [dict(trial.sizes) for trial in self.done]))
+
+    def _try_first(self, cases: Iterable[tuple[Sizes, Reference]], name: str = "") -> bool:
+        """Conclude the first case that the file does not turn away, and say whether there was one."""
+        for sizes, reference in cases:
+            trial = self._trial(sizes, reference, name=name)
+            if limits := self._limits_met_by(trial):
+                self._limits += limits
+                self._cases.refused += [sizes] * (sizes != self._axes.example)
+            else:
+                self._conclude(trial, reference)
+                return True
+        return False
+
+    def _limits_met_by(self, trial: Trial) -> list[str]:
+        """Why the file raised, if it had every right to: inputs of our own making may be ones that nobody meant."""
+        error = next((check.problem for check in trial.failures if check.name == THE_RUN), "")
+        unmet = [one.condition for one in broken(self.eager.interface.assumptions, trial.sizes)]
+        if condition := unmet_requirement(error):
+            return [condition]
+        if unmet and _PAST_A_TABLE in error:  # eager grows a table of positions on demand, and the file's has an end
+            return unmet
+        return self._axes.broken_relations(trial.sizes) if error else []
+
+    def _try_other_branches(self) -> None:
+        if not branches.has_branches(self._file.model):
+            return
+        counter = branches.BranchCounter(self._file.model, self.runner.provider)
+
+        def taken(inputs: Inputs) -> set[branches.Side]:
+            try:
+                return counter.taken(self.runner.signature.checked(inputs.feeds()))
+            except (ProviderError, InvalidInputError):
+                return set()
+
+        unrun = set(counter.sides).difference(*map(taken, self._passed_inputs))
+        bases = [self._cases.pattern]  # it grows: a branch within a branch needs one change on top of another
+        thresholds = branches.thresholds_of(side for side in counter.sides if side in unrun)
+        candidates = (inputs for base in bases for inputs in self._variations(base, thresholds))
+        for inputs in itertools.islice(candidates, _MOST_PROBES_IF_COSTLY if self._budget.is_tight else _MOST_PROBES):
+            if not unrun:
                 return
-            for cautious in (False, True):
-                if reference := self._accepted(self._pattern.resized(shapes, cautious)):
-                    yield sizes, reference
-                    return
-            self._refused.append(sizes)
+            if (found := taken(inputs) & unrun) and (reference := self._cases.accepted(inputs)):
+                name = f"inputs made to take {min(found, key=lambda side: side.place)}"
+                if self._try_first([(self._axes.sizes_of(inputs.shapes), reference)], name):
+                    unrun -= found
+                    bases.append(inputs)
+        if unrun:
+            sides = notes.some_of(str(side) for side in counter.sides if side in unrun)
+            self._notes.append(f"never ran, so pass more_inputs that take it: {sides}")
 
-    def _accepted(self, inputs: Inputs) -> Reference | None:
+    def _variations(self, base: Inputs, thresholds: list[float]) -> Iterator[Inputs]:
+        shapes = filter(None, map(self._axes.shapes_at, self._axes.near(thresholds, self._budget)))
+        resized = (base.resized(one, cautious=False) for one in shapes)
+        pairs = itertools.zip_longest(branches.other_values(base, thresholds), resized)
+        return filter(None, itertools.chain.from_iterable(pairs))
+
+    def _try_unfused(self) -> None:
+        """A fusion can hide a fault, as when it ignores a wrong axis; another provider would then show it."""
+        self.latest = reference = self._for_unfused
+        del self.runner  # so that one session holds the weights at a time
         try:
-            return Reference(self.eager, inputs, self.eager.run(inputs), self.latest.tolerance)
-        except Exception:  # whatever the model raises, these inputs are not valid for it
-            return None
+            self.runner = self.start(self._file.source, graph_optimizations=False)
+        except ProviderError as error:
+            if _NO_KERNEL not in str(error):
+                raise
+            self._notes.append("not run without ONNX Runtime's optimizations, which remove a node that has no kernel")
+            return
+        sizes, is_example = self._axes.sizes_of(reference.inputs.shapes), reference.inputs is self.example
+        trial = Trial(sizes, tuple(reference.check(self.runner)), is_example, graph_optimizations=False)
+        if trial.failures:
+            self._conclude(trial, reference)
+
+    def _trial(self, sizes: Sizes, reference: Reference, *, is_example: bool = False, name: str = "") -> Trial:
+        unmet = broken(self.eager.interface.assumptions, sizes)
+        breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
+        return Trial(sizes, tuple(reference.check(self.runner)), is_example, breaks, name=name)
+
+    def _conclude(self, trial: Trial, reference: Reference) -> None:
+        self.latest = reference
+        self.done.append(trial)
+        if trial.failures:
+            raise Mismatch
+        self._passed_inputs.append(reference.inputs)
+        if reference.outcome.saw_attention_layer and not self._fast_path:
+            self._fast_path = notes.on_fast_path(self.eager, reference)
+        if self._budget.is_heavy and reference.inputs.is_fewer_rows_of(self._for_unfused.inputs):
+            self._for_unfused = reference
 
     def _unvaried(self) -> list[str]:
         example = self._axes.example
-        return [name for name in example if all(trial.sizes[name] == example[name] for trial in self.done)]
+        return [name for name in example if all(trial.sizes.get(name) == example[name] for trial in self.done)]
 
-    def _notes(self) -> tuple[str, ...]:
-        checks = [check for trial in self.done for check in trial.checks]
-        names = {basis: dict.fromkeys(check.name for check in checks if check.basis == basis) for basis in _CAVEATS}
-        notes = [f"{listed(names[basis], 3)}: {caveat}" for basis, caveat in _CAVEATS.items() if names[basis]]
+    def _causes(self) -> tuple[str, ...]:
+        """What is known about the model that would explain a mismatch."""
+        causes, latest = list(self._notes), self.latest
+        if not causes and not latest.is_repeatable():
+            causes = notes.on_python_state([], self._lines_that_draw(latest.inputs))
+            causes = causes or ["eager PyTorch gives other results on each call, from something in Python"]
+        if self.eager.draws == "repeated" and latest.outcome.draws:
+            causes.append("the model draws random numbers, and the file has no random op")
+        return tuple(causes)
+
+    def _caveats(self) -> tuple[str, ...]:
+        found = [*notes.on_checks(self.done), *self._notes, *filter(None, [self._fast_path])]
+        if objects := self._first.outcome.objects:
+            found.append(f"not compared, and not in the file: the model's result of type {listed(objects, 3)}")
         if unvaried := self._unvaried():
-            notes.append(f"found no other size of {listed(unvaried, 3)} that eager PyTorch accepts")
+            within = " and that is small enough to try" if self._budget.is_heavy else ""
+            found.append(f"found no other size of {listed(unvaried, 3)} that eager PyTorch accepts{within}")
         if self._limits:
-            notes.append(f"the file runs only while {listed(dict.fromkeys(self._limits), 3)}; eager PyTorch goes on")
-        tried = [*self._refused, *(trial.sizes for trial in self.done)]
+            found.append(f"the file runs only while {listed(dict.fromkeys(self._limits), 3)}; eager PyTorch goes on")
+        tried = [*self._cases.refused, *(trial.sizes for trial in self.done)]
         tested = {one for sizes in tried for one in broken(self.eager.interface.assumptions, sizes)}
         if untested := [one.condition for one in self._axes.breakable() if one not in tested]:
-            notes.append(f"the capture assumed {listed(untested, 3)}, and no size beyond that was tried")
-        return tuple(notes)
+            found.append(f"the capture assumed {listed(untested, 3)}, and no size beyond that was tried")
+        return tuple(found)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,19 +15,23 @@ from exporter.capture.programs import Replay
 from exporter.cuda.placement import placement
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model
+from exporter.files.saving import as_file
 from exporter.interface import Interface
 from exporter.lowering.model import Lowered
+from exporter.requirements import requirements_of
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import cuda_obstacle
-from exporter.runtime.runner import Runner
-from exporter.runtime.session import Source
+from exporter.runtime.session import OutdatedRuntimeError, Source
+from exporter.runtime.signature import listed
 from exporter.validation.blame.finding import ExportContext, find_blame
 from exporter.validation.comparison import Tolerance
 from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import ValidationReport
-from exporter.validation.trials import Trials
+from exporter.validation.trials import File, Trials
 from onnx_ops.core import Unsupported
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
 
 
 def validate(
@@ -40,8 +43,9 @@ def validate(
     kwargs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    more_inputs: Sequence[Any] = (),
 ) -> ValidationReport:
-    """Compare an ONNX file, whoever exported it, with eager PyTorch, at the example and at other sizes.
+    """Compare an ONNX file, whoever exported it, with eager PyTorch, on the given inputs and others like them.
 
     Tolerances come from the model's own rounding unless `rtol` or `atol` is given. A mismatch raises
     ValidationError, whose `report` names the first op that departs.
@@ -49,7 +53,32 @@ def validate(
     for name, bound in (("rtol", rtol), ("atol", atol)):
         if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
             raise InvalidInputError(f"{name} must be a finite number that is not negative, not {bound!r}")
-    return verify(model, path, *example_arguments(model, args, kwargs), provider, Tolerance(rtol, atol))
+    args, kwargs = example_arguments(model, args, kwargs)
+    more = calls_in(more_inputs, args, kwargs)
+    return verify(model, path, args, kwargs, provider, Tolerance(rtol, atol), more_inputs=more)
+
+
+def calls_in(more_inputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
+    """Each entry has the example's form: its `args`, its `kwargs`, or the pair of them."""
+    if not isinstance(more_inputs, list | tuple):
+        raise InvalidInputError(f"more_inputs must be a list of examples, not a {type(more_inputs).__name__}")
+    calls: list[Call] = []
+    for place, entry in enumerate(more_inputs):
+        match entry:
+            case Mapping() if kwargs:
+                calls.append(((), dict(entry)))
+            case [tuple() | list() as positional, Mapping() as named] if kwargs or (not named and len(args) != 2):
+                calls.append((tuple(positional), dict(named)))
+            case _:
+                calls.append((tuple(entry) if type(entry) in (tuple, list) else (entry,), {}))
+        if (len(calls[-1][0]), calls[-1][1].keys()) != (len(args), kwargs.keys()):
+            form = "a pair (args, kwargs)" if args and kwargs else "a dict" if kwargs else "a tuple"
+            raise InvalidInputError(
+                f"more_inputs[{place}] must be {form} like the example, "
+                f"which has {len(args)} by position, and by keyword {listed(kwargs)}"
+            )
+        calls[-1] = calls[-1][0], {name: calls[-1][1][name] for name in kwargs}
+    return calls
 
 
 def verify(
@@ -60,27 +89,37 @@ def verify(
     provider: str = "auto",
     tolerance: Tolerance | None = None,
     context: ExportContext | None = None,
+    *,
+    more_inputs: Sequence[Call] = (),
+    trusts_assumptions: bool = False,
 ) -> ValidationReport:
+    """With `trusts_assumptions`, no trial of our own making breaks a condition that the file only lists."""
     function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
     if isinstance(function, type) or not callable(function):
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {model!r:.80}")
     onnx_model = source if isinstance(source, ir.Model) else read_model(source)
     interface = Interface.of(onnx_model)
     tolerance = dataclasses.replace(tolerance or Tolerance(), float64_is_narrowed=_narrows_float64(onnx_model))
-    start = functools.partial(Runner, source, provider, exact=True)
-    try:
-        trials = Trials(Eager(function, interface), start, Inputs.of(args, kwargs, interface), tolerance)
-    except ProviderError:
-        is_for_cuda = context is None or context.target == "cuda"
-        if is_for_cuda and provider == "auto" and cuda_obstacle() and placement(onnx_model).loads:
-            return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
-        raise
-    report = trials.run()
-    if not report.passed:
-        report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, context))
-        raise ValidationError(str(report), report)
-    if report.provider == "cuda":
-        return dataclasses.replace(report, placement=live_placement(source).summary())
+    example, *others = (Inputs.of(*call, interface) for call in [(args, kwargs), *more_inputs])
+    checked = {one.condition for one in requirements_of(onnx_model)}
+    settled = [one for one in interface.assumptions if trusts_assumptions or one.condition in checked]
+    provider = "cpu" if provider == "auto" and context and context.target == "cpu" else provider
+    with as_file(source) as path:
+        try:
+            trials = Trials(Eager(function, interface), File(onnx_model, path, provider, settled), example, tolerance)
+        except OutdatedRuntimeError:
+            raise
+        except ProviderError:
+            is_for_cuda = context is None or context.target == "cuda"
+            if is_for_cuda and provider == "auto" and cuda_obstacle() and placement(onnx_model).loads:
+                return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
+            raise
+        report = trials.run(others)
+        if not report.passed:
+            report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, context))
+            raise ValidationError(str(report), report)
+        if report.provider == "cuda":
+            return dataclasses.replace(report, placement=live_placement(path).summary())
     return report
 
 

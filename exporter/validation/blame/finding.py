@@ -13,7 +13,6 @@ from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
 from exporter.errors import ProviderError
 from exporter.origin import Origin
 from exporter.randomness import private_randomness
-from exporter.runtime.runner import Runner
 from exporter.validation.blame.locating import Divergence, Locator
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.reproduction import write_reproduction
@@ -35,6 +34,8 @@ class ExportContext:
 def find_blame(trials: Trials, model: ir.Model, context: ExportContext | None) -> Blame:
     """For trials that have just failed. What cannot be found out is left out: the mismatch stands either way."""
     stage: Stage = "file"
+    if not trials.latest.is_repeatable():  # no op is to blame for what the model does in Python
+        return Blame("capture" if context else stage)
     with contextlib.suppress(Exception), ONE_AT_A_TIME, private_randomness():
         stage, model = _stage_of(trials, model, context)
         return _located(trials, model, stage, context.captured if context else _captured_again(trials))
@@ -45,7 +46,7 @@ def _stage_of(trials: Trials, model: ir.Model, context: ExportContext | None) ->
     """The first stage whose model is wrong, and that model."""
 
     def is_right(model: ir.Model) -> bool:
-        runner = Runner(model, trials.runner.provider, exact=True, graph_optimizations=False)
+        runner = trials.start(model, graph_optimizations=False)
         return not any(check.problem for check in trials.latest.check(runner))
 
     if is_right(model):

@@ -27,7 +27,7 @@ class Probe:
     def compute(self, names: Sequence[str], given: Tensors | None = None) -> dict[str, torch.Tensor]:
         """The named values. `given` stands in for the nodes that would compute those."""
         piece, feeds = self.cut(names, given or {})
-        session = Session(piece, self.provider, exact=True, graph_optimizations=self.graph_optimizations)
+        session = Session(piece, self.provider, graph_optimizations=self.graph_optimizations)
         return {name: plain(tensor) for name, tensor in session.run(feeds).items()}
 
     def compute_until_error(self, names: Sequence[str]) -> tuple[dict[str, torch.Tensor], str]:

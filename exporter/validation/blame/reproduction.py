@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +13,9 @@ import torch
 
 from exporter.files.saving import save_model
 from exporter.runtime.providers import ORT_NAMES
+
+_PREFIX = "onnx-ops-mismatch-"
+_MOST_KEPT, _MOST_BYTES_KEPT = 4, 1 << 30  # of the earlier reproductions
 
 _SCRIPT = '''\
 """Runs the piece of an ONNX model that departs from eager PyTorch, and compares it with what PyTorch computed."""
@@ -45,7 +50,8 @@ def write_reproduction(
     graph_optimizations: bool,
 ) -> str:
     """Returns the path of the script, which lies with its data in a new temporary folder."""
-    folder = Path(tempfile.mkdtemp(prefix="onnx-ops-mismatch-"))
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    _remove_older_than(folder)
     save_model(piece, folder / "piece.onnx")
     torch.save({"inputs": dict(feeds), "expected": expected}, folder / "tensors.pt")
     script = _SCRIPT.format(
@@ -56,3 +62,19 @@ def write_reproduction(
     )
     (folder / "reproduce.py").write_text(script, encoding="ascii")
     return str(folder / "reproduce.py")
+
+
+def _remove_older_than(newest: Path) -> None:
+    """They hold weights, and a program that catches ValidationError in a loop would fill the disk."""
+    folders = []
+    for folder in newest.parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):  # another user's, or another process removed it
+            if folder != newest and folder.lstat().st_uid == newest.stat().st_uid:
+                folders.append(
+                    (folder.stat().st_mtime_ns, sum(file.stat().st_size for file in folder.iterdir()), folder)
+                )
+    total = 0
+    for count, (_, size, folder) in enumerate(sorted(folders, reverse=True), start=1):
+        total += size
+        if count > _MOST_KEPT or total > _MOST_BYTES_KEPT:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -46,3 +46,20 @@ def failed_export(*args, **options):
     with pytest.raises(exporter.ValidationError) as caught:
         exporter.export(*args, **options)
     return caught.value.report
+
+
+def file_of(function, *args, **options):
+    return exporter.export(function, args, verify=False, **options).model
+
+
+def rejection(model, file, *args, **options):
+    """The message with which validation must reject a file."""
+    with pytest.raises(exporter.ValidationError) as caught:
+        exporter.validate(model, file, args, **options)
+    assert caught.value.report.status == "failed"
+    return str(caught.value)
+
+
+def summary_of(model, *args, **options):
+    """Of an export that validation must pass."""
+    return exporter.export(model, args, **options).report.validation.summary()

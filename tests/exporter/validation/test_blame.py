@@ -61,7 +61,7 @@ def test_a_fault_of_the_runtimes_optimizations_is_told_from_ours(monkeypatch):
     start_session = session.start_session
 
     def start_with_a_wrong_fusion(model, provider, options, **more):
-        model = model.clone()
+        model = model.clone() if isinstance(model, ir.Model) else ir.load(model)
         for node in model.graph if options.graph_optimization_level.name != "ORT_DISABLE_ALL" else ():
             if node.op_type == "Tanh" and node.inputs[0].producer() and not node.inputs[0].is_graph_output():
                 node.op_type = "Softsign"

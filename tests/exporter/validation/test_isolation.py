@@ -1,5 +1,12 @@
+import concurrent.futures
 import contextlib
+import itertools
 import random
+import signal
+import sys
+import threading
+import time
+import warnings
 
 import numpy as np
 import pytest
@@ -7,6 +14,9 @@ import torch
 from torch import nn
 
 import exporter
+from exporter.interface import Interface, Port
+from exporter.validation.eager import Eager
+from exporter.validation.inputs import Inputs
 from exporter.validation.isolation import full_float32
 from models import zoo
 from tests.onnx_files import model_from
@@ -109,3 +119,70 @@ def test_a_transformers_cache_is_left_as_it_was():
     report = exporter.export(example.model, kwargs=step).report.validation
     assert len(report.trials[0].checks) == 3
     assert cache.get_seq_length() == 16
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand((), dtype=torch.float64).item()])
+def test_another_threads_draws_do_not_repeat_and_its_warnings_arrive(draw):
+    drawn = []
+
+    def elsewhere():
+        drawn.append(draw())
+        warnings.warn("from another thread", stacklevel=1)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pool.submit(elsewhere).result()
+
+        def model(x):
+            pool.submit(elsewhere).result()
+            warnings.warn("from the model", stacklevel=1)
+            return x + 0 * torch.rand(())
+
+        assert not exporter.validate(model, model_from(IDENTITY), torch.randn(2, 3)).notes
+    assert len(set(drawn)) == len(drawn) > 3
+    assert [str(warning.message) for warning in caught] == ["from another thread"] * len(drawn)
+
+
+def test_a_thread_that_only_waits_does_not_keep_the_random_state_from_being_restored():
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    time.sleep(0.05)
+    before = random.getstate()
+    exporter.validate(lambda x: x + 0 * random.random(), model_from(IDENTITY), torch.randn(2, 3))
+    done.set()
+    thread.join()
+    assert random.getstate() == before
+
+
+def test_ctrl_c_at_any_line_of_an_eager_run_restores_everything():
+    model, x = Restless(), torch.randn(4, 3)
+    interface = Interface((Port("x"),), (Port("y"),))
+    eager, inputs = Eager(model, interface), Inputs.of((x,), {}, interface)
+
+    def everything():
+        modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack(), torch.is_grad_enabled()
+        tensors = [tensor.tolist() for tensor in model.state_dict().values()]
+        return tensors, model.calls, modes, len(warnings.filters), signal.getsignal(signal.SIGINT), random.getstate()
+
+    def run_and_interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(*_):
+            if next(lines) == line:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            eager.run(inputs)
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    eager.run(inputs)
+    before, count = everything(), run_and_interrupt_at(None)
+    for line in range(200, count - 200, count // 60):
+        with pytest.raises(KeyboardInterrupt):
+            run_and_interrupt_at(line)
+        assert everything() == before

@@ -157,3 +157,27 @@ def test_one_tensor_passed_twice_hides_no_swap():
     x = torch.randn(8)
     with pytest.raises(exporter.ValidationError):
         exporter.validate(torch.sub, file, (x, x))
+
+
+def test_sizes_keep_the_relations_of_the_example():
+    def step(new, past, mask):
+        return torch.cat([past, new]) * mask
+
+    text = """g (float[new] a, float[past] b, float[total] m) => (float[total] y) {
+        both = Concat<axis = 0>(b, a) size = Shape(m) row = Reshape(both, size) y = Mul(row, m) }"""
+    tried = sizes_tried(step, text, torch.randn(2), torch.randn(3), torch.randn(5))
+    assert all(sizes["total"] == sizes["past"] + sizes["new"] for sizes in tried)
+    assert len({sizes["new"] for sizes in tried}) > 2
+
+
+def test_axes_that_are_equal_by_chance_are_also_tried_apart():
+    text = "g (float[n] a, float[m] b) => (float[k] y) { size = Shape(a) head = Slice(b, zero, size) y = Neg(head) }"
+    with pytest.raises(exporter.ValidationError, match="shape is"):
+        exporter.validate(lambda a, b: -b, model_from(text, zero=torch.tensor([0])), (torch.randn(4), torch.randn(4)))
+
+
+def test_a_large_input_is_not_grown():
+    tried = sizes_tried(torch.neg, "g (float[a, b] x) => (float[a, b] y) { y = Neg(x) }", torch.rand(1, 5_000_000))
+    assert len(tried) == 3
+    assert all(sizes["a"] * sizes["b"] < 100 for sizes in tried[1:])
+    assert any(sizes["a"] > 1 for sizes in tried)

@@ -1,23 +1,15 @@
 import json
 import math
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import exporter
+from exporter.runtime.session import Session
+from tests.exporter.validation.planting import file_of, rejection
 from tests.onnx_files import model_from
-
-
-def file_of(function, *args, **options):
-    return exporter.export(function, args, verify=False, **options).model
-
-
-def rejection(model, file, *args, **options):
-    with pytest.raises(exporter.ValidationError) as caught:
-        exporter.validate(model, file, args, **options)
-    assert caught.value.report.status == "failed"
-    return str(caught.value)
 
 
 def test_a_right_file_passes_and_says_where_it_ran(tmp_path):
@@ -113,18 +105,6 @@ def test_eigenvectors_may_have_either_sign():
         lambda x: torch.linalg.eigh(x).eigenvectors, file_of(lambda x: flipped + 0 * x, x), x
     ).passed
     rejection(lambda x: torch.linalg.eigh(x).eigenvectors.abs(), file_of(lambda x: flipped + 0 * x, x), x)
-
-
-def test_random_outputs_are_checked_for_form_and_the_others_in_full():
-    def noisy(x):
-        return x + torch.rand_like(x), x * 2
-
-    x = torch.randn(5)
-    report = exporter.validate(noisy, file_of(lambda x: (x + 7, x * 2), x), x)
-    assert [check.basis for check in report.trials[0].checks] == ["random", "exact"]
-    assert "random, so checked for shape and dtype alone" in report.summary()
-    assert "shape is" in rejection(noisy, file_of(lambda x: (x[1:], x * 2), x), x)
-    assert "values differ" in rejection(noisy, file_of(lambda x: (x + 7, x * 3), x), x)
 
 
 def test_only_the_uninitialised_elements_go_unchecked():
@@ -256,3 +236,22 @@ def test_an_op_that_conjugates_inside_raises_no_false_alarm():
 
     z = torch.randn(3, 3, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
     assert exporter.export(program, (z,)).report.validation.passed
+
+
+def test_a_file_for_the_cpu_is_validated_there_even_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr("exporter.runtime.providers.cuda_obstacle", lambda: None)
+    assert exporter.export(torch.neg, (torch.randn(2),), target="cpu").report.validation.provider == "cpu"
+
+
+def test_the_unfused_run_has_the_memory_to_itself_and_a_failure_to_start_it_is_no_pass(monkeypatch):
+    start, started = Session.__init__, []
+
+    def start_one(session, *args, **options):
+        if started:
+            raise exporter.ProviderError(f"out of memory with {sum(one() is not None for one in started)} sessions")
+        started.append(weakref.ref(session))
+        start(session, *args, **options)
+
+    monkeypatch.setattr(Session, "__init__", start_one)
+    with pytest.raises(exporter.ProviderError, match="out of memory with 0 sessions"):
+        exporter.export(torch.neg, (torch.randn(2),))

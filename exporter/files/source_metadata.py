@@ -1,0 +1,22 @@
+"""Taking the user's source lines and file names out of a finished model."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import onnx_ir as ir
+
+from exporter.interface import Assumption, Interface
+from exporter.origin import Origin
+
+
+def remove_source_metadata(model: ir.Model) -> None:
+    """The names of ops, modules and weights stay, and with them what placement and blame need."""
+    for node in (node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()):
+        origin = dataclasses.replace(Origin.of(node), source="")
+        node.metadata_props.clear()  # onnxscript notes the source of a custom translation under keys of its own
+        node.metadata_props.update(origin.as_metadata())
+        node.doc_string = None
+    interface = Interface.of(model)
+    assumptions = tuple(Assumption(one.condition) for one in interface.assumptions)
+    dataclasses.replace(interface, assumptions=assumptions).store_in(model)

@@ -1,0 +1,74 @@
+"""Inputs of validation's own making: other values and other sizes of the example, as far as eager accepts them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from exporter.validation import fillers
+from exporter.validation.comparison import Tolerance
+from exporter.validation.eager import Eager
+from exporter.validation.inputs import Inputs
+from exporter.validation.reference import Reference
+from exporter.validation.sizes import DynamicAxes, Sizes
+
+_MOST_FILLERS_ALONE = 8
+
+
+class Cases:
+    def __init__(self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance) -> None:
+        self._eager, self._axes, self._tolerance = eager, axes, tolerance
+        self.pattern = example  # what inputs of other sizes are made from
+        self.refused: list[Sizes] = []
+
+    def accepted(self, inputs: Inputs) -> Reference | None:
+        try:
+            return Reference(self._eager, inputs, self._eager.run(inputs), self._tolerance)
+        except Exception:  # whatever the model raises, these inputs are not valid for it
+            return None
+
+    def without_filler(self) -> Reference | None:
+        """The example with other values in each input that holds one number throughout."""
+        example = self.pattern
+        tensors = example.as_tensors()
+        names = [name for name, tensor in tensors.items() if fillers.is_filler(name, tensor)]
+        changes = {name: fillers.varied(name, tensors[name], cautious=False) for name in names}
+        if names or not self._axes.example:  # else the trials at other sizes bring padding
+            masks = {name: fillers.padded(name, tensor) for name, tensor in tensors.items()}
+            changes |= {name: mask for name, mask in masks.items() if mask is not None}
+        if not changes:
+            return None
+        if reference := self._varied(example.replaced(changes)):
+            return reference
+        for name in list(changes)[:_MOST_FILLERS_ALONE]:
+            cautious = [fillers.varied(name, tensors[name], cautious=True)] if name in names else []
+            attempts = (self._varied(self.pattern.replaced({name: one})) for one in (changes[name], *cautious))
+            reference = next(filter(None, attempts), reference)
+        return reference
+
+    def at(self, candidates: Sequence[Sizes], tried: Sequence[Sizes]) -> Iterator[tuple[Sizes, Reference]]:
+        """Each of these sizes that eager accepts, up to one that was tried before."""
+        for sizes in candidates:
+            shapes = self._axes.shapes_at(sizes)
+            if shapes is None or sizes == self._axes.example or sizes in self.refused:
+                continue
+            if sizes in tried:
+                return
+            attempts = (self.accepted(self.pattern.resized(shapes, cautious)) for cautious in (False, True))
+            if reference := next(filter(None, attempts), None):
+                yield sizes, reference
+            else:
+                self.refused.append(sizes)
+
+    def _varied(self, inputs: Inputs) -> Reference | None:
+        """Values outside the model's domain, as for a logarithm, would make every later trial a comparison of NaNs."""
+        reference = self.accepted(inputs)
+        if reference is None or any(map(_is_all_nan, reference.outcome.values.values())):
+            return None
+        self.pattern = inputs
+        return reference
+
+
+def _is_all_nan(values: torch.Tensor) -> bool:
+    return values.is_floating_point() and bool(values.numel() and values.isnan().all())
