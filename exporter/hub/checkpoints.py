@@ -55,7 +55,8 @@ class Checkpoint:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if not self.is_local and not huggingface_hub.is_offline_mode():
-            with contextlib.suppress(OSError):  # without a network, the cache has what an earlier export fetched
+            # Without a network, the cache has what an earlier export fetched.
+            with contextlib.suppress(OSError), _without_progress_bars():
                 huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
 
 
@@ -88,6 +89,18 @@ def first_line(error: Exception) -> str:
         return f"unknown name {error}"[:400]
     first, *rest = map(str.strip, str(error).strip().split("\n"))
     return " ".join([first, *rest[: first.endswith(":")]])[:400] or type(error).__name__
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    were_shown = not huggingface_hub.utils.are_progress_bars_disabled()
+    if were_shown:
+        huggingface_hub.utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            huggingface_hub.utils.enable_progress_bars()
 
 
 def _download_marker(name: str, revision: str | None) -> Path:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import json
-import pkgutil
 import warnings
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import Any
 
 import torch
 
@@ -64,7 +64,7 @@ def with_sentence_embedding(part: Part, checkpoint: Checkpoint, trust_remote_cod
     with loading_errors(checkpoint.name), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # checkpoints name the modules by their first import paths
         modules = [
-            pkgutil.resolve_name(kind).load(str(checkpoint.folder), subfolder=path).to(part.model.dtype)
+            _class_named(kind).load(str(checkpoint.folder), subfolder=path).to(part.model.dtype)
             for kind, path in listed
         ]
     embedder = SentenceEmbedder(part.model, modules, checkpoint.read(_SETTINGS).get("truncate_dim"))
@@ -76,6 +76,11 @@ def with_sentence_embedding(part: Part, checkpoint: Checkpoint, trust_remote_cod
     if any(getattr(module, "include_prompt", True) is False for module in modules):
         warnings.warn(f"{_OUTPUT} pools over all tokens, and this model leaves out those of a prompt", stacklevel=2)
     return dataclasses.replace(part, model=embedder)
+
+
+def _class_named(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
 
 
 def _without(part: Part, cause: str) -> Part:

@@ -17,12 +17,15 @@ from tests import checkpoints
 
 def test_a_sentence_embedding_has_the_checkpoints_own_modules(workspace, command, saved):
     from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
 
-    modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     first = modules.Transformer(str(saved("bert")), max_seq_length=9)
     later = modules.Pooling(32, ("cls", "mean")), modules.Dense(64, 5), modules.Normalize()
     model = SentenceTransformer(modules=[first, *later], device="cpu")
     model.save("source")
+    listed = json.loads((workspace / "source/modules.json").read_text())
+    listed[1]["type"] = "sentence_transformers.models.Pooling"  # as most checkpoints name it
+    (workspace / "source/modules.json").write_text(json.dumps(listed))
     command("export", "source", "-o", "out")
     texts = ["w5 w6 w7", "w9", "w8 " * 30]
     inputs = transformers.AutoTokenizer.from_pretrained("out")(
