@@ -14,15 +14,17 @@ import torch
 
 from exporter import torch_onnx_arguments
 from exporter.capture.capturing import ONE_AT_A_TIME, example_arguments
-from exporter.errors import ModelFileError, ValidationError
+from exporter.errors import InvalidInputError, ModelFileError, ValidationError
 from exporter.exported import ExportedModel
 from exporter.files.saving import Destination, check_destination, save_model, save_rejected
 from exporter.files.source_metadata import remove_source_metadata
+from exporter.passes.serving.rewriting import check_serving_target
 from exporter.pipeline import Options, compile_model, progress
 from exporter.reports.export_report import ExportReport
 from exporter.runtime.session import Source
 from exporter.validation import verdict
 from exporter.validation.blame.finding import ExportContext
+from exporter.validation.serving import verify_serving
 
 
 def export(
@@ -41,6 +43,7 @@ def export(
     optimize: bool = True,
     verify: bool = True,
     target: str = "portable",
+    serving: bool = False,
     more_inputs: Sequence[Any] = (),
     guards: bool = True,
     source_metadata: bool = True,
@@ -63,6 +66,7 @@ def export(
         optimize: Whether to clean up the graph.
         verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
         target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
+        serving: Whether to write a decoding step as a server runs it; see docs/serving.md.
         more_inputs: Further examples to validate on, each in the form of `args`, of `kwargs`, or the pair of them.
         guards: Whether the file checks the conditions that it relies on. Its metadata lists those on sizes either way.
         source_metadata: Whether the file holds the source line and file name behind each node.
@@ -85,7 +89,14 @@ def export(
         custom_translation_table=custom_translation_table,
         target=target,
         optimize=optimize,
+        serving=serving,
     )
+    if serving:
+        check_serving_target(target)
+        if more_inputs:
+            raise InvalidInputError(
+                "more_inputs cannot go with serving=True, whose file takes other inputs than the model"
+            )
     if f is not None:
         check_destination(f, external_data)
     args, kwargs = example_arguments(model, args, kwargs)
@@ -102,7 +113,9 @@ def export(
             nonlocal validation, seconds
             seconds = time.perf_counter() - started
             progress("validating" if verify else "not validating")
-            if verify:
+            if verify and serving:
+                validation = verify_serving(model, onnx_model, saved, kwargs, target)
+            elif verify:
                 context = ExportContext(compiled.captured, target, compiled.unoptimized)
                 validation = verdict.verify(
                     model, saved, args, kwargs, context=context, more_inputs=more, trusts_assumptions=not guards

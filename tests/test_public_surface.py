@@ -17,7 +17,7 @@ LOWERING = "opset_version=None, custom_translation_table=None"
 FUNCTIONS = {
     "export": f"(model, args=(), f=None, *, {CAPTURE}, {LOWERING}, "
     "external_data=None, optimize=True, verify=True, target='portable', "
-    "more_inputs=(), guards=True, source_metadata=True, **others)",
+    "serving=False, more_inputs=(), guards=True, source_metadata=True, **others)",
     "coverage": f"(model, args=(), *, {CAPTURE}, {LOWERING}, target='portable')",
     "generate": "(model, prompts=(), *, chat=False, system=None, messages=None, audio=(), image=(), language=None, "
     "translate=False, timestamps=False, max_new_tokens=None, stop=(), num_beams=None, temperature=None, top_k=None, "
@@ -29,7 +29,7 @@ FUNCTIONS = {
 ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError", "UnsupportedError", "ValidationError"]
 SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code --weights"
 FLAGS = {
-    "export": f"{SOURCE} -o --output --layout --target --opset --external-data --no-optimize --no-verify",
+    "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify",
     "validate": f"{SOURCE} model --provider --rtol --atol",
     "run": "model inputs -o --output --provider",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "

@@ -32,6 +32,7 @@ def add_parser(commands: Commands) -> None:
     add = parser.add_argument_group("the file").add_argument
     add("--layout", choices=["default", "hub"], default="default", help="hub: onnx/model.onnx, for transformers.js")
     add("--target", choices=["portable", "cpu", "cuda"], default="portable", help="cpu and cuda may use fused ops")
+    add("--serving", action="store_true", help="write a decoder as a server runs it, for cpu or cuda")
     add("--opset", type=int, metavar="N", help="from 18 to 24 (default: 21)")
     add("--external-data", action="store_true", help="put the weights in a data file even if one file holds them")
     add("--no-optimize", action="store_true", help="keep the graph as it was lowered")
@@ -90,6 +91,7 @@ def _export(part: Part, path: Path | None, options: argparse.Namespace) -> Expor
         optimize=not options.no_optimize,
         verify=not options.no_verify,
         target=options.target,
+        serving=options.serving,
         **part.options,
     )
 

@@ -30,6 +30,9 @@ _BITS = {
 }
 _DROPPED_BITS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 20}
 _BITS_BEYOND_FLOAT32 = 29
+_LOOK_UP = torch.ops.aten.embedding.default  # its few rows are converted, and not its table
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.convolution.default)
+_LARGE = 1 << 16  # elements
 
 # Runtimes approximate these to an absolute error, which near a zero of the function is a large relative one.
 _APPROXIMATED = re.compile(
@@ -54,6 +57,9 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an op in float64, whatever precision its operands have or it asks for."""
     if _looks_at_memory(op):
         return op(*args, **kwargs)
+    if op is _LOOK_UP:
+        rows = op(*args, **kwargs)
+        return rows.to(_WIDE.get(rows.dtype, rows.dtype))
     written = list(written_by(op, args, kwargs))
     narrow = next((tensor.dtype for tensor in written if tensor.dtype in _WIDE), None)
 
@@ -84,15 +90,17 @@ class Perturbed:
             self._dropped[torch.float64] = _BITS_BEYOND_FLOAT32 + _DROPPED_BITS[torch.float32]
 
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _looks_at_memory(op):
+        if _looks_at_memory(op) or op is _LOOK_UP:
             return op(*args, **kwargs)
         written = list(written_by(op, args, kwargs))
 
         def convert(operand: Any) -> Any:
             if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
                 return operand
-            is_exact = _EXACT.fullmatch(name_of(op)) and self._computed.isdisjoint(storages_of(operand))
-            return operand if is_exact else self._rounded(operand)
+            # Rounding the other operand of a product does as much as rounding its weights, for far less work.
+            is_weight = op in _PRODUCTS and operand.numel() > _LARGE and operand is not args[name_of(op) == "addmm"]
+            is_spared = is_weight or _EXACT.fullmatch(name_of(op))
+            return operand if is_spared and self._computed.isdisjoint(storages_of(operand)) else self._rounded(operand)
 
         result = _call_with(
             convert, self._shuffled_topk if op is torch.ops.aten.topk.default else _stably(op), args, kwargs
