@@ -179,3 +179,19 @@ int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t wante
     if (values && (type == INT64 || type == INT32)) memset(values, 0, type == INT64 ? 8 : 4);
     return 0;
 }
+
+/* Each matrix of a recurrent layer has one element, at the start of the weights. */
+int cudnnGetRNNWeightParams(void *handle, void *rnn, int layer, size_t bytes, void *weights, int gate, void *of_matrix,
+                            void **matrix, void *of_bias, void **bias) {
+    *matrix = *bias = weights;
+    return 0;
+}
+int cudnnGetTensorNdDescriptor(void *tensor, int wanted, int *dtype, int *rank, int *sizes, int *strides) {
+    for (*rank = 0; *rank < wanted; ++*rank) sizes[*rank] = strides[*rank] = 1;
+    return 0;
+}
+int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { *bytes = 1; return 0; }
+int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *input, size_t *work, size_t *reserve) {
+    *work = *reserve = 1;
+    return 0;
+}

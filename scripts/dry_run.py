@@ -59,7 +59,8 @@ class DryRun:
         arrays = [{name: _bits(tensor) for name, tensor in feed.items()} for feed in feeds]
         for event, detail in self._events(os.fspath(path), device, arrays):
             if event == "fault":
-                outcome.fault = "; ".join(filter(None, [outcome.fault, cause_of(detail)]))
+                if (cause := cause_of(detail)) not in outcome.fault:
+                    outcome.fault = "; ".join(filter(None, [outcome.fault, cause]))
             elif outcome.fault:
                 continue
             elif event == "start":

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from exporter.cuda.diagnosis import Diagnosis
 from exporter.graph.matching import attribute, dims_of, integers, same
+from exporter.origin import Origin
 from onnx_ops.core.dtypes import is_float8
 from onnx_ops.kernels.registry import tensor_dtypes
 
@@ -25,17 +26,19 @@ REDUCTIONS = tuple(
 BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "PRelu", "Max", "Min", "Sum", "Where"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
 )
 _OF_LIMITED_RANK = frozenset(
     {*BROADCASTING, *REDUCTIONS, "ArgMax", "ArgMin", "GatherElements", "NonZero", "Pad", "ScatterElements", "Slice"}
-    | {"Tile", "TopK", "Transpose"}
+    | {"GatherND", "Tile", "TopK", "Transpose"}
 )
+_ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention")
+_NEVER_EMPTY = {"Trilu": slice(-2), **dict.fromkeys(["BatchNormalization", *_ATTENTION], slice(None))}  # these axes
 _EXPORT_AGAIN = 'export with onnx-ops, with target="cuda" or "portable"'
 
 
 def limits_of(node: ir.Node) -> Iterator[Diagnosis]:
-    """For a node on CUDA: the limits that it is seen to pass, or that some size of its dynamic axes passes."""
+    """For a node on CUDA: the limits that it is seen to pass, and the faults that ordinary inputs can meet."""
     for reason, remedy in _reasons(node):
         yield Diagnosis(LIMIT, reason, remedy)
 
@@ -48,9 +51,13 @@ def _reasons(node: ir.Node) -> Iterator[tuple[str, str]]:
         yield f"CUDA's {op} raises on {rank} axes; it takes {most}", "reshape to fewer axes around it"
     if op in REDUCTIONS and any(dim == 0 for dim in dropped_dims(node)):
         yield f"CUDA's {op} raises on an empty axis with keepdims=0", _EXPORT_AGAIN
+    if op in _NEVER_EMPTY and 0 in dims_of(node.inputs[0])[_NEVER_EMPTY[op]]:
+        yield f"CUDA's {op} raises on an empty tensor", "leave the empty tensor out of the model"
+    if op in ("ScatterElements", "ScatterND") and _may_spin(node):
+        yield f"CUDA's {op} with this reduction never ends once an element is NaN", _EXPORT_AGAIN
     if op == "Compress" and not all(isinstance(dim, int) and dim for dim in dims_of(node.inputs[1])):
         yield "CUDA's Compress crashes if its input is empty", _EXPORT_AGAIN
-    if op == "Cast" and not cuda_has_cast(node):
+    if op == "Cast" and not cuda_has_cast(tensor_dtypes(node.inputs)[0], T(attribute(node, "to"))):
         yield "CUDA casts between float8 and only float32 or float16", _EXPORT_AGAIN
     if op == "TopK" and not has_distinct_keys(node) and sorts_unlike_cpu(node):
         yield "CUDA's TopK misplaces NaN, infinity or ties, and may give an index out of range", _EXPORT_AGAIN
@@ -59,7 +66,7 @@ def _reasons(node: ir.Node) -> Iterator[tuple[str, str]]:
             "with a bias, CUDA's MultiHeadAttention raises for some lengths, such as 64 queries on 77 keys",
             _EXPORT_AGAIN,
         )
-    if op in ("Attention", "GroupQueryAttention", "MultiHeadAttention"):
+    if op in _ATTENTION:
         batch = next(iter(dims_of(node.inputs[0])), None)
         if isinstance(batch, int) and batch > MOST_ATTENTION_BATCH:
             yield f"CUDA's {op} raises on a batch above {MOST_ATTENTION_BATCH:,}", "split the batch"
@@ -68,6 +75,13 @@ def _reasons(node: ir.Node) -> Iterator[tuple[str, str]]:
 def _broadcasts(node: ir.Node) -> bool:
     shapes = [dims for dims in map(dims_of, node.inputs) if any(dim != 1 for dim in dims)]
     return any(dims != shapes[0] for dims in shapes)
+
+
+def _may_spin(scatter: ir.Node) -> bool:
+    """Our own lowerings keep NaN away from it."""
+    (dtype,) = tensor_dtypes(scatter.outputs)
+    retries = attribute(scatter, "reduction") in ("max", "min", "mul")
+    return retries and dtype is not None and dtype.is_floating_point() and not Origin.of(scatter).op
 
 
 def dropped_dims(reduction: ir.Node) -> list[int | ir.SymbolicDim]:
@@ -81,9 +95,9 @@ def dropped_dims(reduction: ir.Node) -> list[int | ir.SymbolicDim]:
     return [dims[axis] for axis in axes if -len(dims) <= axis < len(dims)] if axes else list(dims)
 
 
-def cuda_has_cast(cast: ir.Node) -> bool:
+def cuda_has_cast(source: T | None, target: T) -> bool:
     """Its kernels are registered for more than they do."""
-    ends = {*tensor_dtypes(cast.inputs), T(attribute(cast, "to"))}
+    ends = {source, target}
     has_float8 = any(dtype is not None and is_float8(dtype) for dtype in ends)
     return not has_float8 or len(ends) == 1 or not ends.isdisjoint({None, T.FLOAT, T.FLOAT16})
 
@@ -108,7 +122,7 @@ def sorts_unlike_cpu(topk: ir.Node) -> bool:
 
 def has_unaligned_bias(attention: ir.Node) -> bool:
     """It picks its CUTLASS kernel if the queries are a multiple of 8, and that needs the keys to be a multiple of 4."""
-    query, key, _, _, lengths, bias, *_ = (*attention.inputs, *[None] * 6)
+    query, key, lengths, bias = map(dict(enumerate(attention.inputs)).get, (0, 1, 4, 5))
     if bias is None or lengths is not None or len(dims_of(query)) < 2 or len(dims_of(key)) < 2:
         return False
     queries, keys = dims_of(query)[1], dims_of(key)[-2]

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from exporter.graph.constants import new_constant
-from exporter.graph.matching import Dim, dims_of, same
+from exporter.graph.matching import dims_of, same
 
 Operand = ir.Value | None
 
@@ -105,9 +105,7 @@ class Builder:
     def opset(self) -> int:
         return self.editor.model.opset_imports[""]
 
-    def __call__(
-        self, op: str, *operands: Any, dims: ir.Shape | Sequence[Dim | None] | None = None, **attributes: Any
-    ) -> ir.Value:
+    def __call__(self, op: str, *operands: Any, dims: Any = None, **attributes: Any) -> ir.Value:
         """Numbers take the dtype of the values that they meet. Lists are int64 vectors, and may hold `size`s."""
         values = [operand for operand in operands if isinstance(operand, ir.Value)]
         dtype = values[-1 if op == "Where" else 0].dtype if values else ir.DataType.INT64

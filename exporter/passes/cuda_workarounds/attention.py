@@ -1,23 +1,27 @@
-"""Keeping MultiHeadAttention from the CUDA kernels that reject its inputs or misread them."""
+"""Keeping fused attention from the CUDA kernels that reject its inputs or misread them."""
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 import onnx_ir as ir
 
 from exporter.cuda.limits import MOST_ATTENTION_BATCH, has_unaligned_bias
+from exporter.graph.cleanup import is_read
 from exporter.graph.editing import Builder, Operand
-from exporter.graph.formulas import formula_rule
+from exporter.graph.formulas import build_formula
 from exporter.graph.matching import attribute, dims_of, same
-from exporter.graph.rewriting import rule
-from onnx_ops.core import FLOAT, Value, arange, branch, op, permute, positions, reshape
+from exporter.graph.rewriting import Replacement, rule
+from onnx_ops.core import FLOAT, INT64, Value, arange, branch, constant, op, permute, positions, reshape
 from onnx_ops.core.recorder import active
+from onnx_ops.ops.indexing.gathering import take_slices
 
 T = ir.DataType
 _OP = "com.microsoft::MultiHeadAttention"
 _BIAS, _KEY_COUNTS, _ATTENTION_BIAS = 3, 4, 5  # among its inputs
+_PAST_KEY, _GROUPED_ATTENTION_BIAS = 3, 10  # among those of GroupQueryAttention
 _THREADS_A_BLOCK = 1024
 _WIDEST_IN_A_HUGE_BATCH = 256  # hidden size
 
@@ -66,48 +70,68 @@ def _scale_the_query(build: Builder, node: ir.Node, query: ir.Value, key: ir.Val
             del node.attributes["scale"]
 
 
-def _may_have_a_huge_batch(node: ir.Node) -> bool:
-    """An If costs time in every call, so it is kept to windows of an input, and to narrow models."""
-    (batch, _, hidden), graph = dims_of(node.inputs[0]), node.graph
-    if isinstance(batch, int):
-        return batch > MOST_ATTENTION_BATCH
-    is_of_an_input = graph is not None and any(same(batch, dim) for one in graph.inputs for dim in dims_of(one))
-    return not is_of_an_input or (isinstance(hidden, int) and hidden <= _WIDEST_IN_A_HUGE_BATCH)
+@rule(_OP, "com.microsoft::GroupQueryAttention")
+def _unfused_past_its_limits(build: Builder, node: ir.Node, query: ir.Value, *others: Operand) -> Replacement:
+    """Its kernels take no empty tensor, and put the batch on an axis of the grid that ends at 65,535.
+
+    An If costs time in every call. So it is kept to narrow models, and to a batch that is not the user's own, such as
+    the windows of an image.
+    """
+    if len(dims_of(query)) != 3 or any(map(is_read, node.outputs[1:])) or _is_special(node):
+        return None
+    batch, _, hidden = dims_of(query)
+    never_fits = attribute(node, "num_heads") > _THREADS_A_BLOCK or (
+        isinstance(batch, int) and batch > MOST_ATTENTION_BATCH
+    )
+    is_of_an_input = any(same(batch, dim) for one in build.editor.model.graph.inputs for dim in dims_of(one))
+    is_narrow = isinstance(hidden, int) and hidden <= _WIDEST_IN_A_HUGE_BATCH
+    if not never_fits and (isinstance(batch, int) or (is_of_an_input and not is_narrow)):
+        return None
+    return build_formula(build, functools.partial(_unfused if never_fits else _either, node), query, *others)
 
 
-@formula_rule(_OP)
-def _unfused_in_a_huge_batch(node: ir.Node, query: Value, key: Value, value: Value, *others: Value | None) -> Value:
-    """Its kernels put the batch on an axis of the grid that ends at 65,535."""
-    heads, bias = attribute(node, "num_heads"), (*others, None, None, None)[_ATTENTION_BIAS - 3]
+def _is_special(node: ir.Node) -> bool:
+    """Whether it has a cache, a rotary embedding or anything else that `_unfused` does not spell out."""
+    if not node.attributes.keys() <= {"num_heads", "kv_num_heads", "scale", "causal", "unidirectional"}:
+        return True
+    return _input(node, 1) is None or (_is_grouped(node) and _input(node, _PAST_KEY) is not None)
+
+
+def _is_grouped(node: ir.Node) -> bool:
+    return node.op_type == "GroupQueryAttention"
+
+
+def _either(node: ir.Node, query: Value, key: Value, value: Value, *others: Value | None) -> Value:
+    def fused() -> list[Value]:
+        inputs, dtypes = [query, key, value, *others], [one.dtype for one in node.outputs]
+        results = active().emit_foreign(node.domain, node.op_type, inputs, node.attributes, dtypes)
+        return [results[0].shaped(dims_of(node.outputs[0]))]
+
+    batch = constant(query.size(0), INT64)
+    fits = (batch <= MOST_ATTENTION_BATCH) & (batch * query.size(1) * key.size(-2) > 0)
+    return branch(fits, fused, lambda: [_unfused(node, query, key, value, *others)])[0]
+
+
+def _unfused(node: ir.Node, query: Value, key: Value, value: Value, *others: Value | None) -> Value:
+    heads = attribute(node, "num_heads")
+    groups = attribute(node, "kv_num_heads", heads)
+    bias = dict(enumerate(others, 3)).get(_GROUPED_ATTENTION_BIAS if _is_grouped(node) else _ATTENTION_BIAS)
     batch, length, _ = query.sizes()
 
-    def split(x: Value) -> Value:
+    def split(x: Value, count: int) -> Value:
         if x.rank == 3:
-            x = permute(reshape(x, [batch, x.size(1), heads, x.static_size(2) // heads]), [0, 2, 1, 3])
-        return x.to(FLOAT)
+            x = permute(reshape(x, [batch, x.size(1), count, x.static_size(2) // count]), [0, 2, 1, 3])
+        shared = [head * count // heads for head in range(heads)]
+        return (x if count == heads else take_slices(x, 1, constant(shared, INT64))).to(FLOAT)
 
-    def unfused() -> list[Value]:
-        queries, keys, values = split(query), split(key), split(value)
-        scores = queries * (attribute(node, "scale") or queries.static_size(3) ** -0.5) @ permute(keys, [0, 1, 3, 2])
-        scores = scores if bias is None else scores + bias.to(FLOAT)
-        if attribute(node, "unidirectional"):
-            scores = op.Where(positions(queries, 2) >= arange(keys.size(2)), scores, -math.inf)
-        result = permute(op.Softmax(scores, axis=-1) @ values, [0, 2, 1, 3])
-        return [reshape(result, [batch, length, heads * values.static_size(3)]).to(query.dtype)]
-
-    def fused() -> list[Value]:
-        attributes = dict(node.attributes)
-        (result,) = active().emit_foreign(
-            node.domain, node.op_type, [query, key, value, *others], attributes, [query.dtype]
-        )
-        return [result.shaped(dims_of(node.outputs[0]))]
-
-    return (unfused() if isinstance(batch, int) else branch(batch <= MOST_ATTENTION_BATCH, fused, unfused))[0]
+    queries, keys, values = split(query, heads), split(key, groups), split(value, groups)
+    scores = queries * (attribute(node, "scale") or queries.static_size(3) ** -0.5) @ permute(keys, [0, 1, 3, 2])
+    if bias is not None:  # an Add would be fused with the Softmax, into another kernel that takes no empty tensor
+        scores = op.Sum(scores, bias.to(FLOAT))
+    if attribute(node, "causal", 1) if _is_grouped(node) else attribute(node, "unidirectional"):
+        scores = op.Where(positions(queries, 2) >= arange(keys.size(2)), scores, -math.inf)
+    result = permute(op.Softmax(scores, axis=-1) @ values, [0, 2, 1, 3])
+    return reshape(result, [batch, length, heads * values.static_size(3)]).to(query.dtype)
 
 
-ATTENTION_WORKAROUNDS = [
-    _count_the_keys,
-    _zero_bias,
-    _scale_the_query,
-    _unfused_in_a_huge_batch.only_if(_may_have_a_huge_batch),
-]
+ATTENTION_WORKAROUNDS = [_count_the_keys, _zero_bias, _scale_the_query, _unfused_past_its_limits]

@@ -1,4 +1,4 @@
-"""Reductions of nothing, casts, and tables of positions."""
+"""Empty tensors, casts, and tables of positions."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import onnx_ir as ir
 from exporter.cuda.limits import REDUCTIONS, cuda_has_cast, dropped_dims
 from exporter.graph.checks import CHECK_PREFIX
 from exporter.graph.editing import Builder, Operand
-from exporter.graph.matching import attribute, integers, made_by, number
+from exporter.graph.formulas import formula_rule
+from exporter.graph.matching import Dim, attribute, integers, made_by, number
 from exporter.graph.rewriting import rule
+from onnx_ops.core import Value, op
 
 T = ir.DataType
 _WRAPPED_THROUGH = {**dict.fromkeys([T.UINT8, T.INT8, T.UINT16, T.INT16], T.INT32), T.UINT32: T.INT64}
@@ -17,10 +19,25 @@ _WRAPPED_THROUGH = {**dict.fromkeys([T.UINT8, T.INT8, T.UINT16, T.INT16], T.INT3
 @rule(*REDUCTIONS)
 def reduce_keeping_axes(build: Builder, node: ir.Node, x: ir.Value, axes: Operand = None) -> ir.Value | None:
     """CUDA raises on an empty axis unless the axis is kept."""
-    if all(isinstance(dim, int) and dim > 0 for dim in dropped_dims(node)):
+    if all(map(_is_positive, dropped_dims(node))):
         return None
     kept = build(node.op_type, x, axes, **{**node.attributes, "keepdims": 1})
     return build("Squeeze", kept, None if axes is None or integers(axes) == [] else axes)
+
+
+@formula_rule("Trilu")
+def padded_triangle(node: ir.Node, x: Value, diagonal: Value | None = None) -> Value | None:
+    """CUDA's kernel takes no empty batch, so a batch that may be empty is given one more matrix."""
+    axes = [axis for axis, dim in enumerate(x.dims[:-2]) if not _is_positive(dim)]
+    if not axes:
+        return None
+    padded = op.Pad(x, [*[0] * x.rank, *(int(axis in axes) for axis in range(x.rank))])
+    triangle = op.Trilu(padded, diagonal, upper=attribute(node, "upper", 1))
+    return op.Slice(triangle, [0] * len(axes), [-1] * len(axes), axes)
+
+
+def _is_positive(dim: Dim) -> bool:
+    return isinstance(dim, int) and dim > 0
 
 
 @rule("Cast")
@@ -34,9 +51,13 @@ def wrapping_cast(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None
 
 @rule("Cast")
 def float8_through_float32(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
-    if cuda_has_cast(node):
-        return None
-    return build("Cast", build.cast(x, T.FLOAT), to=T(attribute(node, "to")), saturate=attribute(node, "saturate"))
+    """A Sum of one term keeps ONNX Runtime from merging two casts into one that CUDA lacks."""
+    target, source = T(attribute(node, "to")), x
+    while cuda_has_cast(source.dtype, target):
+        if (earlier := made_by(source, "Cast", "Identity")) is None or earlier.inputs[0] is None:
+            return None
+        source = earlier.inputs[0]
+    return build("Cast", build("Sum", build.cast(x, T.FLOAT)), to=target, saturate=attribute(node, "saturate"))
 
 
 @rule("Gather")

@@ -24,7 +24,19 @@ def rank_rules(graph: ir.Graph) -> Sequence[Rule]:
     values = itertools.chain(graph.inputs, (value for node in graph.all_nodes() for value in node.outputs))
     if not any(value.shape is not None and len(value.shape) >= _FEWEST_AXES_TO_LOOK_AT for value in values):
         return ()
-    rules = [_transpose, _broadcast, _expand, _along_one_axis, _by_index, _reduce, _slice, _pad, _tile, _non_zero]
+    rules = [
+        _transpose,
+        _broadcast,
+        _expand,
+        _along_one_axis,
+        _by_index,
+        _by_coordinates,
+        _reduce,
+        _slice,
+        _pad,
+        _tile,
+        _non_zero,
+    ]
     return [_batch_norm, *(one.only_if(_has_too_many_axes) for one in rules)]
 
 
@@ -141,6 +153,23 @@ def _by_index(node: ir.Node, x: Value, indices: Value, updates: Value | None = N
     if updates is None:
         return reshape(op.Gather(flatten(x), numbers), indices.sizes())
     return reshape(op.ScatterElements(flatten(x), numbers, flatten(updates), **_attributes(node, axis=0)), sizes)
+
+
+@formula_rule("GatherND", "ScatterND")
+def _by_coordinates(node: ir.Node, x: Value, indices: Value, updates: Value | None = None) -> Value | None:
+    if attribute(node, "batch_dims"):
+        return None
+    depth, sizes = indices.static_size(-1), x.sizes()
+    count, width = _product(indices.sizes()[:-1]), _product(sizes[depth:])
+    rows, coordinates = reshape(x, [_product(sizes[:depth]), width]), reshape(indices, [count, depth])
+    numbers = sum(
+        op.Gather(coordinates, axis, axis=1) % op.Max(sizes[axis], 1) * _product(sizes[axis + 1 : depth])
+        for axis in range(depth)
+    )
+    if updates is None:
+        return reshape(op.Gather(rows, numbers), [*indices.sizes()[:-1], *sizes[depth:]])
+    written = op.ScatterND(rows, op.Unsqueeze(numbers, [1]), reshape(updates, [count, width]), **_attributes(node))
+    return reshape(written, sizes)
 
 
 @formula_rule(*REDUCTIONS)

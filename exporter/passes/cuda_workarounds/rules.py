@@ -7,6 +7,7 @@ from exporter.passes.cuda_workarounds.attention import ATTENTION_WORKAROUNDS
 from exporter.passes.cuda_workarounds.kernels import (
     checked_positions,
     float8_through_float32,
+    padded_triangle,
     reduce_keeping_axes,
     wrapping_cast,
 )
@@ -20,6 +21,7 @@ def cuda_workarounds(graph: ir.Graph) -> list[Rule]:
         *ATTENTION_WORKAROUNDS,
         topk_by_keys,
         reduce_keeping_axes,
+        padded_triangle,
         float8_through_float32,
         wrapping_cast,
         checked_positions,

@@ -55,7 +55,7 @@ def _ranks(x: Value, axis: int) -> tuple[Value, Value]:
         ends = [x >= sys.float_info.max, x > sys.float_info.max], [x <= -sys.float_info.max, x < -sys.float_info.max]
         beyond = op.IsNaN(x).to(INT64) * 3
     else:
-        ends, beyond = ([x >= x.dtype.max], [x <= x.dtype.min]), 0
+        ends, beyond = ([x >= int(x.dtype.max)], [x <= int(x.dtype.min)]), 0
     above, below = (sum(test.to(INT64) for test in tests) for tests in ends)
     outside = above - below + beyond
     length = x.size(axis)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from exporter.cuda.partitioning import LONGEST_SHAPE
 from exporter.graph.checks import is_check
+from exporter.graph.cleanup import subgraphs_of
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.rewriting import rule
 from onnx_ops.kernels.registry import operator_of
@@ -31,6 +32,32 @@ def read_sizes_in_body(build: Builder, node: ir.Node, *inputs: Operand) -> None:
         is_outer = value is not None and value.producer() is not None and value.graph is not node.graph
         if is_outer and index not in operator.host_inputs and (steps := _steps_to(value)):
             build.editor.rewire(node, index, _repeated(build, steps))
+
+
+@rule("Loop")
+def count_on_host(build: Builder, loop: ir.Node, *_: Operand) -> None:
+    """Add to the iteration's number the length of an empty Range, so that it descends from a Shape too."""
+    (body,) = subgraphs_of(loop)
+    number = body.inputs[0]
+    readers = [use for use in number.uses() if use.node.graph is body]
+    if not any(_computes_for_host(use.node, build.editor.model, _MOST_STEPS // 4) for use in readers):
+        return
+    build = Builder(build.editor, body[0])
+    zero = build("Squeeze", build("Shape", build("Range", number, number, 1), dims=[1]), dims=())
+    on_host = build("Add", number, zero, dims=number.shape)
+    for node, index in readers:
+        build.editor.rewire(node, index, on_host)
+
+
+def _computes_for_host(node: ir.Node, model: ir.Model, steps: int) -> bool:
+    """Whether, within so many steps of arithmetic, its result becomes a size, a bound or a condition."""
+    if not steps or node.op_type not in _ARITHMETIC:
+        return False
+    for reader, index in node.outputs[0].uses():
+        operator = operator_of(reader, model.opset_imports)
+        if (operator is not None and index in operator.host_inputs) or _computes_for_host(reader, model, steps - 1):
+            return True
+    return False
 
 
 def _steps_to(size: Operand) -> list[ir.Node] | None:

@@ -17,7 +17,7 @@ from exporter.graph.naming import register_constants
 from exporter.graph.rewriting import Rule, apply_rules
 from exporter.origin import Origin
 from exporter.passes.cuda_workarounds.rules import cuda_workarounds
-from exporter.passes.legalize.body_sizes import read_sizes_in_body
+from exporter.passes.legalize.body_sizes import count_on_host, read_sizes_in_body
 from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
 from exporter.passes.legalize.decompositions import DECOMPOSITIONS
 from exporter.passes.legalize.device_sizes import make_sizes_on_device
@@ -87,7 +87,9 @@ def legalize(model: ir.Model, target: str) -> list[str]:
     if legalizer.problems:
         raise UnsupportedError(legalizer.problems)
     # These need the nodes in their final dtypes.
-    apply_rules(model, [hide_mixed_norm, *([] if target == "cpu" else [read_sizes_in_body])], keep_inputs=True)
+    apply_rules(
+        model, [hide_mixed_norm, *([] if target == "cpu" else [read_sizes_in_body, count_on_host])], keep_inputs=True
+    )
     register_constants(model.graph)
     if target == "cuda":
         make_sizes_on_device(model)

@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+import torch
 from onnxscript import opset23 as op
 
 import exporter
@@ -171,3 +172,18 @@ def test_a_size_from_outside_costs_a_body_no_copy(real_placements, tmp_path):
     assert exporter.placement(model).copies == 0
     assert [result["copies"] for result in real_placements([tmp_path / "model.onnx"]).values()] == [0]
     assert run(model, X * 18) == [[3, 3, 3]]
+
+
+@pytest.mark.parametrize("target", ["cuda", "portable"])
+def test_bounds_made_from_the_iteration_number_stay_on_the_host(dry_run, tmp_path, target):
+    def program(x):
+        def step(index, total):
+            return [total + op.ReduceSum(op.Slice(x, [index], [index * 2 + 1])) + op.Gather(x, index)]
+
+        return loop(x.size(0), [x], step)
+
+    model = compiled(program, target)
+    ir.save(model, tmp_path / "model.onnx")
+    outcome = dry_run(tmp_path / "model.onnx", {"x": torch.from_numpy(X)})
+    assert (outcome.fault, outcome.read_device) == ("", False)
+    assert run(model, X) == [[8, 5, 10]]

@@ -66,15 +66,26 @@ def test_a_scale_of_its_own_goes_into_the_query(assert_runs):
 
 
 @pytest.mark.parametrize("is_dynamic", [True, False])
-def test_attention_in_70_000_windows(assert_runs, is_dynamic):
+def test_attention_in_70_000_windows_or_none(assert_runs, is_dynamic):
     def windowed(x, bias):
         windows = x.reshape(-1, 2, 1, 4)
         return attend(windows, windows, windows, bias), attend(windows, windows, windows, is_causal=True)
 
-    huge, small = ((torch.randn(count, 8), torch.randn(2, 2)) for count in (70_000, 3))
-    options = {"dynamic": [[0], None], "more": [huge]} if is_dynamic else {}
+    huge, small, empty = ((torch.randn(count, 8), torch.randn(2, 2)) for count in (70_000, 3, 0))
+    options = {"dynamic": [[0], None], "more": [huge, empty]} if is_dynamic else {}
     exported, _ = assert_runs(windowed, *(small if is_dynamic else huge), target="cuda", **options)
     assert op_counts(exported)["MultiHeadAttention"] == 2 * is_dynamic
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_grouped_attention_in_a_huge_batch_or_an_empty_one(assert_runs, is_causal):
+    def grouped(q, k, v, mask):
+        return attend(q, k[:, :, :2], v[:, :, :2], None if is_causal else mask, is_causal=is_causal, enable_gqa=True)
+
+    first, *more = (attention_inputs(torch.float16, 4, 8, batch, 2, 2) for batch in (3, 65_536, 0))
+    lengths = [*[{0: "batch", 1: "length"}] * 3, {0: "batch", 3: "length"}]
+    exported, _ = assert_runs(grouped, *first, dynamic=lengths, more=more, target="cuda")
+    assert op_counts(exported)["GroupQueryAttention"] == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -83,6 +94,12 @@ def test_reductions_and_selections_of_nothing(assert_runs, target):
         return x.sum(0), x.prod(), x.mean((0, 1)), (x > 0).any(), x.norm(dim=0), x.masked_select(x > 0), x[x > 99].sum()
 
     assert_runs(program, ramp(2, 3), dynamic=[[0]], more=[(ramp(0, 3),)], target=target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_triangles_of_nothing(assert_runs, target):
+    more = [(ramp(0, 3, 4),), (ramp(2, 3, 0),)]
+    assert_runs(lambda x: (x.tril(1), x.triu(-1)), ramp(2, 3, 4), dynamic=[[0, 2]], more=more, target=target)
 
 
 MANY_AXES = {
@@ -103,6 +120,7 @@ MANY_AXES = {
         x.scatter_add(1, i, x),
         x.index_select(4, i.flatten()[:3]),
     ),
+    "coordinates": lambda x: (x[:, (i := torch.tensor([0, -1])), :, i], x.index_put((i, i), torch.tensor(7.0))),
     "norms": lambda x: (F.batch_norm(x, torch.zeros(2), torch.ones(2)), F.layer_norm(x, [3]), F.group_norm(x, 1)),
     "matrices": lambda x: (x @ x.mT, x.tril(), torch.kron(x[0, 0, 0, 0, 0], x[1, 1, 1, 1, 1])),
 }
@@ -117,12 +135,12 @@ def test_ten_axes(assert_runs, name, target, dynamic):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32, torch.float8_e5m2])
-def test_casts_to_float8(assert_runs, dtype, target):
-    assert_runs(
-        lambda x: (y := x.to(torch.float8_e4m3fn), y.to(dtype), x.to(torch.float8_e5m2fnuz), x.to(torch.float8_e5m2)),
-        ramp(4).to(dtype),
-        target=target,
-    )
+def test_casts_to_and_from_float8(assert_runs, dtype, target):
+    def program(w, x, y, z):
+        direct, through = w.to(torch.float8_e4m3fn), x.float().to(torch.float8_e4m3fn)
+        return direct.to(dtype), through.float().to(dtype), y.to(torch.float8_e5m2fnuz), z.to(torch.float8_e5m2)
+
+    assert_runs(program, *(ramp(4).to(dtype) for _ in range(4)), target=target)
 
 
 def test_a_negative_float_wraps_to_a_byte():
