@@ -32,9 +32,7 @@ class Runner:
     A call writes mutated inputs back into the caller's tensors, and carries mutated buffers to the next call.
     """
 
-    def __init__(
-        self, source: Source, provider: str = "auto", *, exact: bool = True, graph_optimizations: bool = True
-    ) -> None:
+    def __init__(self, source: Source, provider: str = "auto", *, graph_optimizations: bool = True) -> None:
         """`graph_optimizations` are ONNX Runtime's own."""
         model = source if isinstance(source, ir.Model) else read_model(source)
         self.provider = choose_provider(provider)

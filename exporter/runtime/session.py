@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -15,7 +13,7 @@ import torch
 
 from exporter.errors import ProviderError
 from exporter.files.reading import read_model
-from exporter.files.saving import save_model
+from exporter.files.saving import as_file
 from exporter.runtime.providers import ORT_NAMES, SILENT, provider_options
 from exporter.runtime.versions import requirement_of
 
@@ -77,22 +75,11 @@ def start_session(source: Source, provider: str, options: ort.SessionOptions) ->
     options.log_severity_level = SILENT
     options.intra_op_num_threads = torch.get_num_threads()
     providers = [(ORT_NAMES[provider], provider_options(provider, model))]
-    with _as_file(source) as path, _runtime_errors("load", provider):
+    with as_file(source) as path, _runtime_errors("load", provider):
         session = ort.InferenceSession(path, options, providers, enable_fallback=0)
     if ORT_NAMES[provider] not in session.get_providers():
         raise ProviderError(f"ONNX Runtime did not start its {provider.upper()} provider for this model")
     return session
-
-
-@contextlib.contextmanager
-def _as_file(source: Source) -> Iterator[str]:
-    if not isinstance(source, ir.Model):
-        yield os.fspath(source)
-        return
-    with tempfile.TemporaryDirectory(prefix="onnx-ops-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        save_model(source, path)
-        yield str(path)
 
 
 def cause_of(message: str) -> str:

@@ -127,7 +127,9 @@ MANY_AXES = {
 
 
 @pytest.mark.parametrize("name", MANY_AXES)
-@pytest.mark.parametrize(("target", "dynamic"), [("cuda", None), ("portable", [[0]])])
+@pytest.mark.parametrize(
+    ("target", "dynamic"), [pytest.param("cuda", None, marks=pytest.mark.sweep), ("portable", [[0]])]
+)
 def test_ten_axes(assert_runs, name, target, dynamic):
     more = [(ramp(3, *[2] * 8, 3),)] if dynamic else []
     assert_runs(MANY_AXES[name], ramp(*[2] * 9, 3), dynamic=dynamic, more=more, target=target)
