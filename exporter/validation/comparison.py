@@ -71,7 +71,11 @@ class Comparison:
             return moved.where(moved <= self._plausible(at), 0)
 
         def as_in_float64(at: torch.Tensor) -> torch.Tensor:
-            follows = _distance(_flat(self._actual)[at], _flat(exact)[at]) <= self._floor(at)
+            actual, last_bits = _flat(self._actual)[at], LAST_BITS.get(self._expected.dtype, 0)
+            floor = self._floor(at).maximum(
+                widened(actual).abs().nan_to_num(posinf=0) * last_bits
+            )  # eager may overflow
+            follows = _distance(actual, _flat(exact)[at]) <= floor
             return torch.where(follows, torch.inf, 0)
 
         if self._expected.dtype in LAST_BITS:

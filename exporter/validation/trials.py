@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -27,6 +28,7 @@ from exporter.validation.report import THE_RUN, Trial, ValidationReport
 from exporter.validation.sizes import Budget, DynamicAxes, Sizes
 
 _PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
+_OUT_OF_RANGE = re.compile(r"out of (data bounds|range)", re.IGNORECASE)
 _NO_KERNEL = "Could not find an implementation"
 _MOST_PROBES, _MOST_PROBES_IF_COSTLY = 200, 8  # runs of the file in search of a branch
 
@@ -121,8 +123,10 @@ class Trials:
 
     def _try_invented(self) -> None:
         if reference := self._cases.without_filler():
-            self._try_first([(self._axes.example, reference)])
-            self._for_unfused = self._first = reference if self.latest is reference else self._first
+            if self._try_first([(self._axes.example, reference)]):
+                self._for_unfused = self._first = reference
+            else:
+                self._cases.pattern = self.example
         del reference
         for goal in self._axes.goals(self._budget):
             self._try_sizes(goal)
@@ -153,6 +157,8 @@ class Trials:
             return [condition]
         if unmet and _PAST_A_TABLE in error:  # eager grows a table of positions on demand, and the file's has an end
             return unmet
+        if trial.sizes == self._axes.example and _OUT_OF_RANGE.search(error):  # some of eager's ops wrap an index
+            return ["indices are in range"]
         return self._axes.broken_relations(trial.sizes) if error else []
 
     def _try_other_branches(self) -> None:

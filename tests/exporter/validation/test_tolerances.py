@@ -112,6 +112,8 @@ RIGHT = {
     "rounded levels": lambda: (lambda x: (x.tanh() * 100).round(), torch.randn(64, 64).half()),
     "an order of ties": lambda: (lambda x: x.sigmoid().argsort(), (torch.randn(4, 300) * 3).half()),
     "a long variance": lambda: (torch.var, torch.rand(2, 3, 512, 512)),
+    "an overflow on the way": lambda: (lambda x: F.soft_margin_loss(x, -x), torch.tensor([4.0, 1.0]).half()),
+    "indices that wrap": lambda: (lambda x, at: x.take_along_dim(at, 1), torch.randn(2, 3), torch.zeros(2, 3).long()),
     "a spectrum": lambda: (lambda x: torch.fft.fft(x + x.flip(0).roll(1)), torch.randn(12)),
 }
 
