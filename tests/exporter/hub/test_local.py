@@ -1,4 +1,5 @@
 import sys
+import zipfile
 
 import numpy as np
 import onnx
@@ -99,3 +100,56 @@ def test_the_source_is_never_the_destination(workspace, command):
     assert (workspace / "net.py").read_text() == script
     assert "is empty" in command("export", "net.py:build", "-o", "", status=1).err
     assert "is empty" in command("export", "", "-o", "net.onnx", status=1).err
+
+
+@pytest.fixture
+def package(workspace):
+    """A package whose model imports from its parent, with trained weights and an example beside it."""
+    (workspace / "shop/nets").mkdir(parents=True)
+    (workspace / "shop/sizes.py").write_text("WIDTH = 3")
+    (workspace / "shop/nets/small.py").write_text(
+        "import torch\n"
+        "from ..sizes import WIDTH\n"
+        "class Net(torch.nn.Sequential):\n"
+        "    def __init__(self): super().__init__(torch.nn.Linear(WIDTH, 2), torch.nn.Dropout())\n"
+        "class Wide(Net):\n"
+        "    def __init__(self, width): pass\n"
+        "def make(): return Net()\n"
+        "model = Net()\n"
+    )
+    trained = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    torch.save({"epoch": 3, "state_dict": torch.nn.DataParallel(trained).state_dict()}, "best.ckpt")
+    np.save("x.npy", np.ones((4, 3)))
+    yield trained
+    for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("source", ["shop.nets.small:Net", "shop/nets/small.py:make", "shop.nets.small:model"])
+def test_a_model_alone_with_its_weights_and_inputs(package, command, source):
+    command("export", source, "--weights", "best.ckpt", "--inputs", "x.npy", "-o", "net.onnx")
+    x = torch.randn(4, 3)
+    torch.testing.assert_close(exporter.load("net.onnx")(x), package(x))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("shop.absent:Net", "there is no module 'shop.absent'"),
+        ("shop.nets.small:Wide", "missing a required argument: 'width'"),
+        ("shop.nets.small:Net --weights whole.pt", "holds a pickled torch.nn.modules.container.Sequential"),
+        ("shop.nets.small:Net --weights other.pt", "it lacks '0.weight', '0.bias', and the model has no use for 'w'"),
+        ("shop.nets.small:Net --weights wider.pt", "size mismatch for 0.weight"),
+        ("best.ckpt", "weights without the model's code"),
+        ("script.pt", "a TorchScript archive"),
+        ("model.gguf", "a GGUF model"),
+        ("shop/nets", "it holds small.py, which is Python code"),
+    ],
+)
+def test_what_does_not_fit_is_named(package, command, arguments, message):
+    torch.save(package, "whole.pt")
+    torch.save({"w": torch.ones(1)}, "other.pt")
+    torch.save(torch.nn.Sequential(torch.nn.Linear(4, 2)).state_dict(), "wider.pt")
+    with zipfile.ZipFile("script.pt", "w") as archive:
+        archive.writestr("script/constants.pkl", "")
+    assert message in command("export", *arguments.split(), "--inputs", "x.npy", "-o", "net.onnx", status=1).err
