@@ -29,7 +29,8 @@ FUNCTIONS = {
 ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError", "UnsupportedError", "ValidationError"]
 SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code --weights"
 FLAGS = {
-    "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify",
+    "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify "
+    "--no-guards --no-source-metadata",
     "validate": f"{SOURCE} model --provider --rtol --atol",
     "run": "model inputs -o --output --provider",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "

@@ -37,6 +37,12 @@ def add_parser(commands: Commands) -> None:
     add("--external-data", action="store_true", help="put the weights in a data file even if one file holds them")
     add("--no-optimize", action="store_true", help="keep the graph as it was lowered")
     add("--no-verify", action="store_true", help="skip the comparison with eager PyTorch")
+    add(
+        "--no-guards",
+        action="store_true",
+        help="leave out the checks by which the file refuses inputs that it cannot serve",
+    )
+    add("--no-source-metadata", action="store_true", help="leave your source lines and paths out of the file")
     parser.set_defaults(run=run)
 
 
@@ -46,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
     from exporter.hub.writing import Destination, write_graphs, write_sidecar_files
 
     console, is_hub = options.console, options.layout == "hub"
-    given = [options.source, options.source.rpartition(":")[0], options.inputs or "", options.weights or ""]
+    given = [options.source, options.source.rpartition(":")[0], *options.inputs, options.weights or ""]
     check_not_among(options.output, given)
     destination = Destination.of(options.output, hub_suffix(options.dtype) if is_hub else None)
 
@@ -90,6 +96,9 @@ def _export(part: Part, path: Path | None, options: argparse.Namespace) -> Expor
         external_data=options.external_data or None,
         optimize=not options.no_optimize,
         verify=not options.no_verify,
+        more_inputs=part.more_inputs,
+        guards=not options.no_guards,
+        source_metadata=not options.no_source_metadata,
         target=options.target,
         serving=options.serving,
         **part.options,

@@ -20,7 +20,13 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--task", choices=TASKS, metavar="TASK", help=f"one of {', '.join(TASKS)} (default: the checkpoint's own)")
     add("--dtype", choices=["float32", "float16", "bfloat16", "float64"], help="(default for a hub model: float32)")
-    add("--inputs", metavar="FILE", help="example inputs, in a .npz, .npy, .safetensors, .pt or .json file")
+    add(
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="example inputs, in a .npz, .npy, .safetensors, .pt or .json file; further files are validated on too",
+    )
     add("--weights", metavar="FILE", help="a state dict for your own model, from torch.save or safetensors")
     add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="of the example, as in height=384")
     add("--static", action="store_true", help="fix every axis but those in --dynamic")
@@ -50,7 +56,8 @@ def load_source(options: argparse.Namespace, *, hub_layout: bool = False) -> Sou
     choices = Choices(
         task=options.task,
         dtype=getattr(torch, options.dtype) if options.dtype else None,
-        inputs=read_inputs(options.inputs) if options.inputs else None,
+        inputs=read_inputs(options.inputs[0]) if options.inputs else None,
+        more_inputs=list(map(read_inputs, options.inputs[1:])),
         sizes=dict(options.size),
         static=options.static,
         dynamic_axes=dynamic_axes,

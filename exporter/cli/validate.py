@@ -65,7 +65,14 @@ def _report(part: Part, path: Path, options: argparse.Namespace) -> ValidationRe
 
     try:
         return validate(
-            part.model, path, part.args, options.provider, kwargs=part.kwargs, rtol=options.rtol, atol=options.atol
+            part.model,
+            path,
+            part.args,
+            options.provider,
+            kwargs=part.kwargs,
+            rtol=options.rtol,
+            atol=options.atol,
+            more_inputs=part.more_inputs,
         )
     except ValidationError as error:
         return error.report

@@ -190,7 +190,7 @@ def _as_args(args: Any) -> tuple[Any, ...]:
 
 def _adjusted(part: Part, choices: Choices) -> Part:
     if choices.inputs is not None:
-        part = dataclasses.replace(part, **_arguments_from(_in_precision_of(part.model, choices.inputs)))
+        part = dataclasses.replace(part, **arguments_from(_in_precision_of(part.model, choices.inputs)))
     if isinstance(part.model, torch.export.ExportedProgram) and (choices.dtype or choices.static):
         raise InvalidInputError("--dtype and --static cannot change a saved program; save it again as you want it")
     if choices.dtype is None:
@@ -205,7 +205,7 @@ def _adjusted(part: Part, choices: Choices) -> Part:
     return dataclasses.replace(part, model=part.model.to(choices.dtype), args=args, kwargs=kwargs)
 
 
-def _arguments_from(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def arguments_from(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     named, args = dict(tensors), list[torch.Tensor]()
     while (unnamed := f"arr_{len(args)}") in named:  # what np.savez calls arrays that were passed without a name
         args.append(named.pop(unnamed))

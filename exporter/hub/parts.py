@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -26,6 +26,7 @@ class Choices:
     task: str | None = None
     dtype: torch.dtype | None = None
     inputs: Mapping[str, torch.Tensor] | None = None  # replaces the example
+    more_inputs: Sequence[Mapping[str, torch.Tensor]] = ()  # further examples, to validate on
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # of the example's axes, by name
     static: bool = False  # drops the dynamic axes that the source brings
     dynamic_axes: Mapping[str, Mapping[int, str]] = dataclasses.field(default_factory=dict)  # adds to them
@@ -46,6 +47,7 @@ class Part:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     role: str = "model"  # names its file
     optional: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # inputs, with their defaults
+    more_inputs: tuple[object, ...] = ()  # as `exporter.export` takes them
     branches: tuple[Part, ...] = ()  # of a merged decoder: these are exported, and `model` is only compared with
 
 

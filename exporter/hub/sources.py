@@ -6,13 +6,17 @@ import dataclasses
 import importlib.util
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.hub import local, unsupported
 from exporter.hub.parts import Choices, Part, Source
 from exporter.hub.unsupported import KINDS
+from exporter.runtime.signature import listed
 
 _OWN_CODE = re.compile(r"(.+\.py|(?!hf_hub:)\w+(?:\.\w+)*):([^:/\\]*)")
 
@@ -27,6 +31,10 @@ def resolve(source: str | os.PathLike[str], choices: Choices | None = None) -> S
     else:
         _check_could_be_checkpoint(name, choices)
         found = _from_checkpoint(name, choices)
+    if choices.more_inputs:
+        first, *others = found.parts
+        more = tuple(_like_the_example(tensors, first) for tensors in choices.more_inputs)
+        found = dataclasses.replace(found, parts=(dataclasses.replace(first, more_inputs=more), *others))
     if not choices.static and not choices.dynamic_axes:
         return found
     known = {name for part in found.parts for name in part.kwargs}
@@ -74,6 +82,26 @@ def _check_could_be_checkpoint(name: str, choices: Choices) -> None:
             raise ModelFileError(f"there is no folder {name}; the source must be {KINDS}")
     if choices.weights:
         raise InvalidInputError(f"--weights applies to your own code, as in net.py:Net; {name} brings its own")
+
+
+def _like_the_example(tensors: Mapping[str, torch.Tensor], part: Part) -> object:
+    """Further inputs, in the example's precision and with the settings that stand beside it."""
+    given = local.arguments_from(tensors)
+    named = {
+        name: one for name, one in given["kwargs"].items() if not name.startswith("decoder_") or name in part.kwargs
+    }
+    expected = {name for name, one in part.kwargs.items() if isinstance(one, torch.Tensor)}
+    if len(given["args"]) != len(part.args) or named.keys() != expected:
+        raise InvalidInputError(
+            f"each --inputs file must hold the same tensors as the first; one has {listed(tensors)}"
+        )
+
+    def cast(tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+        return tensor.to(example.dtype) if tensor.is_floating_point() and example.is_floating_point() else tensor
+
+    args = tuple(map(cast, given["args"], part.args))
+    kwargs = part.kwargs | {name: cast(one, part.kwargs[name]) for name, one in named.items()}
+    return (args, kwargs) if args and kwargs else args or kwargs
 
 
 def _with_chosen_axes(part: Part, known: set[str], choices: Choices) -> Part:

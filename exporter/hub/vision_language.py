@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from exporter.hub.cached_graphs import check_same_logits, decoder_only_part
+from exporter.hub.cached_graphs import Axes, check_same_logits, decoder_only_part
 from exporter.hub.examples import example_for
 from exporter.hub.parts import Choices, Part
 from exporter.hub.steps import IMAGE_FEATURES, Decoder, Tensors
 
-_SAMPLE_SIZES = ((96, 320), (400, 400), (1100, 700))  # a processor may cut each into another number of tiles
+_TILES = "num_tiles"
+_SAMPLE_SIZES = ((64, 320), (400, 400), (1100, 700))  # a processor may cut each into another number of tiles
 
 
 class VisionEncoder(torch.nn.Module):
@@ -43,13 +44,15 @@ def vision_language_parts(model: Any, processor: Any, choices: Choices) -> tuple
     _check_against_the_model(text.model, samples[0], extras, features)
     axes = {
         name: {
-            at: "num_tiles" if at == 1 and first.ndim > 3 else f"{name}_dim{at}"
+            at: _TILES if at == 1 and first.ndim > 3 else f"{name}_dim{at}"
             for at, size in enumerate(first.shape)
             if any(other[name].shape[at] != size for other in samples)
         }
         for name, first in samples[0].items()
     }
-    return Part(encoder, (), samples[0], {"dynamic_axes": axes}, "vision encoder"), _with_images(text, features)
+    return Part(
+        encoder, (), _with_few_tiles(encoder, samples[0], axes), {"dynamic_axes": axes}, "vision encoder"
+    ), _with_images(text, features)
 
 
 def _features_function(model: Any) -> Any:
@@ -77,6 +80,16 @@ def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors
         for sample in made
     ]
     return samples, {name: one for name, one in made[0].items() if name not in accepted}
+
+
+def _with_few_tiles(encoder: VisionEncoder, sample: Tensors, axes: Axes) -> Tensors:
+    """Each tile costs a pass through the encoder, at every size that validation tries."""
+    few = {name: one[:, :2].clone() if axes[name].get(1) == _TILES else one for name, one in sample.items()}
+    try:
+        encoder(**few)
+    except (RuntimeError, ValueError, IndexError):  # another input says how many there are
+        return sample
+    return few
 
 
 def _check_against_the_model(decoder: Decoder, picture: Tensors, extras: Tensors, features: torch.Tensor) -> None:

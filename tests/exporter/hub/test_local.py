@@ -53,6 +53,17 @@ def test_a_script_imports_the_users_own_models_package(workspace, command, monke
     assert hasattr(sys.modules["json"], "loads")
 
 
+def test_further_inputs_are_validated_on(workspace, command):
+    (workspace / "net.py").write_text(f"{LINEAR}def build(): return model")
+    np.savez("a.npz", input=np.ones((4, 3)))
+    np.savez("b.npz", input=np.ones((5, 3)))
+    np.savez("c.npz", other=np.ones((4, 3)))
+    export = ["export", "net.py:build", "-o", "net.onnx", "--no-source-metadata", "--inputs", "a.npz", "--inputs"]
+    command(*export, "b.npz", "--dynamic", "input:0")
+    command(*export, "b.npz", status=1)
+    assert "the same tensors as the first" in command(*export, "c.npz", status=1).err
+
+
 def test_a_saved_program_keeps_its_dynamic_axes(workspace, command):
     model = torch.nn.Linear(3, 2)
     program = torch.export.export(model, (torch.ones(4, 3),), dynamic_shapes=[{0: torch.export.Dim("rows")}])
