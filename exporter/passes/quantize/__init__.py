@@ -1,0 +1,1 @@
+"""Weights as 4-bit or 8-bit integers."""

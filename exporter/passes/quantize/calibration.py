@@ -1,0 +1,71 @@
+"""Rounding the weights in graph order, each knowing the inputs that it will meet."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from exporter.passes.quantize.activations import Range, best_range, smoothing
+from exporter.passes.quantize.forms import Form, Ops
+from exporter.passes.quantize.progress import tracked
+from exporter.passes.quantize.rounding import Compensation, Rounded, round_matrix
+from exporter.passes.quantize.streaming import Stream, Tensors
+from exporter.passes.quantize.weights import Weight
+
+
+def round_weights(model: ir.Model, forms: Mapping[Weight, Form], samples: Sequence[Tensors], input_scales: Mapping[Weight, np.ndarray]) -> dict[Weight, Rounded]:
+    """The samples run twice, through the original weights and the rounded ones. Each layer is then fitted to give,
+    from the inputs that it will really get, what the original gives from its own."""
+    rounded: dict[Weight, Rounded] = {}
+    original, quantized = Stream(model, samples), Stream(model, samples)
+
+    @functools.lru_cache(maxsize=1)
+    def compensation_for(x: ir.Value) -> Compensation | None:
+        names = quantized.constants_before(x)
+        weights = {weight.name: _as_stored(weight, one) for weight, one in rounded.items() if weight.name in names}
+        return Compensation.of(original.values_of(x), quantized.values_of(x, weights))
+
+    inputs = _first_inputs(model.graph, (one for one in forms if samples and forms[one].ops is not Ops.INTEGER))
+    for weight in tracked([*(one for one in forms if one not in inputs), *inputs], "quantizing"):
+        compensation = compensation_for(inputs[weight]) if weight in inputs else None
+        scales, matrix = input_scales.get(weight), weight.matrix()
+        matrix = matrix if scales is None else (matrix / scales).astype(matrix.dtype)
+        result = round_matrix(matrix, forms[weight].grid, compensation)
+        rounded[weight] = dataclasses.replace(result, input_scales=scales)
+    return rounded
+
+
+def find_input_scales(
+    model: ir.Model, forms: Mapping[Weight, Form], samples: Sequence[Tensors]
+) -> dict[Weight, np.ndarray]:
+    """For the products that round their whole input by one range."""
+    weights = (one for one, form in forms.items() if form.ops is Ops.INTEGER and not one.read_by("Gather"))
+    inputs, stream = _first_inputs(model.graph, weights), Stream(model, samples)
+    values = list(dict.fromkeys(inputs.values()))
+    found = {x: smoothing(stream.values_of(x)) for x in tracked(values, "finding outliers")} if values else {}
+    return {weight: scales for weight, x in inputs.items() if (scales := found[x]) is not None}
+
+
+def find_ranges(model: ir.Model, values: Sequence[ir.Value], samples: Sequence[Tensors]) -> dict[str, Range]:
+    stream = Stream(model, samples)
+    ranges = {str(value.name): best_range(stream.values_of(value)) for value in tracked(values, "finding ranges")}
+    return {name: found for name, found in ranges.items() if found is not None}
+
+
+def _first_inputs(graph: ir.Graph, weights: Iterable[Weight]) -> dict[Weight, ir.Value]:
+    """What each weight multiplies, in graph order. Products within a branch or a loop are not seen."""
+    owners = {node: weight for weight in weights for node in weight.read_by("Gemm", "MatMul")}
+    inputs: dict[Weight, ir.Value] = {}
+    for node in graph:
+        if node in owners and (x := node.inputs[0]) is not None and not x.is_initializer():
+            inputs.setdefault(owners[node], x)
+    return inputs
+
+
+def _as_stored(weight: Weight, rounded: Rounded) -> np.ndarray:
+    values = rounded.values()
+    return values.T if weight.is_transposed else values.reshape(-1, *weight.parts[0].shape[1:])
