@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from exporter.caches import PRESENT
+from exporter.errors import ProviderError
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.quantize.quantizing import Quantization
 from exporter.passes.quantize.text import LanguageModel, Tensors
+from exporter.runtime.providers import cuda_obstacle
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
 from exporter.text import counted
@@ -44,17 +46,21 @@ def measure_loss(
     model: Any, source: Source, args: Sequence[Any], kwargs: Mapping[str, Any], done: Quantization
 ) -> tuple[str, list[Loss]]:
     """What it was measured on, and the loss in each floating-point output but a cache."""
-    runner = Runner(source, "cpu" if done.target == "cpu" else "auto")
+    try:
+        runner = Runner(source, "cpu" if done.target == "cpu" else "auto")
+    except ProviderError:
+        if done.target == "cuda" and cuda_obstacle():
+            return "", []
+        raise
     if done.language_model is not None:
         text = done.language_model.sampled(_ROWS, seed=1)
-        return f"{text.numel()} other tokens that the model sampled", _losses(_on_text(done.language_model, runner, text))
+        return f"{text.numel()} other tokens that the model sampled", _losses(
+            _on_text(done.language_model, runner, text)
+        )
     example, samples = Inputs.of(args, kwargs, runner.interface), done.given[:_SAMPLES]
-    inputs = [
-        dataclasses.replace(example, leaves={**example.leaves, **{example.places[name]: one[name] for name in one}})
-        for one in ({name: sample[name] for name in example.tensors} for sample in samples)
-    ]
+    inputs = [example.replaced({name: sample[name] for name in example.tensors}) for sample in samples]
     function = model.module() if isinstance(model, torch.export.ExportedProgram) else model
-    pairs = _on_inputs(Eager(function, runner.interface), runner, inputs or [example.randomized() or example])
+    pairs = _on_inputs(Eager(function, runner.interface), runner, inputs or [example])
     return counted(len(samples), "calibration sample") if samples else "the example", _losses(pairs)
 
 
@@ -88,7 +94,9 @@ def _losses(pairs: Iterable[Pair]) -> list[Loss]:
 def _figures(name: str, expected: torch.Tensor, actual: torch.Tensor) -> dict[str, torch.Tensor]:
     """For each vector: along the last axis, or all of an image's features."""
     width = expected[0].numel() if expected.ndim > 3 else expected.shape[-1] if expected.ndim else 1
-    expected, actual = (one.double().reshape(-1, width if width > 1 else expected.numel()) for one in (expected, actual))
+    expected, actual = (
+        one.double().reshape(-1, width if width > 1 else expected.numel()) for one in (expected, actual)
+    )
     if "logits" not in name or expected.shape[-1] != width or width == 1:
         is_equal = (expected == actual).all(-1)  # zeros have no angle
         return {"cosine": torch.cosine_similarity(expected, actual, eps=1e-30).where(~is_equal, 1)}

@@ -17,7 +17,9 @@ from exporter.passes.quantize.streaming import Stream, Tensors
 from exporter.passes.quantize.weights import Weight
 
 
-def round_weights(model: ir.Model, forms: Mapping[Weight, Form], samples: Sequence[Tensors], input_scales: Mapping[Weight, np.ndarray]) -> dict[Weight, Rounded]:
+def round_weights(
+    model: ir.Model, forms: Mapping[Weight, Form], samples: Sequence[Tensors], input_scales: Mapping[Weight, np.ndarray]
+) -> dict[Weight, Rounded]:
     """The samples run twice, through the original weights and the rounded ones. Each layer is then fitted to give,
     from the inputs that it will really get, what the original gives from its own."""
     rounded: dict[Weight, Rounded] = {}

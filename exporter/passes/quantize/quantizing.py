@@ -90,7 +90,12 @@ class Quantization:
 
 
 def plan_quantization(
-    model: ir.Model, request: Request, target: str, eager: Callable[..., Tensors], args: Sequence[object], kwargs: Mapping[str, object]
+    model: ir.Model,
+    request: Request,
+    target: str,
+    eager: Callable[..., Tensors],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> Quantization:
     """`eager` is the PyTorch model, and `args` and `kwargs` its example."""
     graph, bits = model.graph, _BITS[request.name]
@@ -117,5 +122,7 @@ def plan_quantization(
         ranges = find_ranges(model, activations, samples) if activations else {}
         rounded = round_weights(model, forms, samples, input_scales)
     except ProviderError as error:
-        raise InvalidInputError(f"the model does not run on the calibration inputs: {error}") from error
+        if given:
+            raise InvalidInputError(f"the graph does not run on the calibration inputs: {error}") from error
+        ranges, rounded, calibration = {}, round_weights(model, forms, (), {}), f"none, since {error}"
     return Quantization(request.name, model, target, forms, rounded, ranges, kept, calibration, given, language_model)

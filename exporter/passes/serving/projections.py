@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from exporter.graph.constants import elements, has_one_reader
-from exporter.graph.editing import Builder, Editor
 from exporter.graph.derived import Joined
+from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import dims_of, made_by, operands
 from exporter.passes.serving.per_token import variable_inputs
 from exporter.passes.serving.rotary import last_axis_slice
