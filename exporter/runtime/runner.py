@@ -32,14 +32,16 @@ class Runner:
     A call writes mutated inputs back into the caller's tensors, and carries mutated buffers to the next call.
     """
 
-    def __init__(self, source: Source, provider: str = "auto", *, graph_optimizations: bool = True) -> None:
-        """`graph_optimizations` are ONNX Runtime's own."""
+    def __init__(
+        self, source: Source, provider: str = "auto", *, graph_optimizations: bool = True, arena: bool = True
+    ) -> None:
+        """`graph_optimizations` are ONNX Runtime's own. With an `arena` it keeps its host memory between runs."""
         model = source if isinstance(source, ir.Model) else read_model(source)
         self.provider = choose_provider(provider)
         self.interface = Interface.of(model)
         check_trees(self.interface)
         self.signature = Signature(model, self.interface)
-        self._session = Session(source, self.provider, graph_optimizations=graph_optimizations)
+        self._session = Session(source, self.provider, graph_optimizations=graph_optimizations, arena=arena)
         self._initial_state = {port.name: self._default_of(model, port.name) for port in self.interface.state}
         self._state: dict[str, torch.Tensor] = dict(self._initial_state)
 

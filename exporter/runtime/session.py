@@ -31,8 +31,11 @@ class OutdatedRuntimeError(ProviderError):
 
 
 class Session:
-    def __init__(self, source: Source, provider: str, *, exact: bool = True, graph_optimizations: bool = True) -> None:
+    def __init__(
+        self, source: Source, provider: str, *, exact: bool = True, graph_optimizations: bool = True, arena: bool = True
+    ) -> None:
         options = ort.SessionOptions()
+        options.enable_cpu_mem_arena = arena
         if not graph_optimizations:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = start_session(source, provider, options)
