@@ -8,9 +8,11 @@ from exporter.cuda.limits import REDUCTIONS, cuda_has_cast, dropped_dims
 from exporter.graph.checks import CHECK_PREFIX
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.formulas import formula_rule
-from exporter.graph.matching import Dim, attribute, integers, made_by, number
+from exporter.graph.matching import Dim, attribute, dims_of, integers, made_by, number
 from exporter.graph.rewriting import rule
+from exporter.origin import Origin
 from onnx_ops.core import Value, op
+from onnx_ops.core.dtypes import widened
 
 T = ir.DataType
 _WRAPPED_THROUGH = {**dict.fromkeys([T.UINT8, T.INT8, T.UINT16, T.INT16], T.INT32), T.UINT32: T.INT64}
@@ -34,6 +36,23 @@ def padded_triangle(node: ir.Node, x: Value, diagonal: Value | None = None) -> V
     padded = op.Pad(x, [*[0] * x.rank, *(int(axis in axes) for axis in range(x.rank))])
     triangle = op.Trilu(padded, diagonal, upper=attribute(node, "upper", 1))
     return op.Slice(triangle, [0] * len(axes), [-1] * len(axes), axes)
+
+
+@formula_rule("BatchNormalization")
+def batch_norm_of_rows(node: ir.Node, x: Value, *statistics: Value) -> Value | None:
+    """cuDNN takes no empty tensor, and rows, such as detections or a graph's edges, may well be none."""
+    if x.rank != 2 or _is_positive(x.dims[0]) or attribute(node, "training_mode"):
+        return None
+    rows, scale, shift, mean, variance = (one.to(widened(x.dtype)) for one in (x, *statistics))
+    return ((rows - mean) * (scale / op.Sqrt(variance + attribute(node, "epsilon", 1e-5))) + shift).to(x.dtype)
+
+
+@rule("Softmax")
+def unfused_attention_bias(build: Builder, node: ir.Node, scores: ir.Value) -> None:
+    """An Add would be fused with the Softmax into a kernel that takes no empty tensor."""
+    add = made_by(scores, "Add")
+    if add is not None and "scaled_dot_product" in Origin.of(node).op and not all(map(_is_positive, dims_of(scores))):
+        build.editor.rewire(node, 0, build("Sum", *add.inputs, dims=scores.shape))
 
 
 def _is_positive(dim: Dim) -> bool:

@@ -145,7 +145,7 @@ class _Legalizer:
     def rules(self, graph: ir.Graph) -> list[Rule]:
         for_cuda = CUDA_DECOMPOSITIONS if self.target == "cuda" else ()
         return [
-            *(() if self.target == "cpu" else cuda_workarounds(graph)),
+            *cuda_workarounds(graph, self.target),
             *WORKAROUNDS,
             *(one.only_if(self._leaves_cuda) for one in for_cuda),
             *(one.only_if(self._lacks_kernel) for one in DECOMPOSITIONS),

@@ -228,3 +228,14 @@ def test_a_position_past_its_table_raises_on_cuda_too(assert_runs, dry_run, tmp_
     exported, _ = assert_runs(program, ramp(2, 40), ramp(2), **options)
     assert exporter.placement(exported.model).copies == 0
     assert "requires positions below 5," in dry_run(tmp_path / "model.onnx", {"x": ramp(3, 40), "past": ramp(3)}).fault
+
+
+def test_batch_norm_and_unfused_attention_of_no_rows(assert_runs):
+    mean, variance, scale, shift = ramp(4, 3)
+
+    def program(x, bias):
+        tokens = F.batch_norm(x, mean, variance, scale, shift, eps=0.1)[..., None]
+        return tokens, F.scaled_dot_product_attention(tokens, tokens, tokens, bias)
+
+    more = [(ramp(0, 3), ramp(3, 3))]
+    assert_runs(program, ramp(2, 3), ramp(3, 3), dynamic=[[0], None], more=more, target="cuda")
