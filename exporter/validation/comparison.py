@@ -24,7 +24,7 @@ _PIECE = 1 << 20  # elements that are compared at a time
 
 class _Suspects(NamedTuple):
     at: torch.Tensor  # indices into the flattened result
-    allowed: torch.Tensor
+    allowed: torch.Tensor  # the most so far, for the report
 
 
 class Comparison:
@@ -164,17 +164,19 @@ class Comparison:
         at = suspects.at
         if not len(at):
             return suspects
-        error, allowed = self._moved(self._actual, at), torch.maximum(suspects.allowed, allowance(at))
+        error, allowed = self._moved(self._actual, at), allowance(at)
         cleared = error <= allowed
         unchecked = cleared if is_blind else cleared & (allowed.isinf() | (error > self._plausible(at)))
         self._unchecked += int(unchecked.sum())
         self._unchecked_error = max(self._unchecked_error, _largest_finite(error[unchecked]))
         self._note_passed(error.where(cleared & ~unchecked, 0), allowed)
-        return _Suspects(at[~cleared], allowed[~cleared])
+        return _Suspects(at[~cleared], allowed.maximum(suspects.allowed)[~cleared])
 
     def _keep(self, suspects: _Suspects) -> None:
         if len(suspects.at):
-            self._suspects.append(suspects)
+            is_long = self._expected.numel() >= 2**31
+            at = suspects.at if is_long else suspects.at.int()  # all of a large result may be suspect for a while
+            self._suspects.append(_Suspects(at, suspects.allowed.bfloat16()))
 
     def _note_passed(self, error: torch.Tensor, allowed: torch.Tensor) -> None:
         largest, at = error.max(0)

@@ -113,9 +113,10 @@ class Eager:
         self, inputs: Inputs, tracker: MutationTracker, attention: AttentionAsWritten | None, outcome: Outcome
     ) -> None:
         outcome.calls += 1
-        own = inputs.copy()
+        own = inputs if inputs.is_only_read else inputs.copy()
         args, kwargs = own.arguments()
-        tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
+        if own is not inputs:
+            tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
         tracker.draws.made = []
         with tracker, attention or contextlib.nullcontext():
             returned = self.model(*args, **kwargs)

@@ -25,6 +25,7 @@ class Inputs:
     pytree: PyTree  # of the pair (args, kwargs)
     leaves: Mapping[Path, Any]
     places: Mapping[str, Path]  # the leaf that feeds each input of the file
+    is_only_read: bool = False  # known from an earlier run, so that a run needs no copy
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], interface: Interface) -> Inputs:

@@ -27,6 +27,7 @@ class Work:
     computed: int = 0
     largest_result: int = 1
     in_half_precision: bool = False
+    wrote_given: bool = False  # to an argument, be it only to put back what was there
 
 
 class EndlessRun(BaseException):
@@ -45,6 +46,7 @@ class MutationTracker(TorchDispatchMode):
         self.saw_uninitialised = False
         self._most_ops = most_ops
         self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._given: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._random: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._python_is_random = False  # a random number was read with .item()
         self._overwritten: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
@@ -56,6 +58,7 @@ class MutationTracker(TorchDispatchMode):
     def adopt(self, tensors: list[torch.Tensor]) -> None:
         """Take these tensors as the run's own: writes to them need no undoing."""
         self._own.update(storages_of(tensors))
+        self._given.update(storages_of(tensors))
 
     def owns(self, value: object) -> bool:
         return all(storage in self._own for storage in storages_of(value))
@@ -86,6 +89,7 @@ class MutationTracker(TorchDispatchMode):
             return result
         written = storages_of(list(written_by(op, args, kwargs)))
         for storage in written:
+            self.work.wrote_given |= storage in self._given
             if storage not in self._own and storage not in self._overwritten:
                 self._overwritten[storage] = storage.clone()
         with lazy_signs_honoured():

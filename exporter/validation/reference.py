@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+
 import torch
 
 from exporter.errors import InvalidInputError, ProviderError
@@ -54,9 +57,12 @@ class Reference:
     def _evidence(self, experiment: Experiment) -> Values:
         if experiment in self._kept:
             return self._kept[experiment]
-        values = rerun(
-            lambda *how, **options: self._eager.run(self.inputs, *how, **options), self.tolerance, experiment
+        updated = (name + UPDATED for name in self.inputs.places)
+        is_only_read = not self.outcome.work.wrote_given and not any(
+            (1, name) in self.outcome.values for name in updated
         )
+        inputs = dataclasses.replace(self.inputs, is_only_read=is_only_read)
+        values = rerun(functools.partial(self._eager.run, inputs), self.tolerance, experiment)
         if sum(one.nbytes for kept in (values, *self._kept.values()) for one in kept.values()) <= _MOST_BYTES_KEPT:
             self._kept[experiment] = values
         return values

@@ -19,7 +19,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 _CHEAP = 1 << 23  # elements that a run reads, weights included, up to which extra trials cost next to nothing
 _HEAVY = 1 << 25  # elements that a run computes, beyond which a larger one is not worth its time
-_LARGE_INPUT = 1 << 22  # elements
+LARGE_INPUT = 1 << 22  # elements
 _AFFORDABLE = 1 << 26  # elements in the largest result of a trial that aims at a condition
 _SHORT = 1025  # up to this size, a cost that grows with its square, as attention's does, is still small
 _MOST_AXES_ALONE = 6
@@ -41,7 +41,7 @@ class Budget:
 
     @property
     def is_heavy(self) -> bool:
-        return self.work.computed > _HEAVY or self.input_elements > _LARGE_INPUT
+        return self.work.computed > _HEAVY or self.input_elements > LARGE_INPUT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,7 +239,7 @@ class DynamicAxes:
         return cost <= _AFFORDABLE and self._may_grow_to(sizes, budget)
 
     def _may_grow_to(self, sizes: Sizes, budget: Budget) -> bool:
-        return budget.input_elements <= _LARGE_INPUT or self._growth(sizes) < 1
+        return budget.input_elements <= LARGE_INPUT or self._growth(sizes) < 1
 
     def _allows(self, name: str, size: int) -> bool:
         axis = self._declared.get(name, Axis(name))

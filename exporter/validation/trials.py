@@ -25,7 +25,7 @@ from exporter.validation.inputs import Inputs
 from exporter.validation.python_state import Variables, lines_that_draw
 from exporter.validation.reference import Reference
 from exporter.validation.report import THE_RUN, Trial, ValidationReport
-from exporter.validation.sizes import Budget, DynamicAxes, Sizes
+from exporter.validation.sizes import LARGE_INPUT, Budget, DynamicAxes, Sizes
 
 _PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
 _OUT_OF_RANGE = re.compile(r"out of (data bounds|range)", re.IGNORECASE)
@@ -52,7 +52,9 @@ class Trials:
 
     def __init__(self, eager: Eager, file: File, example: Inputs, tolerance: Tolerance) -> None:
         self.eager, self.example, self._file, self._tolerance = eager, example, file, tolerance
-        self.runner = Runner(file.source, file.provider)
+        input_elements = sum(tensor.numel() for tensor in example.tensors.values())
+        self._arena = input_elements <= LARGE_INPUT  # or eager's memory comes on top of what a session holds
+        self.runner = Runner(file.source, file.provider, arena=self._arena)
         self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []
         self._passed_inputs: list[Inputs] = []
@@ -60,7 +62,7 @@ class Trials:
         self._limits: list[str] = []  # conditions beyond which the file raises, where eager goes on
         self._fast_path = ""
         self.latest = self._first = self._for_unfused = self._reference_at_example()
-        self._budget = Budget(self._first.outcome.work, sum(tensor.numel() for tensor in example.tensors.values()))
+        self._budget = Budget(self._first.outcome.work, input_elements)
         self._axes = DynamicAxes(eager.interface, self.runner.signature, example.shapes, file.settled)
         self._cases = Cases(eager, example, self._axes, tolerance)
 
@@ -80,7 +82,7 @@ class Trials:
         """A session of this file, or of another model in its place, that draws as eager now does."""
         if self.eager.draws == "paired":
             source = draws.with_paired_draws(source if isinstance(source, ir.Model) else self._file.model)
-        return Runner(source, self._file.provider, graph_optimizations=graph_optimizations)
+        return Runner(source, self._file.provider, graph_optimizations=graph_optimizations, arena=self._arena)
 
     def _reference_at_example(self) -> Reference:
         eager = self.eager
