@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,17 @@ from exporter.errors import InvalidInputError, ModelFileError, ValidationError
 from exporter.exported import ExportedModel
 from exporter.files.saving import Destination, check_destination, save_model, save_rejected
 from exporter.files.source_metadata import remove_source_metadata
+from exporter.passes.quantize.quantizing import Request, plan_quantization
 from exporter.passes.serving.rewriting import check_serving_target
 from exporter.pipeline import Options, compile_model, progress
 from exporter.reports.export_report import ExportReport
+from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.session import Source
 from exporter.validation import verdict
 from exporter.validation.blame.finding import ExportContext
+from exporter.validation.loss import measure_loss
+from exporter.validation.quantized import verify_quantized
+from exporter.validation.report import ValidationReport
 from exporter.validation.serving import verify_serving
 
 
@@ -44,6 +49,8 @@ def export(
     verify: bool = True,
     target: str = "portable",
     serving: bool = False,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
     more_inputs: Sequence[Any] = (),
     guards: bool = True,
     source_metadata: bool = True,
@@ -67,6 +74,8 @@ def export(
         verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
         target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
         serving: Whether to write a decoding step as a server runs it; see docs/serving.md.
+        quantize: "int4" or "int8", to store the weights as integers; see docs/quantizing.md.
+        calibration: Typical inputs for `quantize`, each a tensor, a tuple of arguments, or a dict by input name.
         more_inputs: Further examples to validate on, each in the form of `args`, of `kwargs`, or the pair of them.
         guards: Whether the file checks the conditions that it relies on. Its metadata lists those on sizes either way.
         source_metadata: Whether the file holds the source line and file name behind each node.
@@ -97,6 +106,7 @@ def export(
             raise InvalidInputError(
                 "more_inputs cannot go with serving=True, whose file takes other inputs than the model"
             )
+    request = Request.of(quantize, calibration)
     if f is not None:
         check_destination(f, external_data)
     args, kwargs = example_arguments(model, args, kwargs)
@@ -104,25 +114,34 @@ def export(
     _warn_if_training(model)
     with ONE_AT_A_TIME:
         compiled = compile_model(model, args, kwargs, options)
-        onnx_model = compiled.model
+        quantization = request and plan_quantization(compiled.model, request, target, model, args, kwargs)
+        onnx_model = quantization.model() if quantization else compiled.model
         if not source_metadata:
             remove_source_metadata(onnx_model)
-        validation, seconds = None, 0.0
+        validation, seconds, quantized = None, 0.0, quantization and QuantizationReport.of(quantization)
+
+        def check(eager: Any, graph: ir.Model, saved: Source, context: ExportContext | None) -> ValidationReport:
+            if serving:
+                return verify_serving(eager, graph, saved, kwargs, target)
+            return verdict.verify(
+                eager, saved, args, kwargs, context=context, more_inputs=more, trusts_assumptions=not guards
+            )
 
         def validate(saved: Source) -> None:
-            nonlocal validation, seconds
+            nonlocal validation, seconds, quantized
             seconds = time.perf_counter() - started
             progress("validating" if verify else "not validating")
-            if verify and serving:
-                validation = verify_serving(model, onnx_model, saved, kwargs, target)
+            if verify and quantization:
+                validation = verify_quantized(model, quantization, lambda eager, twin: check(eager, twin, twin, None))
+                quantized = QuantizationReport.of(quantization, *measure_loss(model, saved, args, kwargs, quantization))
             elif verify:
                 context = ExportContext(compiled.captured, target, compiled.unoptimized)
-                validation = verdict.verify(
-                    model, saved, args, kwargs, context=context, more_inputs=more, trusts_assumptions=not guards
-                )
+                validation = check(model, onnx_model, saved, context)
 
         size = _save_and_validate(onnx_model, f, external_data, validate)
-    report = ExportReport(onnx_model, target, size, seconds, compiled.lowered.dropped, compiled.notes, validation)
+    report = ExportReport(
+        onnx_model, target, size, seconds, compiled.lowered.dropped, compiled.notes, validation, quantized
+    )
     return ExportedModel(onnx_model, report)
 
 

@@ -17,7 +17,8 @@ LOWERING = "opset_version=None, custom_translation_table=None"
 FUNCTIONS = {
     "export": f"(model, args=(), f=None, *, {CAPTURE}, {LOWERING}, "
     "external_data=None, optimize=True, verify=True, target='portable', "
-    "serving=False, more_inputs=(), guards=True, source_metadata=True, **others)",
+    "serving=False, quantize=None, calibration=None, "
+    "more_inputs=(), guards=True, source_metadata=True, **others)",
     "coverage": f"(model, args=(), *, {CAPTURE}, {LOWERING}, target='portable')",
     "generate": "(model, prompts=(), *, chat=False, system=None, messages=None, audio=(), image=(), language=None, "
     "translate=False, timestamps=False, max_new_tokens=None, stop=(), num_beams=None, temperature=None, top_k=None, "
@@ -30,7 +31,7 @@ ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError"
 SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code --weights"
 FLAGS = {
     "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify "
-    "--no-guards --no-source-metadata",
+    "--no-guards --no-source-metadata --quantize --calibration",
     "validate": f"{SOURCE} model --provider --rtol --atol",
     "run": "model inputs -o --output --provider",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "
@@ -58,7 +59,7 @@ def test_the_attributes_of_results(tmp_path):
     exported = exporter.export(model, args, path)
     for result, attributes in [
         (exported, "model model_proto report reset save"),
-        (exported.report, "dropped notes placement seconds size summary target to_dict validation"),
+        (exported.report, "dropped notes placement quantization seconds size summary target to_dict validation"),
         (exporter.load(path), "provider reset run state"),
         (exporter.validate(model, path, args), "blame largest_error notes passed provider status summary to_dict"),
         (exporter.coverage(model, args), "complete ops problems render save summary to_dict"),

@@ -17,6 +17,7 @@ from exporter.errors import CaptureError
 
 if TYPE_CHECKING:
     from exporter.exported import ExportedModel
+    from exporter.hub.calibration import Sample
     from exporter.hub.parts import Part
 
 
@@ -33,6 +34,8 @@ def add_parser(commands: Commands) -> None:
     add("--layout", choices=["default", "hub"], default="default", help="hub: onnx/model.onnx, for transformers.js")
     add("--target", choices=["portable", "cpu", "cuda"], default="portable", help="cpu and cuda may use fused ops")
     add("--serving", action="store_true", help="write a decoder as a server runs it, for cpu or cuda")
+    add("--quantize", choices=["int4", "int8"], help="store the weights as integers, and report what that costs")
+    add("--calibration", metavar="FILE", help="for --quantize: typical inputs, as tensors or as a .txt file")
     add("--opset", type=int, metavar="N", help="from 18 to 24 (default: 21)")
     add("--external-data", action="store_true", help="put the weights in a data file even if one file holds them")
     add("--no-optimize", action="store_true", help="keep the graph as it was lowered")
@@ -48,22 +51,25 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from exporter.files.atomic import check_not_among
+    from exporter.hub.calibration import read_calibration
     from exporter.hub.graph_files import hub_suffix
     from exporter.hub.writing import Destination, write_graphs, write_sidecar_files
 
     console, is_hub = options.console, options.layout == "hub"
     given = [options.source, options.source.rpartition(":")[0], *options.inputs, options.weights or ""]
+    given.append(options.calibration or "")
     check_not_among(options.output, given)
-    destination = Destination.of(options.output, hub_suffix(options.dtype) if is_hub else None)
+    destination = Destination.of(options.output, hub_suffix(options.dtype, options.quantize) if is_hub else None)
 
     def export(part: Part, path: Path | None) -> ExportedModel:
         if len(source.traced_parts) > 1:
             console.progress(f"The {part.role}")
-        return _export(part, path, options)
+        return _export(part, path, options, samples.get(id(part)))
 
     with destination.prepared():
         console.progress(f"Loading {options.source}")
         source = load_source(options, hub_layout=is_hub)
+        samples = read_calibration(options.calibration, source) if options.calibration is not None else {}
         console.progress(f"Exporting {source.description}")
         with _showing_stages(console), _naming_flags():
             reports = write_graphs(source, destination, export, options.external_data or None)
@@ -84,7 +90,7 @@ def run(options: argparse.Namespace) -> None:
         console.data({"format_version": FORMAT_VERSION, "source": source.description, "graphs": graphs, "files": files})
 
 
-def _export(part: Part, path: Path | None, options: argparse.Namespace) -> ExportedModel:
+def _export(part: Part, path: Path | None, options: argparse.Namespace, samples: list[Sample] | None) -> ExportedModel:
     from exporter.exporting import export
 
     return export(
@@ -101,6 +107,8 @@ def _export(part: Part, path: Path | None, options: argparse.Namespace) -> Expor
         source_metadata=not options.no_source_metadata,
         target=options.target,
         serving=options.serving,
+        quantize=options.quantize,
+        calibration=samples,
         **part.options,
     )
 
@@ -128,7 +136,7 @@ class _Stages(logging.Handler):
 def _showing_stages(console: Console) -> Iterator[None]:
     logger, handler = logging.getLogger("exporter"), _Stages(console)
     level = logger.level
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING if console.quiet else logging.INFO)
     logger.addHandler(handler)
     try:
         yield

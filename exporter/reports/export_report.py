@@ -12,6 +12,7 @@ import onnx_ir as ir
 from exporter.cuda.placement import Placement, placement
 from exporter.interface import Interface, Port
 from exporter.lowering.requests import DroppedRequest
+from exporter.reports.quantization_report import QuantizationReport
 from exporter.requirements import requirements_of
 from exporter.runtime.signature import describe
 from exporter.text import counted, printable
@@ -30,6 +31,7 @@ class ExportReport:
     dropped: Sequence[DroppedRequest]
     notes: Sequence[str]
     validation: ValidationReport | None
+    quantization: QuantizationReport | None = None
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -48,6 +50,7 @@ class ExportReport:
             "Requires": [_at(**one) for one in facts["requirements"]],
             "Assumes": [_at(**one) for one in facts["assumptions"] if one["condition"] not in required],
             "Validation": [self.validation.summary() if self.validation else "not run (verify=False)"],
+            "Quantized": self.quantization.lines() if self.quantization else [],
             "Placement": [self.placement.summary()],
             "Dropped": [_at(f"{one.request} in {one.op}", one.source) for one in self.dropped],
             "Notes": self.notes,
@@ -66,6 +69,7 @@ class ExportReport:
             "seconds": self.seconds,
             **self._facts(),
             "validation": self.validation.to_dict() if self.validation else None,
+            "quantization": self.quantization.to_dict() if self.quantization else None,
             "placement": self.placement.to_dict(),
             "dropped": list(map(dataclasses.asdict, self.dropped)),
             "notes": list(self.notes),

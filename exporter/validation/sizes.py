@@ -150,11 +150,7 @@ class DynamicAxes:
         for count, (place, name) in itertools.product((2, 1), enumerate(names)):
             others = [one for one in (names if count == 2 else names[:place]) if inputs[one].isdisjoint(inputs[name])]
             for terms in itertools.combinations(others, count):
-                if (
-                    name not in terms
-                    and all(map(self.example.get, terms))
-                    and Relation(name, terms).holds(self.example)
-                ):
+                if name not in terms and Relation(name, terms).holds(self.example):
                     found.setdefault(name, Relation(name, terms))
         return sorted(found.values(), key=lambda relation: self.example[relation.axis])
 
