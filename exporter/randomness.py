@@ -34,13 +34,14 @@ def private_randomness() -> Iterator[None]:
 
 
 def _other_threads() -> dict[int, FrameType]:
+    """But for the monitor of tqdm's progress bars, which wakes every few seconds and draws nothing."""
+    monitors = {thread.ident for thread in threading.enumerate() if type(thread).__module__.startswith("tqdm.")}
     frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return frames
+    return {thread: frames[thread] for thread in frames.keys() - monitors - {threading.get_ident()}}
 
 
 def _have_slept(threads: dict[int, FrameType]) -> bool:
-    """Whether each is still in the same wait, as a progress bar's monitor or a notebook's event loop is."""
+    """Whether each is still in the same wait, as a notebook's event loop is."""
     now = _other_threads()
     return all(
         now.get(thread) is frame and frame.f_globals.get("__name__") in _WAITING_MODULES

@@ -48,10 +48,12 @@ def doubling(limit: Size, state: Values, step: Callable[..., Values]) -> Values:
             state = step(2**power, *state)
         return state
 
-    def turn(_: Value, reach: Value, *carried: Value) -> Values:
-        return [reach * 2, *step(reach.as_number(), *carried)]
+    def turn(power: Value, *carried: Value) -> Values:
+        return step(op.Pow(constant(2, INT64), power).as_number(), *carried)
 
-    return loop(None, [constant(1, INT64), *state], turn, proceed=lambda reach, *_: reach < limit)[1:]
+    # Counted beforehand: on CUDA, a reach that the loop carried would be copied back from the device in every turn.
+    turns = op.Ceil(op.Log(op.Max(limit.to(DOUBLE), 1.0) - 0.25) / math.log(2))
+    return loop(turns.to(INT64).as_number(), state, turn)
 
 
 def scan(parts: Values, dim: int, combine: Callable[[Values, Values], Values]) -> Values:
