@@ -47,6 +47,7 @@ class Part:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     role: str = "model"  # names its file
     optional: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)  # inputs, with their defaults
+    is_needed: bool = True  # whether the main graph is of no use without this one
     more_inputs: tuple[object, ...] = ()  # as `exporter.export` takes them
     branches: tuple[Part, ...] = ()  # of a merged decoder: these are exported, and `model` is only compared with
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from exporter.hub.cached_graphs import Axes, check_same_logits, decoder_only_part
-from exporter.hub.examples import example_for
 from exporter.hub.parts import Choices, Part
 from exporter.hub.steps import IMAGE_FEATURES, Decoder, Tensors
 
@@ -38,10 +37,7 @@ def sees_images(model: Any) -> bool:
 
 def vision_language_parts(model: Any, processor: Any, choices: Choices) -> tuple[Part, Part]:
     encoder = VisionEncoder(model)
-    samples, extras = _samples(model, processor, choices)
-    features = encoder(**samples[0])[IMAGE_FEATURES]
-    text = decoder_only_part(model, choices)
-    _check_against_the_model(text.model, samples[0], extras, features)
+    samples, prompt = _samples(model, processor, choices)
     axes = {
         name: {
             at: _TILES if at == 1 and first.ndim > 3 else f"{name}_dim{at}"
@@ -50,55 +46,57 @@ def vision_language_parts(model: Any, processor: Any, choices: Choices) -> tuple
         }
         for name, first in samples[0].items()
     }
-    return Part(
-        encoder, (), _with_few_tiles(encoder, samples[0], axes), {"dynamic_axes": axes}, "vision encoder"
-    ), _with_images(text, features)
+    picture, features = _with_few_tiles(encoder, samples[0], axes)
+    text = decoder_only_part(model, choices)
+    _check_against_the_model(text.model, picture, prompt, features)
+    vision = Part(encoder, (), picture, {"dynamic_axes": axes}, "vision encoder", is_needed=False)
+    return vision, _with_images(text, features)
 
 
 def _features_function(model: Any) -> Any:
     return getattr(model.base_model, "get_image_features", None) or getattr(model, "get_image_features", None)
 
 
-def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors], Tensors]:
-    """The encoder's inputs for pictures of several sizes; and whatever else the processor makes for the first."""
-    accepted = inspect.signature(_features_function(model)).parameters
+def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors], torch.Tensor | None]:
+    """The encoder's inputs for pictures of several sizes; and the processor's tokens for the first."""
+    accepted, prompt = inspect.signature(_features_function(model)).parameters, None
     if choices.inputs is not None:
-        made = [example_for(model, processor, choices).tensors]
+        made = [{name: one[:1] for name, one in choices.inputs.items()}]  # the encoder takes one picture at a time
     elif hasattr(processor, "image_token"):
         noise = np.random.default_rng(0)
         pictures = [noise.integers(0, 256, (*size, 3), np.uint8) for size in _SAMPLE_SIZES]
         made = [processor(text=[str(processor.image_token)], images=[[one]], return_tensors="pt") for one in pictures]
+        prompt = made[0]["input_ids"][0]
     else:
-        vision = model.config.vision_config
-        made = [{"pixel_values": torch.linspace(-1, 1, 3 * vision.image_size**2).view(1, 3, vision.image_size, -1)}]
-    samples = [
-        {
-            name: one.to(model.dtype) if one.is_floating_point() else one
-            for name, one in sample.items()
-            if name in accepted
-        }
-        for sample in made
-    ]
-    return samples, {name: one for name, one in made[0].items() if name not in accepted}
+        side = model.config.vision_config.image_size
+        pixels = torch.linspace(-1, 1, 3 * side * side).view(1, 3, side, side)
+        made = [{"pixel_values": pixels[None] if "pixel_attention_mask" in accepted else pixels}]  # those take tiles
+    kept = [{name: one for name, one in sample.items() if name in accepted} for sample in made]
+    return [{name: _cast(one, model.dtype) for name, one in sample.items()} for sample in kept], prompt
 
 
-def _with_few_tiles(encoder: VisionEncoder, sample: Tensors, axes: Axes) -> Tensors:
-    """Each tile costs a pass through the encoder, at every size that validation tries."""
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _with_few_tiles(encoder: VisionEncoder, sample: Tensors, axes: Axes) -> tuple[Tensors, torch.Tensor]:
+    """The example and its features. Each tile costs a pass through the encoder, at every size that is validated."""
     few = {name: one[:, :2].clone() if axes[name].get(1) == _TILES else one for name, one in sample.items()}
     try:
-        encoder(**few)
+        return few, encoder(**few)[IMAGE_FEATURES]
     except (RuntimeError, ValueError, IndexError):  # another input says how many there are
-        return sample
-    return few
+        return sample, encoder(**sample)[IMAGE_FEATURES]
 
 
-def _check_against_the_model(decoder: Decoder, picture: Tensors, extras: Tensors, features: torch.Tensor) -> None:
+def _check_against_the_model(
+    decoder: Decoder, picture: Tensors, prompt: torch.Tensor | None, features: torch.Tensor
+) -> None:
     """Some models give a picture's tokens other positions or another mask, which the decoder would not know of."""
-    model = decoder.model
-    prompt = extras.get("input_ids", torch.full((1, len(features)), model.config.image_token_id))
-    after = torch.arange(3, 6)[None]
-    tokens = torch.cat([prompt, after], 1)
-    kinds = {name: torch.cat([one, torch.zeros_like(after)], 1) for name, one in extras.items() if "token_type" in name}
+    model, mark = decoder.model, decoder.model.config.image_token_id
+    prompt = torch.full((len(features),), mark) if prompt is None else prompt
+    prompt = prompt[(prompt == mark).cumsum(0) <= len(features)]  # without the tiles that were left out
+    tokens = torch.cat([prompt, torch.arange(3, 6)])[None]
+    kinds = {name: (tokens == mark).long() for name in decoder.accepted if name.endswith("token_type_ids")}
     inputs = {"attention_mask": torch.ones_like(tokens)}
     expected = model(input_ids=tokens, **inputs, **kinds, **picture).logits
     if "position_ids" in decoder.accepted:

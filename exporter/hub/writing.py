@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
-from exporter.errors import InvalidInputError
+from exporter.errors import CaptureError, InvalidInputError, UnsupportedError
 from exporter.exported import ExportedModel
 from exporter.files import atomic
 from exporter.files.saving import check_destination, save_model
@@ -71,12 +72,13 @@ def write_graphs(
             return {paths[0]: export(main, paths[0]).report}
         for path in paths:
             check_destination(path, external_data)
-        reports, mark = [_in_memory(part, export) for part in source.parts], secrets.token_hex(8)
-        for report in reports:
+        found = {path: _if_possible(part, export) for path, part in zip(paths, source.parts, strict=True)}
+        reports, mark = {path: report for path, report in found.items() if report}, secrets.token_hex(8)
+        for report in reports.values():
             report.model.metadata_props[PAIR_KEY] = mark
         return {
             path: dataclasses.replace(report, size=save_model(report.model, path, external_data))
-            for path, report in zip(paths, reports, strict=True)
+            for path, report in reports.items()
         }
 
 
@@ -93,6 +95,16 @@ def write_sidecar_files(
 
         sidecars.append(GenaiConfig(report.model, *source.generation, report.target))
     return save_sidecar_files(sidecars, destination.folder, list(reports), source.folder)
+
+
+def _if_possible(part: Part, export: Export) -> ExportReport | None:
+    try:
+        return _in_memory(part, export)
+    except (CaptureError, UnsupportedError) as error:
+        if part.is_needed:
+            raise
+        warnings.warn(f"exporting without the {part.role}: {error}", stacklevel=1)
+        return None
 
 
 def _in_memory(part: Part, export: Export) -> ExportReport:

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+import exporter
 from exporter.cli import main
-from exporter.generation.generating import generate
 from exporter.generation.media import read_audio
 from models import zoo
 
@@ -55,7 +55,7 @@ def test_a_decoder_gives_eagers_tokens(name, tmp_path):
         inputs = tokenizer(prompts, padding=True, return_tensors="pt")
         for beams in (1, 4):
             expected = model.generate(**inputs, max_new_tokens=64, do_sample=False, num_beams=beams)
-            results = generate(tmp_path, prompts, num_beams=beams)
+            results = exporter.generate(tmp_path, prompts, num_beams=beams)
             assert_same_tokens(results, expected[:, inputs.input_ids.shape[1] :], tokenizer.eos_token_id)
 
 
@@ -73,7 +73,7 @@ def test_t5_gives_eagers_tokens(tmp_path, layout):
     for beams in (1, 4):
         inputs = tokenizer(prompts, padding=True, return_tensors="pt")
         expected = model.generate(**inputs, max_new_tokens=64, num_beams=beams)
-        results = generate(tmp_path, prompts, num_beams=beams)
+        results = exporter.generate(tmp_path, prompts, num_beams=beams)
         assert_same_tokens(results, expected[:, 1:], tokenizer.eos_token_id)
 
 
@@ -94,14 +94,14 @@ def test_whisper_gives_eagers_tokens_and_timestamps(tmp_path, layout):
     for task, beams in [("transcribe", 1), ("translate", 1), ("transcribe", 3)]:
         expected = model.generate(**inputs, max_new_tokens=64, task=task, num_beams=beams)
         assert_same_tokens(
-            generate(tmp_path, audio=path, translate=task == "translate", num_beams=beams), expected, None
+            exporter.generate(tmp_path, audio=path, translate=task == "translate", num_beams=beams), expected, None
         )
     path, inputs = spoken(
         " ".join(f"On day {day} the train leaves at {day + 3} in the evening." for day in range(1, 21)), "en"
     )
     assert inputs.input_features.shape[-1] > 6000  # a minute
     (expected,) = model.generate(**inputs, return_timestamps=True, return_segments=True)["segments"]
-    (result,) = generate(tmp_path, audio=path, timestamps=True)
+    (result,) = exporter.generate(tmp_path, audio=path, timestamps=True)
     assert result.tokens == [token for one in expected for token in one["tokens"].tolist()]
     times = [float(one[edge]) for one in expected for edge in ("start", "end")]
     assert [time for one in result.segments for time in (one.start, one.end)] == pytest.approx(times)

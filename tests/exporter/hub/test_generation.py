@@ -14,7 +14,6 @@ import transformers
 import exporter
 from exporter.cli import main
 from exporter.generation.decoding import Generator
-from exporter.generation.generating import generate
 from exporter.hub.graphs import parts_of
 from models import architectures
 
@@ -79,7 +78,7 @@ def test_greedy_and_beam_search_write_what_eager_does(exported, command, name, l
     (alone,), batch = eager_texts(folder, model, PROMPTS[:1], 20), eager_texts(folder, model, PROMPTS, 20)
     assert command("generate", folder, PROMPTS[0], "-n", 20).out == f"{alone}\n"
     assert command("generate", folder, *PROMPTS, "-n", 20).out == f"[1] {batch[0]}\n[2] {batch[1]}\n"
-    found = generate(folder, PROMPTS, max_new_tokens=12, num_beams=3)
+    found = exporter.generate(folder, PROMPTS, max_new_tokens=12, num_beams=3)
     assert [one.text for one in found] == eager_texts(folder, model, PROMPTS, 12, num_beams=3)
 
 
@@ -119,7 +118,7 @@ def test_the_checkpoints_sampling_is_used_only_on_request(exported, command, tmp
     assert [printed.out.strip()] == eager_texts(folder, model, PROMPTS[:1], 12)
     assert "ignored (do_sample=True, temperature=9.0, top_k=7)" in printed.err
     pieces = []
-    generate(folder, PROMPTS[0], max_new_tokens=12, checkpoint_sampling=True, seed=5, on_text=pieces.append)
+    exporter.generate(folder, PROMPTS[0], max_new_tokens=12, checkpoint_sampling=True, seed=5, on_text=pieces.append)
     torch.manual_seed(5)
     assert ["".join(pieces)] == eager_texts(folder, model, PROMPTS[:1], 12, **sampling) and len(pieces) > 4
 
@@ -210,7 +209,11 @@ def test_the_examples_in_the_docs(exported, workspace):
     page = Path(__file__).parents[3] / "docs/generation.md"
     folder, model = exported("mistral", transformers.AutoModelForCausalLM)
     shutil.copytree(folder, "smollm2")
-    loop, cache_objects = ({"code": code} for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    call, loop, cache_objects = (
+        {"code": code} for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    )
+    exec(call["code"], call)
+    assert [call["result"].text] == eager_texts(folder, model, ["w4 Why is the sky blue? w5"], 20)
     exec(loop["code"], loop)
     expected = model(torch.tensor([loop["tokens"][:-1]])).logits[0, 2:].argmax(-1)
     assert loop["tokens"][3:] == expected.tolist()

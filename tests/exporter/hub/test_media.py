@@ -6,7 +6,6 @@ import torch
 import transformers
 
 import exporter
-from exporter.generation.generating import generate
 from exporter.generation.media import read_audio, read_image
 from models import architectures
 from tests.checkpoints import word_tokenizer
@@ -68,7 +67,7 @@ def test_each_sound_gets_its_transcript_whatever_its_length(workspace, command):
     sounds = {"short.wav": tone(16000, 0.7), "long.wav": tone(16000, 2.5, 900)}
     for name, samples in sounds.items():
         soundfile.write(name, samples, 16000, "FLOAT")
-    results = generate("out", audio=list(sounds), timestamps=True, translate=True)
+    results = exporter.generate("out", audio=list(sounds), timestamps=True, translate=True)
     for samples, result in zip(sounds.values(), results, strict=True):
         whole = {"truncation": False, "padding": "longest"} if len(samples) > 16000 else {}
         inputs = extractor(samples.astype("f"), sampling_rate=16000, return_tensors="pt", **whole)

@@ -10,7 +10,6 @@ import torch
 import transformers
 
 import exporter
-from exporter.generation.generating import generate
 from exporter.hub.sources import resolve
 from tests import checkpoints
 
@@ -104,7 +103,7 @@ def test_a_vision_language_model_gives_eagers_tokens(workspace, command):
         return model.generate(**inputs, max_new_tokens=10, **search)[0, inputs.input_ids.shape[1] :].tolist()
 
     def ours(*prompts, **options):
-        return [one.tokens for one in generate("out", prompts, max_new_tokens=10, **options)]
+        return [one.tokens for one in exporter.generate("out", prompts, max_new_tokens=10, **options)]
 
     alone = [eager("w4 <image> w10 w11 w5", pictures[:1]), eager("w4 <image> w10 w11 w5", pictures[1:])]
     assert ours("w10 w11", "w10 w11", image=["0.png", "1.png"]) == alone and alone[0] != alone[1]
