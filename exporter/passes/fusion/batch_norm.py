@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from exporter.graph.constants import elements, has_one_reader, new_constant
+from exporter.graph.derived import SCALED_FROM
 from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute, made_by
 from exporter.graph.rewriting import rule
@@ -31,6 +32,8 @@ def fold_batch_norm(build: Builder, norm: ir.Node, convolved: ir.Value, *statist
     if not all(np.isfinite(array).all() for array in (factor, new_bias, *([new_kernel] * (kernel.itemsize < 4)))):
         return None
     conv.resize_inputs(3)
-    conv.replace_input_with(1, new_constant(new_kernel, weight.name))
+    folded = new_constant(new_kernel, weight.name)
+    folded.meta[SCALED_FROM] = kernel, factor
+    conv.replace_input_with(1, folded)
     conv.replace_input_with(2, new_constant(new_bias, f"{weight.name}.folded_bias"))
     return convolved

@@ -189,7 +189,7 @@ def _cast_inputs(build: Builder, node: ir.Node, plan: _Plan) -> None:
         dtype = plan.changes.get(plan.operator.input_variable(index))
         if value is None or dtype is None:
             continue
-        if (value, dtype) not in casts:
+        if not any(map(is_read, casts.get((value, dtype), ()))):  # another rule may have replaced the last one
             # Weights stay narrow in the file; ONNX Runtime folds their casts when it loads them.
             array = elements(value) if value.const_value is not None and value.const_value.size == 1 else None
             casts[value, dtype] = [build.cast(value, dtype) if array is None else build.editor.constant(array, dtype)]

@@ -239,3 +239,10 @@ def test_batch_norm_and_unfused_attention_of_no_rows(assert_runs):
 
     more = [(ramp(0, 3), ramp(3, 3))]
     assert_runs(program, ramp(2, 3), ramp(3, 3), dynamic=[[0], None], more=more, target="cuda")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_scan_of_any_length_never_waits_for_the_device(assert_runs, target):
+    more = [(ramp(length).cos() + 1,) for length in (0, 1, 2, 4, 5, 8, 9)]
+    _, outcome = assert_runs(lambda x: x.cumprod(0), ramp(3), dynamic=[[0]], more=more, target=target)
+    assert not outcome.read_device
