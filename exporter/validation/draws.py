@@ -43,6 +43,7 @@ class Draws:
     def __init__(self, mode: Mode, seed: int) -> None:
         self.mode = mode
         self.made: list[Noise] = []  # in the current call
+        self.any_derived = False  # from noise, by a formula that another exporter need not share
         self._seed = seed if mode == "free" else 0
         self._private: dict[torch.device, torch.Generator] = {}
         self._borrowed: list[tuple[torch.Generator, torch.Tensor]] = []
@@ -69,7 +70,9 @@ class Draws:
         result = arithmetic(seeded, args, kwargs)
         if named.get("training") is False:
             return result, False
-        noise, formula = _formula_for(name_of(op).rstrip("_").removesuffix("_like"), named, result)
+        distribution = name_of(op).rstrip("_").removesuffix("_like")
+        noise, formula = _formula_for(distribution, named, result)
+        self.any_derived |= distribution not in ("rand", "uniform", "randn", "normal")
         if formula and self.mode == "paired":
             shape = named["self"].shape if name_of(op) == "multinomial" else result.shape
             places = torch.arange(math.prod(shape), device="cpu") + _STRIDE * self.made.count(noise)

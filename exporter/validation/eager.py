@@ -46,6 +46,7 @@ class Outcome:
     calls: int = 0
     work: Work = dataclasses.field(default_factory=Work)
     draws: list[Noise] = dataclasses.field(default_factory=list)  # PyTorch's, in one call
+    any_draw_is_derived: bool = False
     may_have_drawn_in_python: bool = False
     changed_numbers: list[str] = dataclasses.field(default_factory=list)
     saw_uninitialised: bool = False
@@ -98,7 +99,8 @@ class Eager:
             finally:
                 tracker.undo()
                 snapshot.restore()
-        outcome.saw_uninitialised, outcome.draws = tracker.saw_uninitialised, tracker.draws.made
+        outcome.saw_uninitialised = tracker.saw_uninitialised
+        outcome.draws, outcome.any_draw_is_derived = tracker.draws.made, tracker.draws.any_derived
         outcome.saw_attention_layer = attention is not None and attention.was_called
         return outcome
 

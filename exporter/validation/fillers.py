@@ -41,7 +41,7 @@ def varied(name: str, filler: torch.Tensor, cautious: bool) -> torch.Tensor:
     elif number in (0, 1):
         values = integers(int(number), 3 if filler.numel() == 1 else _IDS - 1)
     else:  # a length or an id, of which a smaller one is as valid
-        values = integers(*sorted((int(number / 2), int(number))))
+        values = integers(*sorted((int(min(number, 2**62) / 2), int(min(number, 2**62)))))
     return laid_out_like(filler, values)
 
 

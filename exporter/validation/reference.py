@@ -7,6 +7,7 @@ import functools
 
 import torch
 
+from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.interface import UPDATED
 from exporter.runtime.runner import Runner
@@ -37,6 +38,7 @@ class Reference:
         return is_repeatable(self.outcome, self._evidence("repeated"))
 
     def _check(self, runner: Runner) -> list[Check]:
+        interrupts.checkpoint()
         try:
             actual = self._results_of(runner)
         except (ProviderError, InvalidInputError) as error:

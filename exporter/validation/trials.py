@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
+from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.interface import Assumption
 from exporter.requirements import unmet_requirement
@@ -105,7 +106,7 @@ class Trials:
     def _try_given(self, more_inputs: Sequence[Inputs]) -> None:
         sizes = self._axes.example
         self._conclude(self._trial(sizes, self._first, is_example=True), self._first)
-        if self.eager.draws == "free" and draws.can_be_paired(self._file.model, self._first.outcome.draws):
+        if self._can_pair_draws():
             self.eager.draws = "paired"
             del self.runner, self.done[-1]
             self.runner = self.start(self._file.source, graph_optimizations=True)
@@ -119,6 +120,11 @@ class Trials:
                 raise InvalidInputError(f"{name} does not fit the file: {error}") from None
             reference = self._given(inputs, name)
             self._conclude(self._trial(self._axes.sizes_of(inputs.shapes), reference, name=name), reference)
+
+    def _can_pair_draws(self) -> bool:
+        outcome, is_ours = self._first.outcome, self.eager.interface.results is not None
+        is_known = self.eager.draws == "free" and (is_ours or not outcome.any_draw_is_derived)
+        return is_known and draws.can_be_paired(self._file.model, outcome.draws)
 
     def _given(self, inputs: Inputs, name: str) -> Reference:
         return Reference(self.eager, inputs, self.eager.run_example(inputs, name), self._tolerance)
@@ -169,6 +175,7 @@ class Trials:
         counter = branches.BranchCounter(self._file.model, self.runner.provider)
 
         def taken(inputs: Inputs) -> set[branches.Side]:
+            interrupts.checkpoint()
             try:
                 return counter.taken(self.runner.signature.checked(inputs.feeds()))
             except (ProviderError, InvalidInputError):

@@ -10,6 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from exporter import interrupts
 from exporter.capture.capturing import example_arguments
 from exporter.capture.programs import Replay
 from exporter.cuda.placement import placement
@@ -104,7 +105,7 @@ def verify(
     checked = {one.condition for one in requirements_of(onnx_model)}
     settled = [one for one in interface.assumptions if trusts_assumptions or one.condition in checked]
     provider = "cpu" if provider == "auto" and context and context.target == "cpu" else provider
-    with as_file(source) as path:
+    with interrupts.deferred(), as_file(source) as path:
         try:
             trials = Trials(Eager(function, interface), File(onnx_model, path, provider, settled), example, tolerance)
         except OutdatedRuntimeError:

@@ -11,6 +11,7 @@ from torch import nn
 
 import exporter
 from tests.exporter.validation.planting import failed_export, file_of, rejection, summary_of
+from tests.onnx_files import model_from
 
 SAMPLES = {
     "normal": lambda x: torch.randn_like(x) - torch.normal(x, 2.0) + torch.empty(6).normal_(1, 3),
@@ -34,6 +35,13 @@ def test_draws_are_paired_at_other_sizes():
     summary = summary_of(lambda x: x + torch.randn_like(x), torch.randn(3), dynamic_shapes=[{0: "n"}])
     assert "sets of inputs" in summary
     assert "unchecked" not in summary
+
+
+def test_another_exporter_may_derive_a_distribution_in_its_own_way():
+    file = model_from("g (float[8] x) => (float[8] y) { u = RandomUniformLike(x) l = Log(u) y = Neg(l) }")
+    x = torch.rand(8)
+    assert "unchecked" in exporter.validate(lambda x: x.clone().exponential_(), file, x).summary()
+    assert not exporter.validate(lambda x: -torch.rand_like(x).log(), file, x).notes
 
 
 def test_two_draws_are_not_one():

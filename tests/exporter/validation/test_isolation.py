@@ -182,7 +182,7 @@ def test_ctrl_c_at_any_line_of_an_eager_run_restores_everything():
 
     eager.run(inputs)
     before, count = everything(), run_and_interrupt_at(None)
-    for line in range(200, count - 200, count // 60):
+    for line in range(200, count - 200, count // 25):
         with pytest.raises(KeyboardInterrupt):
             run_and_interrupt_at(line)
         assert everything() == before

@@ -114,6 +114,7 @@ RIGHT = {
     "a long variance": lambda: (torch.var, torch.rand(2, 3, 512, 512)),
     "an overflow on the way": lambda: (lambda x: F.soft_margin_loss(x, -x), torch.tensor([4.0, 1.0]).half()),
     "indices that wrap": lambda: (lambda x, at: x.take_along_dim(at, 1), torch.randn(2, 3), torch.zeros(2, 3).long()),
+    "the largest integer": lambda: (lambda x: x - 1, torch.full((3,), 2**63 - 1)),
     "a spectrum": lambda: (lambda x: torch.fft.fft(x + x.flip(0).roll(1)), torch.randn(12)),
 }
 
