@@ -99,6 +99,7 @@ def export(
         target=target,
         optimize=optimize,
         serving=serving,
+        guards=guards,
     )
     if serving:
         check_serving_target(target)

@@ -10,7 +10,9 @@ from typing import Any
 import onnx_ir as ir
 
 from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
+from exporter.capture.inputs.symbols import FixedAxis
 from exporter.errors import InvalidInputError, Problem, UnsupportedError
+from exporter.graph.guards import tie_guards
 from exporter.lowering.model import Lowered, lower
 from exporter.passes.fusion.targets import FUSIONS
 from exporter.passes.legalize.legalization import default_opset, legalize, raise_opset_if_it_gains
@@ -34,6 +36,7 @@ class Options:
     custom_translation_table: Mapping[Any, Any] | None
     target: str
     optimize: bool = True
+    guards: bool = True
     serving: bool = False
 
     def opset(self) -> int:
@@ -57,6 +60,7 @@ class Compiled:
 
     def unoptimized(self) -> ir.Model:
         model = lower(self.captured, self.options.opset(), self.options.custom_translation_table).model
+        tie_guards(model)
         legalize(model, self.options.target)
         return model
 
@@ -67,18 +71,7 @@ def compile_model(
     """With `past_gaps`, an op that cannot be exported is left as a gap in the graph, and raises nothing."""
     opset = options.opset()
     with ONE_AT_A_TIME:
-        progress("capturing")
-        captured = capture(
-            model,
-            args,
-            kwargs,
-            dynamic_shapes=options.dynamic_shapes,
-            dynamic_axes=options.dynamic_axes,
-            input_names=options.input_names,
-            output_names=options.output_names,
-        )
-        progress("lowering")
-        lowered = lower(captured, opset, options.custom_translation_table)
+        captured, lowered = _capture_and_lower(model, args, kwargs, options, opset)
         check_example(model, args, kwargs, lowered)
         if past_gaps:
             _feed_gaps(lowered.model.graph)
@@ -95,11 +88,35 @@ def compile_model(
     return Compiled(options, captured, lowered, [*captured.notes, *notes], ())
 
 
+def _capture_and_lower(
+    model: object, args: tuple[Any, ...], kwargs: Mapping[str, Any], options: Options, opset: int
+) -> tuple[Captured, Lowered]:
+    fixed: list[FixedAxis] = []
+    while True:
+        progress("capturing")
+        captured = capture(
+            model,
+            args,
+            kwargs,
+            dynamic_shapes=options.dynamic_shapes,
+            dynamic_axes=options.dynamic_axes,
+            input_names=options.input_names,
+            output_names=options.output_names,
+            fixed=fixed,
+        )
+        progress("lowering")
+        lowered = lower(captured, opset, options.custom_translation_table, guards=options.guards)
+        if not lowered.better_fixed:
+            return captured, lowered
+        fixed += lowered.better_fixed
+
+
 def _run_passes(model: ir.Model, options: Options) -> list[str]:
     """Returns notes for the report."""
     if options.optimize:
         progress("optimizing")
         optimize(model, FUSIONS[options.target])
+    tie_guards(model)
     if options.opset_version is None:
         raise_opset_if_it_gains(model, options.target)
     return legalize(model, options.target)

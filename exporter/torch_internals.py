@@ -1,42 +1,56 @@
-"""The private names of PyTorch that the exporter reads. Those that it patches are in `capture/torch_hooks.py`."""
+"""The private names of PyTorch that the exporter uses. `capture/symbolic.py` and `capture/patches.py` have the rest."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch._decomp
 from torch import _VF as native_functions
 from torch import _check as check
-from torch import _sym_log2 as sym_log2  # type: ignore[attr-defined]
 from torch._C import DispatchKey
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._sympy.printers import PythonPrinter
 
+from onnx_ops.core.arguments import bind, formals_of, leaves
 from onnx_ops.torch_internals import OpOverload
 
 __all__ = [
     "FakeTensor",
+    "FakeTensorMode",
     "HigherOrderOperator",
-    "PythonPrinter",
     "TorchDispatchMode",
     "check",
     "is_traceable_wrapper_subclass",
     "native_functions",
     "pytree",
-    "statically_known_true",
-    "sym_log2",
 ]
 
+Kind = TypeVar("Kind", bound=torch.Tensor)
+
 COMPOSITE = DispatchKey.CompositeImplicitAutograd
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+UPSAMPLERS = {
+    name: function
+    for name, function in vars(torch._C._nn).items()
+    if "upsample" in name and hasattr(getattr(torch.ops.aten, name), "vec")
+}
+ASSERT_ALL = torch._is_all_true
+_NOT_TENSORS = (type(None), bool, int, float)
+_LAZY_SIGNS = torch._C.DispatchKeySet(DispatchKey.Conjugate) | torch._C.DispatchKeySet(DispatchKey.Negative)
+_AUTOCAST = torch._C.DispatchKeySet(DispatchKey.AutocastCPU) | torch._C.DispatchKeySet(DispatchKey.AutocastCUDA)
+
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # a dispatch mode then sees composite ops whole
+is_autocasting = torch._C._is_any_autocast_enabled
+any_requires_grad = torch._C._any_requires_grad
+without_torch_function = torch._C.DisableTorchFunction
+redispatching = torch.overrides.enable_reentrant_dispatch  # undoes what entering a dispatch mode's handler excludes
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -47,24 +61,41 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def fake_mode_of(graph: torch.fx.Graph) -> FakeTensorMode:
-    fakes = (leaf for node in graph.nodes for leaf in pytree.tree_leaves(node.meta.get("val")))
-    mode = next((fake.fake_mode for fake in fakes if isinstance(fake, FakeTensor)), None)
-    return mode or FakeTensorMode(shape_env=ShapeEnv())
+def tensor_tables(module: torch.nn.Module) -> tuple[Mapping[str, Any], ...]:
+    """Its own parameters and its own buffers, with the entries that are None."""
+    return module._parameters, module._buffers
 
 
-def original_expression(size: Any) -> Any:
-    """A size's symbol, before the trace found it equal to something else."""
-    return size.node._expr
+def uncompiled(model: Any) -> Any:
+    """As it was before `torch.compile`."""
+    return getattr(model, "_orig_mod", model)
 
 
-def example_size(size: Any) -> int | None:
-    """A size at the example inputs; None if it depends on their elements."""
-    return size if isinstance(size, int) else size.node.hint
+def module_call_code() -> Any:
+    """The code whose frames have the running module as `self`."""
+    return torch.nn.Module._call_impl.__code__
 
 
-def example_sizes(shape_env: ShapeEnv) -> dict[Any, Any]:
-    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+@functools.cache
+def written_formals(target: OpOverload) -> tuple[str, ...]:
+    return tuple(formal.name for formal in formals_of(target) if formal.is_written)
+
+
+def written_by(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a call updates in place, with the running statistics that a norm's schema leaves out."""
+    names = written_formals(target)
+    if not names and not _has_statistics(target):
+        return []
+    named = bind(target, args, kwargs)
+    if _has_statistics(target) and (named.get("training") or named.get("use_input_stats")):
+        names = tuple(dict.fromkeys((*names, "running_mean", "running_var")))
+    return [leaf for name in names for leaf in leaves(named[name]) if not isinstance(leaf, _NOT_TENSORS)]
+
+
+@functools.cache
+def _has_statistics(target: OpOverload) -> bool:
+    name = target.overloadpacket.__name__
+    return "backward" not in name and "functional" not in name and "running_mean" in str(target._schema)
 
 
 def is_composite(target: OpOverload) -> bool:
@@ -81,11 +112,38 @@ def has_kernel(target: OpOverload, key: DispatchKey) -> bool:
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
+def eager_decomposition(target: OpOverload) -> Callable[..., Any] | None:
+    def decomposition(*args: Any, **kwargs: Any) -> Any:
+        with without_torch_function():  # a function mode would start the op over
+            return target._op_dk(COMPOSITE, *args, **kwargs)
+
+    return decomposition if has_kernel(target, COMPOSITE) else None
+
+
 def decompositions_of(target: OpOverload) -> list[Callable[..., Any]]:
     """The ways in which PyTorch can express an op by others, the most faithful first."""
-    native = functools.partial(target._op_dk, COMPOSITE) if has_kernel(target, COMPOSITE) else None
-    ways = target.py_kernels.get(COMPOSITE), native, torch._decomp.decomposition_table.get(target)
+    ways = target.py_kernels.get(COMPOSITE), eager_decomposition(target), torch._decomp.decomposition_table.get(target)
     return list(dict.fromkeys(filter(None, ways)))
+
+
+def is_differentiating() -> bool:
+    """Whether `torch.func.grad` or its like is running."""
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key().name in ("Grad", "Jvp") for level in stack)
+
+
+def is_transformed() -> bool:
+    """Whether `vmap`, `grad` or `functionalize` is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def lazy_signs_kept() -> contextlib.AbstractContextManager[Any]:
+    """Ops get lazily conjugated or negated tensors as they are."""
+    return torch._C._ExcludeDispatchKeyGuard(_LAZY_SIGNS)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
 @contextlib.contextmanager
@@ -97,7 +155,59 @@ def lazy_signs_honoured() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def computing_fakes(fake_mode: FakeTensorMode) -> Iterator[None]:
-    """Runs ops on fake tensors, below autograd, so that a dispatch mode sees composite ops whole."""
-    with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+def _without_modes() -> Iterator[None]:
+    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
         yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Runs ops for real, in the middle of a trace."""
+    with (
+        _without_modes(),
+        without_torch_function(),
+        no_python_dispatcher(),
+        torch._C._DisableFuncTorch(),
+        below_autograd(),
+        without_autocast(),
+        lazy_signs_honoured(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def computing_fakes(mode: FakeTensorMode) -> Iterator[None]:
+    with untraced(), mode, enable_python_dispatcher():
+        yield
+
+
+def meta_memory(mode: FakeTensorMode, length: int, dtype: torch.dtype) -> torch.Tensor:
+    with no_python_dispatcher(), in_kernel_invocation_manager(mode):
+        return torch.ops.aten.empty.memory_format([length], dtype=dtype, device=torch.device("meta"))
+
+
+def fake_view(mode: FakeTensorMode, memory: torch.Tensor, *geometry: Any, device: torch.device) -> FakeTensor:
+    """A fake tensor with these sizes, strides and offset, over the storage of a meta or fake one."""
+    with no_python_dispatcher(), in_kernel_invocation_manager(mode):
+        meta = torch.ops.aten.as_strided.default(memory, *geometry)
+    return FakeTensor(mode, meta, device)
+
+
+def new_wrapper(kind: type[Kind], *geometry: Any, dtype: torch.dtype, device: torch.device) -> Kind:
+    """A tensor with these sizes, strides and offset, and no elements."""
+    return torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device, storage_size=0)  # type: ignore[return-value]
+
+
+def set_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Make one tensor object into another, for all who hold it."""
+    tensor.__class__, tensor.__dict__ = other.__class__, {}
+    torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]

@@ -1,31 +1,79 @@
-"""An `assert` on a tensor's values is a branch on data, but one whose other side only raises."""
+"""An `assert`, or an `if` that only raises, is no branch, unless the model catches what it raises."""
 
 from __future__ import annotations
 
+import ast
+import bisect
 import dis
-import itertools
-from collections.abc import Sequence
-from types import FrameType
+import functools
+from collections.abc import Collection
+from types import CodeType, FrameType
 
-_FILLERS = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "TO_BOOL")
+from exporter.capture.control_flow.source_files import syntax_tree
+from exporter.capture.sources import EXPORTER, TORCH, model_frames
+
+_FILLERS = ("EXTENDED_ARG", "NOP", "NOT_TAKEN")
+_LEAVING = ("JUMP", "RETURN", "YIELD", "FOR_ITER")
 
 
 def truth_that_passes(frame: FrameType) -> bool | None:
-    """The truth value that avoids an AssertionError, if the frame is testing the condition of an `assert`."""
-    code = [one for one in dis.get_instructions(frame.f_code) if one.opname not in _FILLERS]
-    jump, *following = _from(code, frame.f_lasti)
+    """The answer that avoids a `raise`, if the other one leads straight to it. Bytecode serves where source is lost."""
+    code = _instructions(frame.f_code)
+    at = _index(code, frame.f_lasti + 1) - 1
+    # Tuples are compared by asking whether members are equal, and a "no" settles the comparison.
+    mismatch = {"==": False, "!=": True}.get(code[at].argval) if code[at].opname == "COMPARE_OP" else None
+    at += mismatch is not None
+    at += code[at].opname == "TO_BOOL"
+    jump = code[at]
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("IF_TRUE", "IF_FALSE"))):
         return None
     jumps_if = jump.opname.endswith("IF_TRUE")
-    if _starts_failure(following[0]):
-        return jumps_if
-    return not jumps_if if _starts_failure(_from(code, jump.argval)[0]) else None
+    raises = {jumps_if: _raises(code, _index(code, jump.argval)), not jumps_if: _raises(code, at + 1)}
+    if raises[True] == raises[False]:
+        return None
+    return raises[False] if mismatch is None else raises[mismatch] or None
 
 
-def _from(code: Sequence[dis.Instruction], offset: int) -> list[dis.Instruction]:
-    return list(itertools.dropwhile(lambda one: one.offset < offset, code))
+def is_caught(errors: Collection[str] | None = None) -> bool:
+    """Whether the model is within a `try` that would go on after one of these errors, or after any."""
+    for frame in model_frames():
+        code = frame.f_code
+        if code.co_exceptiontable and not code.co_filename.startswith((TORCH, EXPORTER)):
+            for lines, caught in _handlers(syntax_tree(code.co_filename, frame.f_globals)):
+                is_within = frame.f_lineno in lines and lines.start >= code.co_firstlineno
+                if is_within and (errors is None or not caught or caught.intersection(errors)):
+                    return True
+    return False
 
 
-def _starts_failure(instruction: dis.Instruction) -> bool:
-    is_common_constant = instruction.opname == "LOAD_COMMON_CONSTANT" and "AssertionError" in instruction.argrepr
-    return is_common_constant or instruction.opname == "LOAD_ASSERTION_ERROR"
+@functools.lru_cache(maxsize=64)
+def _handlers(tree: ast.Module | None) -> list[tuple[range, set[str]]]:
+    """The lines of each `try` body, and the names in each of its handlers that does not end by raising."""
+    return [
+        (
+            range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1),
+            {name.id for name in ast.walk(handler.type or ast.Pass()) if isinstance(name, ast.Name)},
+        )
+        for node in ast.walk(tree or ast.Pass())
+        if isinstance(node, ast.Try)
+        for handler in node.handlers
+        if not isinstance(handler.body[-1], ast.Raise)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [one for one in dis.get_instructions(code) if one.opname not in _FILLERS]
+
+
+def _index(code: list[dis.Instruction], offset: int) -> int:
+    return bisect.bisect_left(code, offset, key=lambda one: one.offset)
+
+
+def _raises(code: list[dis.Instruction], start: int) -> bool:
+    for at in range(start, len(code)):
+        if code[at].opname == "RAISE_VARARGS":
+            return True
+        if any(word in code[at].opname for word in _LEAVING):
+            return False
+    return False

@@ -1,57 +1,61 @@
-"""Capturing a model."""
+"""Capturing a model: tracing it, and again for as long as a trace finds something to do differently."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
 
 from exporter.caches import PRESENT, CacheKey
-from exporter.capture import programs
-from exporter.capture.attributes import leave_inference_mode, restored
-from exporter.capture.examples import ExampleCall, Input, port_names
+from exporter.capture.attributes import Update, assignments, modules_of
+from exporter.capture.control_flow.conversion import Conversions
+from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.failures import explain
-from exporter.capture.flat_model import ROOT, FlatModel, Trace
-from exporter.capture.python_numbers import PythonNumbers
-from exporter.capture.subclasses import unwrap_weights
-from exporter.capture.symbols import Symbols
-from exporter.capture.tracing import trace
+from exporter.capture.inputs import programs
+from exporter.capture.inputs.examples import ExampleCall, Input, port_names
+from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
+from exporter.capture.modes import tracing
+from exporter.capture.overrides.table import OVERRIDES
+from exporter.capture.patches import patched
+from exporter.capture.signals import Plan, Signal
+from exporter.capture.sources import enter_model
+from exporter.capture.tracer import Tracer
+from exporter.capture.weights import attributes_of
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
 from exporter.interface import Tree
-from exporter.torch_internals import fake_mode_of
+from exporter.interrupts import deferred
+from exporter.program.aliasing import Aliasing, analyze
+from exporter.program.statements import Program
+from exporter.pytree import Path, PyTree
+from exporter.randomness import private_randomness
+from exporter.snapshot import Snapshot
+from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id, uncompiled
 
-# Tracing patches PyTorch for the whole process, and onnxscript's evaluator is a global too.
+# The flags in `patches.py` are those of the whole process, and so is onnxscript's evaluator.
 ONE_AT_A_TIME = threading.RLock()
-
-
-@dataclasses.dataclass(frozen=True)
-class Weight:
-    name: str
-    tensor: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Captured:
     """A program with flat inputs and outputs, and how those relate to the model's own."""
 
-    program: torch.export.ExportedProgram
-    sources: list[Input | Weight]  # one for each placeholder
+    program: Program  # its outputs are the model's, then the new tensor of each update
+    aliasing: Aliasing
+    inputs: Sequence[Input]
+    input_symbols: InputSymbols
     output_names: list[str]
     output_axes: Mapping[str, Any]  # the user's names for the dynamic axes of outputs
-    reassigned: list[str]  # attributes given a new tensor; the old and the new one follow the outputs
+    updates: list[Update]
     arguments: Tree
     results: Tree
-    symbols: Symbols
-    fake_mode: Any
     notes: list[str]
-
-    @property
-    def inputs(self) -> list[Input]:
-        return [source for source in self.sources if isinstance(source, Input)]
+    tracer: Tracer  # it traces the decompositions that lowering needs
 
 
 def capture(
@@ -63,37 +67,32 @@ def capture(
     dynamic_axes: Mapping[str, Any] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    fixed: Iterable[FixedAxis] = (),
 ) -> Captured:
+    """`fixed` are axes to take as static, though `dynamic_shapes` has them."""
     args, kwargs = example_arguments(model, args, kwargs)
     if dynamic_shapes is not None and dynamic_axes:
         dynamic_axes = {name: entry for name, entry in dynamic_axes.items() if name in (output_names or ())}
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(args), kwargs)
-    with ONE_AT_A_TIME:
-        function = _function_of(model)
-        call = ExampleCall.of(
-            function.forward if isinstance(function, torch.nn.Module) else function,
-            args,
-            kwargs,
-            dynamic_shapes=dynamic_shapes,
-            dynamic_axes=dynamic_axes or {},
-            input_names=input_names or (),
-        )
-        if isinstance(model, torch.export.ExportedProgram):
-            programs.inherit_dynamic_axes(model, call)
-        naming = output_names or (), dynamic_axes or {}
-        try:
-            return _capture(function, call, *naming, enlarged=True)
-        except CaptureError as first_error:
-            if not call.has_tiny_axis:
-                raise
-            try:  # the larger sizes may have broken a relation between the axes
-                return _capture(function, call.without_optional_tiny_axes(), *naming, enlarged=False)
-            except CaptureError as error:
-                if "marked dynamic" in str(error):
-                    raise
-                hint = "An axis that has size 1 in the example cannot be dynamic if it is broadcast."
-                raise CaptureError(f"{first_error}\n{hint}") from first_error.__cause__
+    function = _function_of(model)
+    call = ExampleCall.of(
+        function.forward if isinstance(function, torch.nn.Module) else function,
+        args,
+        kwargs,
+        dynamic_shapes=dynamic_shapes,
+        dynamic_axes=dynamic_axes or {},
+        input_names=input_names or (),
+    )
+    if isinstance(model, torch.export.ExportedProgram):
+        programs.inherit_dynamic_axes(model, call)
+    _make_static(call, fixed)
+    plan = Plan()
+    with ONE_AT_A_TIME, deferred(), private_randomness(), Conversions(plan) as conversions:
+        while (captured := _Attempt(function, call, plan).run(output_names or (), dynamic_axes or {})) is None:
+            if plan.to_convert:
+                conversions.convert_pending()
+        return captured
 
 
 def example_arguments(
@@ -118,78 +117,122 @@ def _function_of(model: Any) -> Callable[..., Any]:
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {given}")
     if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         return model.module
-    return getattr(model, "_orig_mod", model)  # as it was before torch.compile
+    return uncompiled(model)
 
 
-def _capture(*arguments: Any, enlarged: bool) -> Captured:
-    """Tries again for as long as Python's own functions are found to have fixed a dynamic size."""
-    numbers, captured = PythonNumbers(), None
-    while True:
+def _make_static(call: ExampleCall, axes: Iterable[FixedAxis]) -> None:
+    by_name = {one.name: one for one in call.inputs}
+    for axis in axes:
+        by_name[axis.input.name].axes.pop(axis.index, None)
+
+
+class _Attempt:
+    def __init__(self, function: Callable[..., Any], call: ExampleCall, plan: Plan) -> None:
+        self._function, self._call, self._plan, self._root = function, call, plan, modules_of(function)
+        self._tracer = Tracer(self._root, plan, OVERRIDES)
+        self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
+        for operand, one in zip(self._symbols.operands, call.inputs, strict=True):
+            self._tracer.example.add_input(operand, one.example)
+
+    def run(self, output_names: Sequence[str], dynamic_axes: Mapping[str, Any]) -> Captured | None:
+        """None if the plan has changed."""
+        tracer = self._tracer
         try:
-            with numbers.kept_symbolic():
-                captured = _capture_once(*arguments, enlarged=enlarged)
-        except CaptureError:
-            if captured is None and not numbers.is_worth_another_try:
-                raise
-        if captured is not None and not numbers.is_worth_another_try:
-            return captured
+            with Snapshot(self._root), tracer.cleanup, patched(), tracing(tracer):
+                return self._finish(*self._trace(), output_names, dynamic_axes)
+        except (Exception, Signal) as error:
+            failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.setbacks)
+            traceback.clear_frames(error.__traceback__)
+            if tracer.is_lost:
+                return None
+            raise failure from (error.__cause__ if failure is error else error)
+        finally:
+            self._repair_survivors()
 
+    def _trace(self) -> tuple[Tree, list[Path], list[Update], list[str]]:
+        tracer, call = self._tracer, self._call
+        given = {one.path: tracer.wrapped(op) for one, op in zip(call.inputs, self._symbols.operands, strict=True)}
+        results = PyTree.of(enter_model(self._function, *call.pytree.filled(given)))
+        outputs = {path: leaf for path, leaf in results.leaves() if isinstance(leaf, (torch.Tensor, *NUMBERS))}
+        if any(map(is_traceable_wrapper_subclass, outputs.values())):
+            raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
+        updates, caches = assignments(tracer, attributes_of(self._root))
+        tracer.body.outputs = [*map(tracer.operand, outputs.values()), *(update.new for update in updates)]
+        if tracer.signal is not None and not tracer.is_lost:
+            tracer.give_up(tracer.sites[next(reversed(tracer.sites))], "the model catches every exception in it")
+        if tracer.is_lost:
+            tracer.retrace()
+        return results, list(outputs), updates, caches  # type: ignore[return-value]
 
-def _capture_once(
-    function: Callable[..., Any],
-    call: ExampleCall,
-    output_names: Sequence[str],
-    dynamic_axes: Mapping[str, Any],
-    *,
-    enlarged: bool,
-) -> Captured:
-    found = Trace(function, call)
-    flat = FlatModel(found)
-    with restored(flat):
-        found.rewrap_weights = unwrap_weights(flat)
-        leave_inference_mode(flat)
-        try:
-            program = trace(flat, call, enlarged=enlarged)
-        except OnnxOpsError:
-            raise
-        except Exception as error:
-            raise explain(error) from error
-    sources = _sources(program, call)
-    fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    fake_mode = fake_mode_of(program.graph)
-    input_fakes = [fake for fake, source in zip(fakes, sources, strict=True) if isinstance(source, Input)]
-    symbols = Symbols(fake_mode.shape_env, call.inputs, input_fakes)
-    symbols.check_still_dynamic()
-    symbols.check_example_fits()
-    input_names = [one.name for one in call.inputs]
-    names = port_names(map(_output_name, found.outputs), output_names, "output_names", input_names)
-    if unknown := [name for name in dynamic_axes if name not in input_names + names]:
-        raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
-    return Captured(
-        program,
-        sources,
-        names,
-        {name: dynamic_axes[name] for name in names if name in dynamic_axes},
-        found.reassigned,
-        call.pytree.tree({one.path: one.name for one in call.inputs}),
-        found.results.tree(dict(zip(found.outputs, names, strict=True))),
-        symbols,
-        fake_mode,
-        [
-            f"forward sets the attribute {name!r}; the file always behaves as on a first call"
-            for name in found.first_assigned
-        ],
-    )
+    def _finish(
+        self,
+        results: Any,
+        outputs: list[Path],
+        updates: list[Update],
+        caches: list[str],
+        output_names: Sequence[str],
+        dynamic_axes: Mapping[str, Any],
+    ) -> Captured:
+        tracer, call = self._tracer, self._call
+        program = Program(tracer.symbols, self._symbols.operands, [*tracer.weights.by_variable.values()], tracer.body)
+        aliasing = analyze(program)
+        self._check_known_values(aliasing, updates)
+        if aliasing.obstacle:
+            storage, reason = aliasing.obstacle
+            if tracer.sites.get(storage) is None:
+                raise RuntimeError(reason)
+            tracer.give_up(tracer.sites[storage], reason)
+        self._check_still_dynamic()
+        input_names = [one.name for one in call.inputs]
+        names = port_names(map(_output_name, outputs), output_names, "output_names", input_names)
+        if unknown := [name for name in dynamic_axes if name not in input_names + names]:
+            raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
+        notes = [f"forward sets the attribute {name!r}; the file always behaves as on a first call" for name in caches]
+        return Captured(
+            program,
+            aliasing,
+            call.inputs,
+            self._symbols,
+            names,
+            {name: dynamic_axes[name] for name in names if name in dynamic_axes},
+            updates,
+            call.pytree.tree({one.path: one.name for one in call.inputs}),
+            results.tree(dict(zip(outputs, names, strict=True))),
+            [
+                *notes,
+                *(f"{setback}, so the file requires the example's path" for setback in tracer.conditions.setbacks),
+            ],
+            tracer,
+        )
 
+    def _check_known_values(self, aliasing: Aliasing, updates: Sequence[Update]) -> None:
+        """A weight whose value the trace has used must stay as it is."""
+        tracer, replaced = self._tracer, {update.old for update in updates}
+        changed = [one for one in tracer.known.trusted if one.storage in aliasing.written or one in replaced]
+        if changed:
+            self._plan.mutable |= {storage_id(tracer.weights.by_variable[one].tensor) for one in changed}
+            tracer.retrace()
 
-def _sources(program: torch.export.ExportedProgram, call: ExampleCall) -> list[Input | Weight]:
-    inputs, tensors = iter(call.inputs), {**program.state_dict, **program.constants}
-    return [
-        next(inputs)
-        if spec.kind == InputKind.USER_INPUT
-        else Weight(str(spec.target).removeprefix(f"{ROOT}."), tensors.get(spec.target))
-        for spec in program.graph_signature.input_specs
-    ]
+    def _check_still_dynamic(self) -> None:
+        fixed = self._symbols.fixed_axes(self._tracer.conditions.stated)
+        for axis in fixed:
+            if not axis.input.axes[axis.index].may_be_fixed:
+                raise CaptureError(
+                    f"{axis} is marked dynamic, but the model fixes its size to {axis.input.size(axis.index)}"
+                    + (f"\n    at {axis.source}" if axis.source else "")
+                    + "".join(f"\n{setback}" for setback in self._tracer.conditions.setbacks)
+                    + "\nLeave the axis out of the dynamic ones, or make the code take the size from the shape."
+                )
+        if fixed:
+            _make_static(self._call, fixed)
+            self._tracer.retrace()
+
+    def _repair_survivors(self) -> None:
+        if self._tracer.survivors():
+            gc.collect(1)
+        for tensor in self._tracer.survivors():
+            with contextlib.suppress(Exception):
+                self._tracer.make_real(tensor)
 
 
 def _output_name(path: Sequence[Any]) -> str:

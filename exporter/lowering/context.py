@@ -10,16 +10,21 @@ from typing import Any
 import torch
 
 from exporter.capture.capturing import Captured
-from exporter.capture.symbols import SYMBOLIC
-from exporter.lowering import autocast, custom, effects, geometry
-from exporter.lowering.decomposition import decompose, ways_to_decompose
+from exporter.capture.decomposing import trace_decomposition
+from exporter.lowering import custom, effects, geometry
+from exporter.lowering.decomposition import ways_to_decompose
 from exporter.lowering.memory import alias_or_copy
 from exporter.lowering.memory.addressing import strided_view
 from exporter.lowering.memory.aliases import Alias
+from exporter.lowering.memory.heap import Heap
 from exporter.lowering.memory.views import view_of
 from exporter.lowering.results import conform
 from exporter.lowering.sizes import Sizes
-from exporter.torch_internals import is_composite, share_storage
+from exporter.lowering.tensors import constant_of
+from exporter.program.expressions import Expr
+from exporter.program.statements import Op, Require
+from exporter.program.tensors import Variable
+from exporter.torch_internals import is_composite, written_formals
 from onnx_ops.core import Unsupported
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 from onnx_ops.core.dtypes import from_torch
@@ -27,33 +32,36 @@ from onnx_ops.core.recorder import Recorder
 from onnx_ops.core.registry import find_lowering, is_complex_call
 from onnx_ops.torch_internals import OpOverload, schema_of
 
-aten = torch.ops.aten
 _DEEPEST_RECURSION = 3
 _NO_LOWERING = "there is no lowering for it, and PyTorch has no decomposition; add one with custom_translation_table"
 
 
-class Calls:
-    """Arguments and results are aliases for tensors, and PyTorch's own symbolic numbers for dynamic ones."""
+class LoweringContext:
+    """Arguments and results are aliases for tensors, and expressions for dynamic numbers."""
+
+    require: Callable[[Expr], None]
 
     def __init__(self, captured: Captured, recorder: Recorder, table: custom.Table) -> None:
         self.captured, self.recorder, self.table = captured, recorder, table
-        self.sizes = Sizes(recorder, captured.symbols)
+        self.symbols = captured.program.symbols
+        self.sizes = Sizes(recorder, self.symbols)
         self.route = "library"  # how the latest call of the program was lowered
         self.source = ""
-        self.autocast: dict[str, torch.dtype] = {}  # by device type
         self._decomposing: collections.Counter[OpOverload] = collections.Counter()
+        self._heaps: dict[int, Heap] = {}
+
+    def heap_of(self, variable: Variable) -> Heap | None:
+        if (group := self.captured.aliasing.heaps.get(variable.storage)) is None:
+            return None
+        if group not in self._heaps:
+            self._heaps[group] = Heap(variable.dtype)
+        return self._heaps[group]
 
     def lower(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Any) -> Any:
-        """`expected` is the result as PyTorch's fake tensors have it."""
+        """`expected` are the results as the program has them."""
         named = bind(target, args, kwargs)
-        if self.autocast and not self._decomposing.total():
-            named = autocast.with_casts(target, named, expected, self.autocast, self.captured.fake_mode)
         if handler := effects.handler_for(target, named, self.table):
             return handler(self, target, named, expected)
-        if target is aten.sym_storage_offset.default:  # asserted on after a data-dependent slice, and seldom used
-            return expected
-        if not any(isinstance(leaf, torch.Tensor) or self._is_unknown(leaf) for leaf in leaves(expected)):
-            return expected
         return self.compute(target, named, expected)
 
     def compute(self, target: OpOverload, named: Mapping[str, Any], expected: Any = None) -> Any:
@@ -64,28 +72,28 @@ class Calls:
             values = function(operands)
             if expected is None:
                 return map_leaves(lambda value: Alias.fresh(value, None), values)  # type: ignore[arg-type]
-            values = conform(values, expected, self.sizes, self.captured.symbols)
+            values = conform(values, expected, self.sizes, self.symbols)
         except Unsupported as refusal:
             if target in self.table:
                 raise
             return self._adopt(target, named, self.decompose(target, named, refusal), expected)
 
-        def as_alias(index: int | None, value: Any, fake: Any) -> Any:
-            if not isinstance(fake, torch.Tensor):
+        def as_alias(index: int | None, value: Any, result: Any) -> Any:
+            if not isinstance(result, Variable):
                 return (
-                    [as_alias(None, *pair) for pair in zip(value, fake, strict=True)]
-                    if isinstance(fake, list)
-                    else fake
+                    [as_alias(None, *pair) for pair in zip(value, result, strict=True)]
+                    if isinstance(result, list)
+                    else result
                 )
-            if (source := _aliased_argument(target, named, fake)) is None:
-                return self._fresh(target, named, value, fake)
+            if (source := _aliased_argument(target, named, result)) is None:
+                return self._fresh(target, named, value, result)
             old = source.read()
 
             def get(parent: Any) -> Any:
                 again = function(map_leaves(lambda leaf: parent if leaf is old else leaf, operands))
-                return conform(again if index is None else again[index], fake, None, self.captured.symbols)
+                return conform(again if index is None else again[index], result, None, self.symbols)
 
-            return source.viewed(fake, view_of(target, operands, get, source.fake, fake), value)
+            return source.viewed(result, view_of(target, operands, get, source.type, result.type), value)
 
         if isinstance(expected, (list, tuple)):
             return [as_alias(index, *pair) for index, pair in enumerate(zip(values, expected, strict=True))]
@@ -98,10 +106,10 @@ class Calls:
         try:
             for way in ways_to_decompose(target) if self._decomposing[target] <= _DEEPEST_RECURSION else ():
                 try:
-                    results = decompose(way, *unbind(target, named), self.captured.fake_mode, self.lower)
+                    results = self._lower_parts(way, *unbind(target, named))
                 except Unsupported as error:
                     failure = failure or error
-                    if effects.written_by(target):  # another way would repeat the writes made so far
+                    if written_formals(target):  # another way would repeat the writes made so far
                         break
                 else:
                     self.route = "decomposition"
@@ -109,6 +117,44 @@ class Calls:
         finally:
             self._decomposing[target] -= 1
         raise (refusal if refusal and str(refusal) != _NO_LOWERING else failure or Unsupported(_NO_LOWERING))
+
+    def _lower_parts(self, way: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tracer, aliases = self.captured.tracer, dict[Variable, Alias]()
+
+        def variable(leaf: Any) -> Any:
+            if not isinstance(leaf, Alias):
+                return leaf
+            aliases[own := Variable(leaf.type, leaf.variable.storage)] = leaf
+            return own
+
+        def resolved(leaf: Any) -> Any:
+            if isinstance(leaf, Variable) and leaf not in aliases:
+                aliases[leaf] = Alias.fresh(constant_of(tracer.weights.by_variable[leaf].tensor), leaf)
+            return aliases[leaf] if isinstance(leaf, Variable) else leaf
+
+        try:
+            block, returned = trace_decomposition(tracer, way, *map_leaves(variable, [args, dict(kwargs)]))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise Unsupported(f"PyTorch's decomposition of it fails ({type(error).__name__}: {cause})") from error
+        if returned is NotImplemented:
+            raise Unsupported("PyTorch's decomposition of it does not take these arguments")
+        with self.symbols.within(block.scope):
+            for part in block.statements:
+                if isinstance(part, Require):
+                    self.require(part.condition)
+                    continue
+                if not (isinstance(part, Op) and isinstance(part.target, OpOverload)):
+                    raise Unsupported("PyTorch's decomposition of it has a dynamic number of steps")
+                try:
+                    results = self.lower(part.target, *map_leaves(resolved, [part.args, part.kwargs]), part.results)
+                except Unsupported as error:
+                    raise Unsupported(f"it decomposes to {part.target}: {error}") from error
+                pairs = zip(leaves(part.results), leaves(results), strict=False)
+                aliases |= {
+                    result: alias for result, alias in pairs if isinstance(result, Variable) and result not in aliases
+                }
+            return map_leaves(resolved, returned)
 
     def operand(self, leaf: Any) -> Any:
         """An argument as a lowering takes it."""
@@ -130,36 +176,31 @@ class Calls:
             return results
         if isinstance(expected, (list, tuple)):
             return [self._adopt(target, named, *pair) for pair in zip(results, expected, strict=True)]
-        value = conform(self.operand(results), expected, self.sizes, self.captured.symbols)
-        if not isinstance(expected, torch.Tensor):
+        value = conform(self.operand(results), expected, self.sizes, self.symbols)
+        if not isinstance(expected, Variable):
             return expected
         if (source := _aliased_argument(target, named, expected)) is None:
-            repeats = geometry.is_expanded(expected)
+            repeats = geometry.is_expanded(expected.type)
             is_new = all(results.storage is not leaf.storage for leaf in leaves(named) if isinstance(leaf, Alias))
             return results.viewed(expected) if repeats and is_new else self._fresh(target, named, value, expected)
         if results.storage is source.storage:
             return results.viewed(expected)
-        if geometry.same_geometry(source.fake, expected):
+        if geometry.same_geometry(source.type, expected.type):
             return source.viewed(expected)
         return strided_view(source, expected, self.sizes.number)
 
-    def _fresh(self, target: OpOverload, named: Mapping[str, Any], value: Any, fake: torch.Tensor) -> Alias:
-        result = Alias.fresh(value, fake)
-        if _may_alias(target) and (source := next(iter(named.values()))).fake.dtype == fake.dtype:
-            alias_or_copy.link(source, result, target, named, self.captured.symbols, self.source)
+    def _fresh(self, target: OpOverload, named: Mapping[str, Any], value: Any, variable: Variable) -> Alias:
+        result = Alias.fresh(value, variable)
+        if _may_alias(target) and (source := next(iter(named.values()))).type.dtype == variable.dtype:
+            alias_or_copy.link(source, result, target, named, self.symbols, self.source)
         return result
 
-    def _is_unknown(self, leaf: Any) -> bool:
-        return isinstance(leaf, SYMBOLIC) and not self.sizes.is_known(leaf)
 
-
-def _aliased_argument(target: OpOverload, named: Mapping[str, Any], result: torch.Tensor) -> Alias | None:
+def _aliased_argument(target: OpOverload, named: Mapping[str, Any], result: Variable) -> Alias | None:
     if _always_aliases(target):
         return next(iter(named.values()))
-    if target is aten.lift_fresh_copy.default:
-        return None
     arguments = (leaf for leaf in leaves(named) if isinstance(leaf, Alias))
-    return next((alias for alias in arguments if share_storage(alias.fake, result)), None)
+    return next((alias for alias in arguments if alias.variable.storage is result.storage), None)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import torch
 
 from exporter.errors import InvalidInputError
 from exporter.lowering.tensors import as_real
+from exporter.program.tensors import Variable
 from onnx_ops.core import Complex, Unsupported, Value
 from onnx_ops.core.arguments import formals_of, leaves, map_leaves
 from onnx_ops.core.dtypes import PART_OF, from_torch
@@ -43,7 +44,7 @@ def call(
     formals = formals_of(target)
     given = [formal for formal in formals if not _is_default(operands[formal.name], formal.default)]
     count = max((formals.index(formal) + 1 for formal in given if not formal.keyword_only), default=0)
-    plain = map_leaves(_as_the_peer_passes, dict(operands))
+    plain = map_leaves(_as_torch_onnx_passes, dict(operands))
     args = [plain[formal.name] for formal in formals[:count]]
     kwargs = {formal.name: plain[formal.name] for formal in given if formal.keyword_only}
     for function in functions:
@@ -70,7 +71,7 @@ def _is_default(operand: Any, default: Any) -> bool:
     return not any(isinstance(leaf, (Value, Complex)) for leaf in leaves(operand)) and operand == default
 
 
-def _as_the_peer_passes(leaf: Any) -> Any:
+def _as_torch_onnx_passes(leaf: Any) -> Any:
     if isinstance(leaf, Complex):
         return as_real(leaf)
     return str(leaf) if isinstance(leaf, (torch.device, torch.memory_format, torch.layout)) else leaf
@@ -80,8 +81,8 @@ def _typed(results: Any, expected: Any) -> Any:
     if isinstance(expected, (list, tuple)):
         values = results if isinstance(results, (list, tuple)) else [results]
         return [_typed(*pair) for pair in zip(values, expected, strict=True)]
-    if isinstance(expected, torch.Tensor):
+    if isinstance(expected, Variable):
         dtype = from_torch(expected.dtype)
         results.type = results.type or ir.TensorType(PART_OF.get(dtype, dtype))
-        return Complex.from_pairs(results) if expected.is_complex() else results
+        return Complex.from_pairs(results) if expected.dtype.is_complex else results
     return results

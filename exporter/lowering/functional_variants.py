@@ -1,4 +1,4 @@
-"""The functional twin of an op that writes: `add` for `add_` and for `add.out`."""
+"""The functional variant of an op that writes: `add` for `add_` and for `add.out`."""
 
 from __future__ import annotations
 
@@ -7,26 +7,22 @@ import functools
 
 import torch
 
+from exporter.torch_internals import written_formals
 from onnx_ops.core.arguments import formals_of
 from onnx_ops.torch_internals import OpOverload, schema_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Twin:
+class Variant:
     target: OpOverload
-    arguments: dict[str, str]  # the twin's name for each argument that it takes over
+    arguments: dict[str, str]  # the variant's name for each argument that it takes over
     destinations: tuple[str, ...]  # the arguments that receive its results
     is_out_form: bool
 
 
 @functools.cache
-def written_by(target: OpOverload) -> tuple[str, ...]:
-    return tuple(formal.name for formal in formals_of(target) if formal.is_written)
-
-
-@functools.cache
-def twin_of(target: OpOverload) -> Twin | None:
-    arguments, written = schema_of(target).arguments, written_by(target)
+def variant_of(target: OpOverload) -> Variant | None:
+    arguments, written = schema_of(target).arguments, written_formals(target)
     name = target.overloadpacket.__name__
     is_out_form = all(argument.kwarg_only for argument in arguments if argument.name in written)
     if is_out_form:
@@ -41,8 +37,8 @@ def twin_of(target: OpOverload) -> Twin | None:
     packets = [getattr(namespace, name) for name in names if hasattr(namespace, name)]
     candidates = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     for candidate in sorted(candidates, key=lambda candidate: len(formals_of(candidate))):
-        if not written_by(candidate) and (renamed := _match(arguments, candidate)) is not None:
-            return Twin(candidate, renamed, written, is_out_form)
+        if not written_formals(candidate) and (renamed := _match(arguments, candidate)) is not None:
+            return Variant(candidate, renamed, written, is_out_form)
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from exporter.lowering.memory.aliases import Alias
+from exporter.program.tensors import Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,6 @@ def requests_in(name: str, named: Mapping[str, Any]) -> Iterator[str]:
     """A factory's `device` is left out: the trace fills it in whether or not the user asked."""
     if (memory_format := named.get("memory_format")) not in (None, torch.preserve_format):
         yield f"memory_format={memory_format}"
-    moves = name in ("to", "_to_copy", "device_put") and isinstance(next(iter(named.values())), Alias)
+    moves = name in ("to", "_to_copy", "device_put") and isinstance(next(iter(named.values())), Variable)
     if moves and named.get("device") is not None:
         yield f"device={named['device']}"

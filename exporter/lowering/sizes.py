@@ -2,86 +2,90 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import sympy
-import torch
-
-from exporter.capture.symbols import SYMBOLIC, Symbols, expression_of
-from exporter.torch_internals import example_sizes
+from exporter.program import expressions as ex
+from exporter.program.expressions import Expr
+from exporter.program.symbols import Symbols
+from exporter.program.tensors import Variable
 from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, Tensor, Unsupported, Value, constant, largest, op, smallest
+from onnx_ops.core.dtypes import DType
 from onnx_ops.core.recorder import Recorder
 
+_DTYPES = {bool: BOOL, int: INT64, float: DOUBLE}
 
-def _unary(name: str, dtype: Any = DOUBLE) -> Callable[[Any], Value]:
+
+def dtype_of_number(number: ex.Number) -> DType:
+    return _DTYPES[ex.kind_of(number)]
+
+
+def _as(number: Any, dtype: DType) -> Value:
+    value = constant(number, dtype)
+    return value if value.is_number else op.Identity(value).as_number()
+
+
+def _unary(name: str, dtype: DType = DOUBLE) -> Callable[[Any], Value]:
     return lambda number: getattr(op, name)(constant(number, DOUBLE)).to(dtype).as_number()
 
 
-def _chained(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *numbers: functools.reduce(function, numbers)
-
-
 def _equal(first: Any, second: Any) -> Value:
-    return (first <= second) & (first >= second)
+    dtype = _common(first, second)
+    return op.Equal(constant(first, dtype), constant(second, dtype)).as_number()
+
+
+def _common(*numbers: Any) -> DType:
+    return DOUBLE if any(getattr(n, "dtype", type(n)) in (DOUBLE, float) for n in numbers) else INT64
 
 
 def _choose(condition: Value, first: Any, second: Any) -> Value:
-    dtype = DOUBLE if any(getattr(n, "dtype", type(n)) in (DOUBLE, float) for n in (first, second)) else INT64
+    dtype = _common(first, second)
     return op.Where(condition, constant(first, dtype), constant(second, dtype)).as_number()
 
 
-def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int) and 0 < exponent <= 8:
-        return functools.reduce(operator.mul, [base] * exponent)
+def _power(base: Any, exponent: Any) -> Value:
     return op.Pow(constant(base, DOUBLE), constant(exponent, DOUBLE)).as_number()
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "Add": _chained(operator.add),
-    "Mul": _chained(operator.mul),
-    "And": _chained(operator.and_),
-    "Or": _chained(operator.or_),
-    "Not": operator.invert,
-    "Abs": abs,
-    "Max": largest,
-    "Min": smallest,
-    "Identity": lambda number: number,
-    "Where": _choose,
-    "Equality": _equal,
-    "Unequality": lambda first, second: ~_equal(first, second),
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
-    "BitwiseFn_bitwise_and": operator.and_,
-    "BitwiseFn_bitwise_or": operator.or_,
-    "BitwiseFn_bitwise_xor": operator.xor,
-    "PowByNatural": lambda base, exponent: _unary("Round", INT64)(_power(base, exponent)),
-    "ToFloat": lambda number: constant(number, DOUBLE).as_number(),
-    "TruncToInt": lambda number: constant(number, INT64).as_number(),
-    "TruncToFloat": lambda number: constant(number, INT64).to(DOUBLE).as_number(),
-    "RoundToInt": _unary("Round", INT64),
-    "RoundDecimal": lambda number, digits: _unary("Round")(number * 10.0**digits) / 10.0**digits,
-    "OpaqueUnaryFn_log2": lambda number: _log2(number),
-    **{f"OpaqueUnaryFn_{name.lower()}": _unary(name) for name in ("Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh")},
-    **dict.fromkeys(("Pow", "FloatPow"), _power),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-    **dict.fromkeys(("FloorToInt", "floor"), _unary("Floor", INT64)),
-    **dict.fromkeys(("CeilToInt", "ceiling"), _unary("Ceil", INT64)),
-}
-
-
-def _log2(number: Value) -> Value:
-    """Exact at powers of two, where a floor or a ceiling often follows."""
-    estimate = _unary("Log")(number) / 0.6931471805599453
+def _logarithm(base: float, number: Value) -> Value:
+    """Exact at powers of the base, where a floor or a ceiling often follows."""
+    estimate = _unary("Log")(number) / math.log(base)
     nearest = _unary("Round")(estimate)
-    return _choose(_equal(_power(2.0, nearest), number), nearest, estimate)
+    return _choose(_equal(_power(base, nearest), number), nearest, estimate)
+
+
+def _remainder(dividend: Any, divisor: Any) -> Value:
+    return dividend % divisor if _common(dividend, divisor) == INT64 else dividend - dividend // divisor * divisor
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **ex.FUNCTIONS,  # those of Python's operators work on values as they are
+    **{name: _unary(name.capitalize()) for name in ex.MATH if name not in ("log2", "log10")},
+    "log2": functools.partial(_logarithm, 2.0),
+    "log10": functools.partial(_logarithm, 10.0),
+    "zero": lambda number: _equal(number, 0),
+    "eq": _equal,
+    "not": operator.invert,
+    "and": lambda *conditions: functools.reduce(operator.and_, conditions),
+    "where": _choose,
+    "broadcast": lambda *sizes: functools.reduce(lambda one, other: _choose(_equal(one, 1), other, one), sizes),
+    "max": largest,
+    "min": smallest,
+    "mod": _remainder,
+    "pow": lambda base, exponent: _unary("Round", INT64)(_power(base, exponent)),
+    "float_pow": _power,
+    "float": lambda number: _as(number.to(DOUBLE), DOUBLE),
+    "trunc": lambda number: _as(number.to(INT64), INT64),
+    "floor": _unary("Floor", INT64),
+    "ceil": _unary("Ceil", INT64),
+    "round": _unary("Round", INT64),
+    "round_digits": lambda number, digits: _unary("Round")(number * 10.0**digits) / 10.0**digits,
+}
 
 
 class Sizes:
@@ -89,92 +93,77 @@ class Sizes:
 
     def __init__(self, recorder: Recorder, symbols: Symbols) -> None:
         self._recorder, self._symbols = recorder, symbols
-        self._readers: dict[Any, Callable[[], Value]] = {}
+        self._readers: collections.ChainMap[Expr, Callable[[], Value]] = collections.ChainMap()
 
     def number(self, number: Any) -> Any:
-        """A Python number if it is fixed, else a value."""
-        if not isinstance(number, SYMBOLIC):
+        """A value for an expression; anything else as it is."""
+        if not isinstance(number, Expr):
             return number
-        result = self._evaluate(number.node.expr)
-        if isinstance(number, torch.SymFloat):
-            return result.to(DOUBLE).as_number() if isinstance(result, Value) else float(result)
-        return result
+        memo, pending = self._recorder.memo, [number]
+        while number not in memo:  # chains of expressions are too deep to recurse
+            expression = pending[-1]
+            operands = () if expression in self._readers else expression.operands
+            if missing := [operand for operand in operands if operand not in memo]:
+                pending += missing
+            elif pending.pop() not in memo:
+                memo[expression] = self._labelled(expression)
+        return memo[number]
 
-    def is_known(self, number: Any) -> bool:
-        examples = example_sizes(self._symbols.shape_env)
-        return all(symbol in self._readers or symbol in examples for symbol in expression_of(number).free_symbols)
+    def is_known(self, number: Expr) -> bool:
+        return all(symbol in self._readers for symbol in number.symbols)
 
-    def learn_shape(self, tensor: Tensor, fake: torch.Tensor) -> None:
-        """Note the symbols that this tensor's sizes are the first to tell."""
+    def learn_shape(self, tensor: Tensor, variable: Variable) -> None:
+        """Note the sizes that this tensor is the first to tell."""
         value = tensor.real if isinstance(tensor, Complex) else tensor
-        for axis, size in enumerate(fake.shape):
-            if not isinstance(size, int) and not size.node.expr.free_symbols <= self._readers.keys():
-                self._learn(size.node.expr, functools.partial(value.size, axis))
-                self._recorder.size_sources.setdefault(str(value.dims[axis]), (value, axis))
+        for axis, size in enumerate(variable.shape):
+            if isinstance(size, Expr) and not self.is_known(size):
+                self._learn(size, functools.partial(value.size, axis))
+                self._recorder.size_sources.setdefault(str(self._symbols.label(size)), (value, axis))
 
-    def learn_number(self, value: Value, number: Any) -> None:
-        expression = expression_of(number)
-        if expression.is_Equality:  # a bool is traced as `u0 == 1`
-            self._learn(expression.lhs, lambda: value.to(INT64).as_number())
-        else:
-            self._learn(expression, lambda: value)
+    def learn_number(self, value: Value, number: Expr) -> None:
+        self._learn(number, lambda: value)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """A body's symbols mean nothing outside it, and other things the next time that it is lowered."""
+        """A block's symbols mean nothing outside it."""
         recorder = self._recorder
-        outer = dict(self._readers), dict(recorder.size_sources), recorder.memo
-        recorder.memo = recorder.memo.new_child()
+        outer = self._readers, dict(recorder.size_sources)
+        self._readers = self._readers.new_child()
         try:
             yield
         finally:
-            self._readers, recorder.size_sources, recorder.memo = outer
+            self._readers, recorder.size_sources = outer
 
-    def _learn(self, expression: Any, read: Callable[[], Any]) -> None:
-        unknown = expression.free_symbols - self._readers.keys()
+    def _learn(self, expression: Expr, read: Callable[[], Any]) -> None:
+        unknown = [symbol for symbol in expression.symbols if symbol not in self._readers]
         self._readers.setdefault(expression, read)
-        if len(unknown) == 1 and not expression.is_Symbol:
-            (symbol,) = unknown
-            factor = expression.expand().coeff(symbol)
-            rest = (expression - factor * symbol).expand()
-            if factor.is_Integer and factor != 0 and symbol not in rest.free_symbols:
-                self._readers[symbol] = lambda: (read() - self._evaluate(rest)) // int(factor)
+        if len(unknown) == 1 and expression.op == "sum" and (factor := ex.terms_of(expression).get((unknown[0],))):
+            rest = expression - factor * unknown[0]
+            if unknown[0] not in ex.symbols_in([rest]):
+                self._readers[unknown[0]] = lambda: (read() - self.number(rest)) // factor
 
-    def _evaluate(self, expression: Any) -> Any:
-        if expression.is_number or isinstance(expression, sympy.logic.boolalg.BooleanAtom):
-            return int(expression) if expression.is_Integer else (float if expression.is_number else bool)(expression)
-        label, memo = self._symbols.label_of(expression), self._recorder.memo
-        if label not in memo:
-            result = self._compute(expression)
-            if not isinstance(result, Value):
-                return result
-            if result.symbol is None and result.dtype == INT64:
-                result.symbol = str(label)
-            memo[label] = result
+    def _labelled(self, expression: Expr) -> Value:
+        if expression.kind is not int:
+            return self._computed(expression)
+        label, memo = str(self._symbols.label(expression)), self._recorder.memo
+        if label not in memo:  # where the op library has read it from a tensor's shape
+            memo[label] = result = self._computed(expression)
+            result.symbol = result.symbol or label
         return memo[label]
 
-    def _compute(self, expression: Any) -> Any:
+    def _computed(self, expression: Expr) -> Value:
         if expression in self._readers:
             return self._readers[expression]()
-        if expression.is_Symbol:
-            examples = example_sizes(self._symbols.shape_env)
-            if expression not in examples:
-                raise Unsupported(f"the size {self._symbols.label_of(expression)} cannot be read from any tensor")
-            return int(examples[expression])  # a stride or an offset of an example input
-        if expression.is_Piecewise:
-            *cases, (last, _) = expression.args
-            choices = [(self._evaluate(condition), self._evaluate(result)) for result, condition in reversed(cases)]
-            return functools.reduce(lambda other, case: _choose(case[0], case[1], other), choices, self._evaluate(last))
-        if (expression.is_Add or expression.is_Mul) and all(s.is_integer for s in expression.free_symbols):
-            numerator, denominator = expression.as_numer_denom()
-            if denominator != 1 and numerator.is_integer and expression.is_integer:
-                return self._evaluate(numerator) // self._evaluate(denominator)
-        if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
-            raise Unsupported(f"the size expression {self._symbols.label_of(expression)} has no form in ONNX")
-        return function(*map(self._evaluate, expression.args))
+        if expression.op == "symbol":
+            raise Unsupported(f"the size {self._symbols.label(expression)} cannot be read from any tensor")
+        if expression.op == "sum":
+            return sum(math.prod(map(self.number, monomial)) * c for monomial, c in expression.args)
+        operands = list(map(self.number, expression.args))
+        if expression.op == "floordiv" and expression.kind is int and self._is_never_negative(*expression.args):
+            return op.Div(*operands).as_number()
+        return _FUNCTIONS[expression.op](*operands)
 
-
-def dtype_of_number(number: Any) -> Any:
-    if isinstance(number, (bool, torch.SymBool)):
-        return BOOL
-    return INT64 if isinstance(number, (int, torch.SymInt)) else DOUBLE
+    def _is_never_negative(self, *numbers: ex.Size) -> bool:
+        """By the declared ranges alone, since a check computes with sizes at which the other facts fail."""
+        facts = self._symbols.declared_facts
+        return all(facts.least(number, 1) >= 0 for number in numbers)

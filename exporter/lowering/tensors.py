@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from exporter.lowering.geometry import check_dense_layout
 from onnx_ops.core import Complex, Tensor, Unsupported, Value
 from onnx_ops.core.dtypes import PART_OF, DType, from_torch
 from onnx_ops.core.recorder import active
@@ -18,11 +17,8 @@ _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.in
 
 def elements_of(tensor: torch.Tensor) -> ir.Tensor:
     """A view of the tensor's own memory where that is on the CPU. A complex tensor gains a last axis of 2."""
-    if not isinstance(tensor, torch.Tensor):
-        raise Unsupported(f"ONNX cannot hold a {type(tensor).__name__}")
     if tensor.is_meta or hasattr(tensor, "fake_mode"):
         raise Unsupported("a weight has no data; load the model's real weights first")
-    check_dense_layout(tensor)
     plain = tensor.detach().cpu().resolve_conj().resolve_neg()
     plain = torch.view_as_real(plain) if plain.is_complex() else plain
     dtype = from_torch(plain.dtype)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from exporter.errors import InvalidInputError
+from exporter.errors import InvalidInputError, ProviderError
 from exporter.files.reading import read_model
 from exporter.interface import UPDATED, Interface, Port
+from exporter.requirements import unmet_requirement
 from exporter.runtime.providers import choose_provider
 from exporter.runtime.session import Session, Source
 from exporter.runtime.signature import Signature
@@ -48,10 +50,11 @@ class Runner:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = bind_arguments(self.interface, args, kwargs)
         feeds = self.signature.checked(given)
-        self.signature.warn_of_assumptions(feeds)
         for name in self.interface.mutated_inputs:
             _check_updatable(name, given)
-        outputs = self._session.run(self._state | feeds)
+        with _requirements_as_input_errors():
+            outputs = self._session.run(self._state | feeds)
+        self.signature.warn_of_assumptions(feeds)
         self._state = {name: outputs[name + UPDATED] for name in self._state}
         for name in self.interface.mutated_inputs:
             _write_back(given[name], outputs[name + UPDATED])
@@ -65,10 +68,12 @@ class Runner:
     def run(self, feeds: Mapping[str, Any], *, warn: bool = True) -> dict[str, torch.Tensor]:
         """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
         tensors = self.signature.checked(feeds)
+        with _requirements_as_input_errors() if warn else contextlib.nullcontext():
+            outputs = self._session.run(tensors)
         if warn:
             self.signature.warn_of_assumptions(tensors)
         device = self._device_for_results(tensors)
-        return {name: tensor.to(device) for name, tensor in self._session.run(tensors).items()}
+        return {name: tensor.to(device) for name, tensor in outputs.items()}
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
@@ -136,3 +141,13 @@ def _end_address(tensor: torch.Tensor) -> int:
 def _write_back(target: torch.Tensor, update: torch.Tensor) -> None:
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         target.copy_(torch.complex(*update.unbind(-1)) if target.is_complex() else update)
+
+
+@contextlib.contextmanager
+def _requirements_as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except ProviderError as error:
+        if condition := unmet_requirement(str(error)):
+            raise InvalidInputError(f"the model requires {condition}, which these inputs do not meet") from error
+        raise

@@ -31,9 +31,7 @@ class OutdatedRuntimeError(ProviderError):
 
 
 class Session:
-    def __init__(
-        self, source: Source, provider: str, *, exact: bool = True, graph_optimizations: bool = True, arena: bool = True
-    ) -> None:
+    def __init__(self, source: Source, provider: str, *, graph_optimizations: bool = True, arena: bool = True) -> None:
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena = arena
         if not graph_optimizations:

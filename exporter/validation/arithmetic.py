@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from exporter.torch_internals import written_by
 from exporter.validation.kernel_errors import add_kernel_errors
-from exporter.validation.ops import name_of, storages_of, tensors_in, written_by
+from exporter.validation.ops import name_of, storages_of, tensors_in
 
 _WIDE = {
     torch.float16: torch.float64,
@@ -60,7 +61,7 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op is _LOOK_UP:
         rows = op(*args, **kwargs)
         return rows.to(_WIDE.get(rows.dtype, rows.dtype))
-    written = list(written_by(op, args, kwargs))
+    written = written_by(op, args, kwargs)
     narrow = next((tensor.dtype for tensor in written if tensor.dtype in _WIDE), None)
 
     def convert(operand: Any) -> Any:
@@ -92,7 +93,7 @@ class Perturbed:
     def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _looks_at_memory(op) or op is _LOOK_UP:
             return op(*args, **kwargs)
-        written = list(written_by(op, args, kwargs))
+        written = written_by(op, args, kwargs)
 
         def convert(operand: Any) -> Any:
             if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):

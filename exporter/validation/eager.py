@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from exporter import interrupts
+from exporter.capture.attributes import modules_of
 from exporter.capture.capturing import ONE_AT_A_TIME
-from exporter.capture.flat_model import modules_of
 from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
 from exporter.pytree import Path, PyTree

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from exporter import interrupts
-from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode, lazy_signs_honoured
+from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode, lazy_signs_honoured, written_by
 from exporter.validation.draws import Draws
-from exporter.validation.ops import Arithmetic, name_of, storages_of, tensors_in, written_by
+from exporter.validation.ops import Arithmetic, name_of, storages_of, tensors_in
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -87,7 +87,7 @@ class MutationTracker(TorchDispatchMode):
             result = op(*(self._watched(arg) if callable(arg) else arg for arg in args), **kwargs)
             self._follow(read, storages_of(result), drew=False)
             return result
-        written = storages_of(list(written_by(op, args, kwargs)))
+        written = storages_of(written_by(op, args, kwargs))
         for storage in written:
             self.work.wrote_given |= storage in self._given
             if storage not in self._own and storage not in self._overwritten:

@@ -12,7 +12,7 @@ import torch
 
 from exporter import interrupts
 from exporter.capture.capturing import example_arguments
-from exporter.capture.programs import Replay
+from exporter.capture.inputs.programs import Replay
 from exporter.cuda.placement import placement
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model

@@ -67,7 +67,7 @@ def judge_sample(module, inputs, mode, provider, tolerances, path):
     resized = with_other_sizes(program, module, inputs) if mode == "dynamic" else None
     try:
         onnx.checker.check_model(path)
-        graph, session = onnx.load(path).graph, Session(path, provider, exact=True, graph_optimizations=True)
+        graph, session = onnx.load(path).graph, Session(path, provider, graph_optimizations=True)
         for tensors in [inputs] if resized is None else [inputs, resized]:
             _check(session, graph, module, tensors, tolerances, mutations=mode in ("", "dynamic"))
     except AssertionError as error:

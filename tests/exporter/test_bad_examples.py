@@ -13,7 +13,7 @@ def test_an_example_of_the_wrong_dtype(entry, dtype):
         entry(torch.nn.Linear(4, 2).eval(), (torch.ones(3, 4, dtype=dtype),))
 
 
-def test_a_branch_on_values_prints_no_graph(capfd):
-    with pytest.raises(exporter.CaptureError, match=r"(?s)depends on the values.*test_bad_examples.py"):
-        exporter.export(lambda x: x if x.sum() > 0 else -x, (torch.ones(3),))
+def test_a_failed_trace_prints_nothing(capfd):
+    with pytest.raises(exporter.CaptureError, match=r"(?s)cannot capture.*test_bad_examples.py"):
+        exporter.export(lambda x: torch.linalg.cross(x, x), (torch.ones(4),))
     assert capfd.readouterr() == ("", "")

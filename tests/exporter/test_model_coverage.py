@@ -80,7 +80,7 @@ def test_a_gap_inside_a_branch():
 
     ops = by_name(exporter.coverage(model, (torch.ones(2),)))
     assert ops["gate"].is_missing
-    assert ops["cos"].onnx_ops == {"Cos": 1}
+    assert ops["cos"].onnx_ops["Cos"] == 1
 
 
 def test_a_problem_that_is_no_op():

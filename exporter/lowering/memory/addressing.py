@@ -10,6 +10,7 @@ import torch
 
 from exporter.lowering import geometry
 from exporter.lowering.memory.aliases import Alias, View, on_parts
+from exporter.program.tensors import TensorType, Variable
 from onnx_ops.core import Complex, Size, Tensor, Unsupported, Value, flatten, full, op, permute, reshape
 from onnx_ops.core.dtypes import from_torch
 from onnx_ops.ops.bitcast import view_dtype
@@ -19,72 +20,67 @@ from onnx_ops.ops.view_scatter import put_elements
 Number = Callable[[Any], Size]  # a size of the program as a size of the graph
 
 
-def strided_view(source: Alias, fake: torch.Tensor, number: Number) -> Alias:
-    """The alias of a storage that has the sizes, strides and offset of `fake`."""
-    root = source.root
+def strided_view(source: Alias, variable: Variable, number: Number) -> Alias:
+    """The alias of a storage that has the sizes, strides and offset of a variable."""
+    root, wanted = source.root, variable.type
     root.storage.is_addressed = True
-    _check_reach(root.fake, fake)
-    memory = _in_memory_order(root, number) if geometry.is_dense(root.fake) else _with_gaps(root)
-    memory = _read_as(memory, fake)
-    start = number(root.fake.storage_offset()) * root.fake.element_size() // fake.element_size()
-    sizes, strides = [number(size) for size in fake.shape], [number(stride) for stride in fake.stride()]
-    places = strided_addresses(sizes, strides, number(fake.storage_offset()) - start)
+    _check_reach(root.type, wanted)
+    memory = _in_memory_order(root, number) if root.type.is_dense() else _with_gaps(root)
+    memory = _read_as(memory, variable)
+    start = number(root.type.offset) * root.type.dtype.itemsize // wanted.dtype.itemsize
+    sizes, strides = [number(size) for size in wanted.shape], [number(stride) for stride in wanted.strides]
+    places = strided_addresses(sizes, strides, number(wanted.offset) - start)
 
     def get(flat: Tensor) -> Tensor:
         return on_parts(lambda part: op.Gather(part, places).shaped(sizes), flat)
 
-    return memory.viewed(fake, View(get))
+    return memory.viewed(variable, View(get))
 
 
-def _check_reach(root: torch.Tensor, view: torch.Tensor) -> None:
+def _check_reach(root: TensorType, view: TensorType) -> None:
     (first, last), (start, stop) = geometry.extent(root), geometry.extent(view)
-    inside = start == stop or (first <= start and stop <= last and first % view.element_size() == 0)
-    if inside and start != stop and not geometry.is_dense(root):
-        inside = geometry.is_static(root) and geometry.is_static(view) and root.dtype == view.dtype
-        inside = inside and bool(torch.isin(_addresses(view), _addresses(root)).all())
+    inside = start == stop or (first <= start and stop <= last and first % view.dtype.itemsize == 0)
+    if inside and start != stop and not root.is_dense():
+        inside = root.is_static and view.is_static and root.dtype == view.dtype
+        inside = inside and bool(torch.isin(geometry.addresses(view), geometry.addresses(root)).all())
     if not inside:
         raise Unsupported("it reads memory that lies outside the elements of the tensor that was passed or computed")
 
 
-def _addresses(fake: torch.Tensor) -> torch.Tensor:
-    (offset,) = geometry.at_example([fake.storage_offset()])
-    return geometry.addresses(geometry.at_example(fake.shape), geometry.at_example(fake.stride()), offset)
-
-
 def _in_memory_order(root: Alias, number: Number) -> Alias:
-    order = geometry.memory_order(root.fake)
-    sizes = [number(root.fake.shape[axis]) for axis in order]
+    order = root.type.memory_order()
+    sizes = [number(root.type.shape[axis]) for axis in order]
 
     def put(_: Value, flat: Value) -> Value:
         return permute(reshape(flat, sizes), sorted(range(len(order)), key=order.__getitem__))
 
     get = functools.partial(on_parts, lambda whole: flatten(permute(whole, order)))
-    return root.viewed(root.fake, View(get, functools.partial(on_parts, put)))
+    return root.viewed(root.variable, View(get, functools.partial(on_parts, put)))
 
 
 def _with_gaps(root: Alias) -> Alias:
     """The memory of a tensor that skips or repeats places; what lies in the gaps is never read."""
-    first, last = geometry.extent(root.fake)
-    length = (last - first) // root.fake.element_size()
-    places = strided_addresses(geometry.at_example(root.fake.shape), geometry.at_example(root.fake.stride()), 0)
+    first, last = geometry.extent(root.type)
+    length = (last - first) // root.type.dtype.itemsize
+    places = strided_addresses(geometry.at_sample(root.type.shape), geometry.at_sample(root.type.strides), 0)
     get = functools.partial(on_parts, lambda whole: put_elements(full([length], 0, whole.dtype), places, whole))
     put = functools.partial(on_parts, lambda _, flat: op.Gather(flat, places))
-    return root.viewed(root.fake, View(get, put))
+    return root.viewed(root.variable, View(get, put))
 
 
-def _read_as(memory: Alias, fake: torch.Tensor) -> Alias:
+def _read_as(memory: Alias, variable: Variable) -> Alias:
     """Flat memory with the dtype, and the lazy conjugation or negation, of another tensor."""
-    stored = memory.fake
-    if geometry.same_reading(stored, fake):
+    stored, wanted = memory.type, variable.type
+    if geometry.same_reading(stored, wanted):
         return memory
 
-    def convert(flat: Tensor, source: torch.Tensor, destination: torch.Tensor) -> Tensor:
+    def convert(flat: Tensor, source: TensorType, destination: TensorType) -> Tensor:
         return _signed(view_dtype(_signed(flat, source), from_torch(destination.dtype)), destination)
 
-    view = View(lambda flat: convert(flat, stored, fake), lambda _, flat: convert(flat, fake, stored), True)
-    return memory.viewed(fake, view)
+    view = View(lambda flat: convert(flat, stored, wanted), lambda _, flat: convert(flat, wanted, stored), True)
+    return memory.viewed(variable, view)
 
 
-def _signed(flat: Tensor, fake: torch.Tensor) -> Tensor:
-    flat = flat.conj() if fake.is_conj() and isinstance(flat, Complex) else flat
-    return -flat if fake.is_neg() else flat
+def _signed(flat: Tensor, tensor: TensorType) -> Tensor:
+    flat = flat.conj() if tensor.is_conj and isinstance(flat, Complex) else flat
+    return -flat if tensor.is_neg else flat

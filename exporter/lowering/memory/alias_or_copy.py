@@ -1,4 +1,4 @@
-"""Calls such as `reshape` that copied at the example, but that return an alias at other dynamic sizes."""
+"""Calls such as `reshape` that copy in general, but that return an alias at other dynamic sizes."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from exporter.capture.symbols import SYMBOLIC, Symbols, expression_of
 from exporter.lowering.memory.aliases import Alias
-from exporter.torch_internals import example_sizes, share_storage
+from exporter.program import expressions as ex
+from exporter.program.expressions import Expr
+from exporter.program.symbols import Scope, Symbols
+from exporter.torch_internals import share_storage
 from onnx_ops.core.arguments import leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
 
@@ -23,57 +25,52 @@ def link(
 ) -> None:
     """From here on, writing one of the two and then reading the other is refused, if some size makes them one."""
 
+    scope = symbols.scope
+
     @functools.cache
-    def doubt() -> str | None:
-        for sizes in itertools.islice(_trials(named, symbols), _MOST_TRIALS):
+    def hazard() -> str | None:
+        for sizes in itertools.islice(_trials(named, scope), _MOST_TRIALS):
             if _aliases_at(target, named, sizes):
-                when = " and ".join(f"{symbols.label_of(symbol)} is {size}" for symbol, size in sizes.items())
+                when = " and ".join(f"{symbols.label(symbol)} is {size}" for symbol, size in sizes.items())
                 return (
                     f"it reads a tensor after a write that reaches it only at some sizes: {target} ({where}) copies "
-                    f"at the example, but returns an alias when {when}. Clone there, or narrow the dynamic range"
+                    f"in general, but returns an alias when {when}. Clone there, or narrow the dynamic range"
                 )
         return None
 
     # A copy of a copy may be an alias too, so each storage is linked with all that the other one is.
-    for other, _ in [(source.storage, doubt), *source.storage.possible_twins]:
-        other.possible_twins.append((copy.storage, doubt))
-        copy.storage.possible_twins.append((other, doubt))
+    for other, _ in [(source.storage, hazard), *source.storage.may_alias]:
+        other.may_alias.append((copy.storage, hazard))
+        copy.storage.may_alias.append((other, hazard))
 
 
-def _trials(named: Mapping[str, Any], symbols: Symbols) -> Iterator[dict[Any, int]]:
+def _trials(named: Mapping[str, Any], scope: Scope) -> Iterator[dict[Expr, int]]:
     """Contiguity changes where a size is 1, or where it meets a fixed size, such as the end of a slice."""
-    numbers = [expression_of(number) for leaf in leaves(named) for number in _numbers_of(leaf)]
-    fixed = {int(number) for number in numbers if number.is_Integer and number > 0}
-    declared = {axis.name: axis for axis in symbols.axes()}
-    examples = example_sizes(symbols.shape_env)
+    numbers = [
+        number for leaf in leaves(named) for number in (leaf.type.numbers if isinstance(leaf, Alias) else [leaf])
+    ]
+    fixed = {number for number in numbers if type(number) is int and number > 0}
     choices = {}
-    for symbol in sorted({symbol for number in numbers for symbol in number.free_symbols}, key=str):
-        axis = declared.get(str(symbols.label_of(symbol)))
-        low, high = (axis.min, axis.max) if axis else (0, None)
-        sizes = dict.fromkeys([int(examples.get(symbol, 2)), 1, 2, 3, 4, *sorted(fixed), low])
-        choices[symbol] = [size for size in sizes if size >= max(low, 1) and (high is None or size <= high)]
+    for symbol in ex.by_age(ex.symbols_in(numbers)):
+        low, high = scope.facts.bounds(symbol) if symbol.kind is int else (0, 1)
+        sizes = dict.fromkeys([ex.evaluate(symbol, scope.sample), 1, 2, 3, 4, *sorted(fixed), max(low, 1)])
+        choices[symbol] = [int(size) for size in sizes if max(low, 1) <= size <= high] or [0]
     yield {symbol: min(sizes) for symbol, sizes in choices.items()}
     for combination in itertools.product(*choices.values()):
         yield dict(zip(choices, combination, strict=True))
 
 
-def _numbers_of(leaf: Any) -> list[Any]:
-    if isinstance(leaf, Alias):
-        return [*leaf.fake.shape, *leaf.fake.stride()]
-    return [leaf] if isinstance(leaf, torch.SymInt) else []
+def _aliases_at(target: OpOverload, named: Mapping[str, Any], sizes: Mapping[Expr, int]) -> bool:
+    values = dict(sizes)
 
-
-def _aliases_at(target: OpOverload, named: Mapping[str, Any], sizes: Mapping[Any, int]) -> bool:
     def concrete(leaf: Any) -> Any:
         if isinstance(leaf, Alias):
-            shape, strides = map_leaves(concrete, [list(leaf.fake.shape), leaf.fake.stride()])
-            return torch.empty_strided(shape, strides, dtype=leaf.fake.dtype, device="meta")
-        if isinstance(leaf, torch.device):
-            return torch.device("meta")
-        return int(expression_of(leaf).subs(sizes)) if isinstance(leaf, SYMBOLIC) else leaf
+            shape, strides = map_leaves(concrete, [leaf.type.shape, leaf.type.strides])
+            return torch.empty_strided(shape, strides, dtype=leaf.type.dtype, device="meta")
+        return torch.device("meta") if isinstance(leaf, torch.device) else ex.evaluate(leaf, values)
 
     try:
         args, kwargs = unbind(target, map_leaves(concrete, dict(named)))
         return args[0].numel() > 0 and share_storage(target(*args, **kwargs), args[0])
-    except (RuntimeError, ZeroDivisionError):  # the program does not run at these sizes
+    except (RuntimeError, TypeError):  # the program does not run at these sizes
         return False

@@ -7,9 +7,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from exporter.lowering import geometry
+from exporter.program.tensors import TensorType, Variable
 from onnx_ops.core import Complex, Tensor, Unsupported, Value
 from onnx_ops.ops.view_scatter import element_numbers, put_elements
 
@@ -23,6 +22,7 @@ class View:
     reinterprets: bool = False  # it changes the numbers, not just their places
 
 
+next_version = itertools.count(1).__next__  # never the same twice, as the sides of an If start from one state
 SAME = View(lambda whole: whole, lambda _, part: part)
 
 
@@ -32,37 +32,41 @@ class Storage:
     version: int = 0
     is_addressed: bool = False  # read by position in memory, as `as_strided` does
     # Storages that eager makes one with this at some dynamic sizes, each with a test that gives the reason if so.
-    possible_twins: list[tuple[Storage, Callable[[], str | None]]] = dataclasses.field(default_factory=list)
-    doubts: list[Callable[[], str | None]] = dataclasses.field(default_factory=list)
+    may_alias: list[tuple[Storage, Callable[[], str | None]]] = dataclasses.field(default_factory=list)
+    hazards: list[Callable[[], str | None]] = dataclasses.field(default_factory=list)
 
 
 class Alias:
-    """One tensor of the program. `fake` has its dtype, sizes, strides and offset."""
+    """One tensor of the program. `variable` has its dtype, sizes, strides and offset."""
 
-    __slots__ = ("_value", "_version", "fake", "parent", "storage", "view")
+    __slots__ = ("_value", "_version", "parent", "storage", "variable", "view")
 
-    def __init__(self, fake: torch.Tensor, storage: Storage, value: Tensor, parent: Alias | None, view: View) -> None:
-        self.fake, self.storage, self.parent, self.view = fake, storage, parent, view
+    def __init__(self, variable: Variable, storage: Storage, value: Tensor, parent: Alias | None, view: View) -> None:
+        self.variable, self.storage, self.parent, self.view = variable, storage, parent, view
         self._value, self._version = value, storage.version
 
     @classmethod
-    def fresh(cls, value: Tensor, fake: torch.Tensor) -> Alias:
-        return cls(fake, Storage(value), value, None, SAME)
+    def fresh(cls, value: Tensor, variable: Variable) -> Alias:
+        return cls(variable, Storage(value), value, None, SAME)
 
-    def viewed(self, fake: torch.Tensor, view: View = SAME, value: Tensor | None = None) -> Alias:
-        return Alias(fake, self.storage, view.get(self.read()) if value is None else value, self, view)
+    def viewed(self, variable: Variable, view: View = SAME, value: Tensor | None = None) -> Alias:
+        return Alias(variable, self.storage, view.get(self.read()) if value is None else value, self, view)
+
+    @property
+    def type(self) -> TensorType:
+        return self.variable.type
 
     @property
     def root(self) -> Alias:
-        return self._lineage()[0]
+        return self.lineage()[0]
 
     def read(self) -> Tensor:
         storage = self.storage
-        while storage.doubts:
-            if reason := storage.doubts.pop()():
+        while storage.hazards:
+            if reason := storage.hazards.pop()():
                 raise Unsupported(reason)
         if self._version != storage.version:
-            for alias in self._lineage():
+            for alias in self.lineage():
                 if alias._version != storage.version:
                     alias._value = storage.value if alias.parent is None else alias.view.get(alias.parent._value)
                     alias._version = storage.version
@@ -70,18 +74,19 @@ class Alias:
 
     def can_be_undone(self) -> bool:
         """Whether `write` can follow this alias's views back. Element numbers do not survive a reinterpretation."""
-        if geometry.overlaps_itself(self.root.fake):  # the storage's value would hold one place twice
+        if geometry.overlaps_itself(self.root.type):  # the storage's value would hold one place twice
             return False
-        views = [alias.view for alias in self._lineage()]
+        views = [alias.view for alias in self.lineage()]
         first_by_number = next((index for index, view in enumerate(views) if view.put is None), len(views))
         return not any(view.reinterprets for view in views[first_by_number:])
 
     def write(self, value: Tensor, *, is_uniform: bool = False) -> None:
         """Give every element a new value. `is_uniform` says that elements in one place get the same one."""
-        for alias in (lineage := self._lineage()):
+        lineage = self.lineage()
+        for alias in lineage:
             alias.read()
         chain = [alias for alias in lineage if alias.parent is None or alias.view is not SAME]
-        if not is_uniform and any(alias.view.put is None for alias in chain) and geometry.overlaps_itself(self.fake):
+        if not is_uniform and any(alias.view.put is None for alias in chain) and geometry.overlaps_itself(self.type):
             raise Unsupported(
                 "it writes to a view whose elements share memory, so eager's result depends on their order"
             )
@@ -90,12 +95,12 @@ class Alias:
         for parent, alias in reversed(list(itertools.pairwise(chain[:end]))):
             written = alias.view.put(parent._value, written)  # type: ignore[misc]
         self.storage.value = written
-        self.storage.version += 1
+        self.storage.version = next_version()
         self._value, self._version = value, self.storage.version
-        for twin, doubt in self.storage.possible_twins:
-            twin.doubts.append(doubt)
+        for other, hazard in self.storage.may_alias:
+            other.hazards.append(hazard)
 
-    def _lineage(self) -> list[Alias]:
+    def lineage(self) -> list[Alias]:
         lineage = [self]
         while (parent := lineage[-1].parent) is not None:
             lineage.append(parent)

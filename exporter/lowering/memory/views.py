@@ -10,6 +10,7 @@ import torch
 
 from exporter.lowering import geometry
 from exporter.lowering.memory.aliases import SAME, View, on_parts
+from exporter.program.tensors import TensorType
 from onnx_ops.core import Complex, Tensor, Value, permute, reshape
 from onnx_ops.ops.bitcast import view_dtype
 from onnx_ops.ops.permuting import transpose
@@ -40,8 +41,8 @@ def view_of(
     target: OpOverload,
     operands: Mapping[str, Any],
     get: Callable[[Tensor], Tensor],
-    parent: torch.Tensor,
-    result: torch.Tensor,
+    parent: TensorType,
+    result: TensorType,
 ) -> View:
     name = target.overloadpacket.__name__
     if not geometry.same_reading(parent, result):

@@ -33,10 +33,10 @@ class Locator:
     def __init__(self, steps: Steps, probe: Probe, tolerance: Tolerance, *, is_optimized: bool) -> None:
         self._steps, self._probe, self._tolerance, self._is_optimized = steps, probe, tolerance, is_optimized
         values = ir.convenience.create_value_mapping(probe.model.graph, include_subgraphs=False)
-        named = {step: step for step in steps.nodes if step in values and self._is_result_of(step, values[step])}
+        named = {step: step for step in steps.by_name if step in values and self._is_result_of(step, values[step])}
         outputs = dict(zip(steps.outputs, (str(value.name) for value in probe.model.graph.outputs), strict=False))
-        held = {step: value for step, value in outputs.items() if step in steps.nodes} | named
-        self._holders = {step: held[step] for step in steps.nodes if step in held}
+        held = {step: value for step, value in outputs.items() if step in steps.by_name} | named
+        self._holders = {step: held[step] for step in steps.by_name if step in held}
         self._outputs = [step for step in self._holders if self._holders[step] in outputs.values()]
         self._is_ours = any(Origin.of(node).step for node in probe.model.graph)
 
@@ -77,7 +77,7 @@ class Locator:
         """A fault behind a step that no named value shows: a write that a view misses, or an op left out."""
         writes = self._steps.writes_read_by(reader)
         unnamed = [] if self._is_optimized else self._steps.between(self._holders, reader)
-        suspects = {step: step for step in unnamed if not self._steps.nodes[step].meta["val"].is_complex()} | writes
+        suspects = {step: step for step in unnamed if not self._steps.by_name[step].result.dtype.is_complex} | writes
         if not suspects:
             return None
         expected, graph = self._steps.values(suspects), self._probe.cut(targets, {})[0].graph

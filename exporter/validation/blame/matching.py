@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from exporter.validation.blame.steps import Steps, is_write
+from exporter.validation.blame.steps import Steps
 
 _HEAD = 16  # elements that are compared first
 
@@ -33,18 +33,15 @@ def first_lost(steps: Steps, haystack: Haystack) -> str | None:
 
     The second condition clears the steps that an optimizer fused away.
     """
-    eager = {steps.nodes[name]: (name, result) for name, result in steps.values(steps.nodes).items()}
-    cleared: set[torch.fx.Node] = set()
+    eager = steps.values(steps.by_name)
+    cleared: set[str] = set()
     lost = []
-    for node in reversed(steps.graph.nodes):
-        name, result = eager.get(node, ("", None))
-        found = result is not None and result in haystack
+    for name, step in reversed(steps.by_name.items()):
+        found = name in eager and eager[name] in haystack
         # A constant turns up by chance, and vouches for nothing before it.
-        if node in cleared or (found and result is not None and len(result.double().unique()) > 1):
-            cleared.update(node.all_input_nodes)
-        elif name and not found and (node.users or is_write(node)):
+        if name in cleared or (found and len(eager[name].double().unique()) > 1):
+            cleared.update(maker for maker in step.reads.values() if maker)
+        elif name in eager and not found and (name in steps.used or step.is_write):
             lost.append(name)
     # What follows from sizes and weights alone is more likely folded than wrong.
-    return next(
-        (name for name in reversed(lost) if steps.nodes[name] in steps.fed_by_inputs), lost[-1] if lost else None
-    )
+    return next((name for name in reversed(lost) if name in steps.fed_by_inputs), lost[-1] if lost else None)

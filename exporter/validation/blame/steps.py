@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from exporter.capture.capturing import Captured, Weight
+from exporter.capture.capturing import Captured
 from exporter.interface import Interface, Port
-from exporter.lowering.interpreter import origin_of
 from exporter.origin import Origin
+from exporter.program.interpreter import Interpreter
+from exporter.program.statements import Block, If, Op, Statement, blocks_of, operands_of, variables_in, walk
+from exporter.program.tensors import ListVariable, Variable
 from exporter.pytree import PyTree
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Outcome
@@ -21,37 +23,58 @@ from exporter.validation.error_analysis import explain, rerun
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import Check
 
+OUTPUT = "output"
 _SUSPECTS = 64  # differing steps that share one search for innocent causes
 
 
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One tensor that a statement gives, under the name that lowering gives its value."""
+
+    statement: Statement
+    result: Variable
+    reads: Mapping[Variable, str | None]  # each operand, with the step that made it
+    after: frozenset[str]  # the steps whose results or writes it needs
+
+    @property
+    def is_write(self) -> bool:
+        return isinstance(self.statement, Op) and bool(self.statement.written)
+
+
 class Steps:
-    def __init__(self, captured: Captured, inputs: Inputs) -> None:
-        self._captured = captured
-        self._inputs = inputs
-        self.graph = captured.program.graph
-        calls = (node for node in self.graph.nodes if node.op == "call_function")
-        self.nodes = {_name_of(node): node for node in calls if isinstance(node.meta.get("val"), torch.Tensor)}
+    """`entered` has the side that a run takes at some of the Ifs, whose statements are then steps of their own."""
+
+    def __init__(self, captured: Captured, inputs: Inputs, entered: Mapping[str, bool] | None = None) -> None:
+        self._captured, self._inputs, self._entered = captured, inputs, entered or {}
+        self._makers: dict[Variable, str] = {}
+        self._writers: dict[object, str] = {}  # the latest, by storage
+        self.by_name: dict[str, Step] = {}
+        self._add(captured.program.body)
+        self._output = self._reading(variables_in(captured.program.body.outputs))
 
     @property
     def outputs(self) -> list[str | None]:
-        """For each of the model's outputs, the step whose result it is, unless something wrote over that."""
-        results = self.graph.output_node().args[0][: len(self._captured.output_names)]
-        written = self.writes_read_by("output")
-        are_steps = (isinstance(node, torch.fx.Node) and f"output:{node.name}" not in written for node in results)
-        return [_name_of(node) if is_step else None for node, is_step in zip(results, are_steps, strict=True)]
+        """For each of the model's outputs, the step whose result it is."""
+        results = self._captured.program.body.outputs[: len(self._captured.output_names)]
+        written = self.writes_read_by(OUTPUT)
+        makers = (self._makers.get(result) if isinstance(result, Variable) else None for result in results)
+        return [None if f"{OUTPUT}:{maker}" in written else maker for maker in makers]
 
     @functools.cached_property
-    def fed_by_inputs(self) -> set[torch.fx.Node]:
-        """The nodes that depend on the elements of an input."""
-        placeholders = zip(self.graph.find_nodes(op="placeholder"), self._captured.sources, strict=True)
-        fed = {node for node, source in placeholders if not isinstance(source, Weight)}
-        for node in self.graph.nodes:
-            if not fed.isdisjoint(node.all_input_nodes) and not isinstance(node.meta.get("val"), torch.SymInt):
-                fed.add(node)
+    def fed_by_inputs(self) -> set[str]:
+        """The steps that depend on the elements of an input."""
+        inputs, fed = set(variables_in(list(self._captured.program.inputs))), set[str]()
+        for name, step in self.by_name.items():
+            if not inputs.isdisjoint(step.reads) or not fed.isdisjoint(step.after):
+                fed.add(name)
         return fed
 
+    @functools.cached_property
+    def used(self) -> set[str]:
+        return set(self._output[1]).union(*(step.after for step in self.by_name.values()))
+
     def origin(self, step: str) -> Origin:
-        return origin_of(_call_of(self.nodes[step]), None)
+        return self.by_name[step].statement.origin
 
     def values(self, names: Collection[str]) -> dict[str, torch.Tensor]:
         """The result of each named step. "step:operand" names an operand as that step finds it."""
@@ -59,7 +82,7 @@ class Steps:
 
     def first_divergence(self, actual: Mapping[str, torch.Tensor], tolerance: Tolerance) -> Check | None:
         """The first of these steps whose value in the file is not eager's, by more than rounding explains."""
-        expected = self._run([name for name in self.nodes if name in actual])
+        expected = self._run([name for name in self.by_name if name in actual])
         differing = _differing(actual, expected, tolerance)
         while suspects := dict(itertools.islice(differing, _SUSPECTS)):
             names = [name for _, name in suspects]
@@ -69,76 +92,89 @@ class Steps:
                     return comparison.check(name)
         return None
 
-    def writes_read_by(self, step: str) -> dict[str, str]:
+    def writes_read_by(self, reader: str) -> dict[str, str]:
         """For each operand of a step that was written to after it was made: the step that last wrote to it."""
-        reader = self._call_named(step)
-        writers = [node for node in self.nodes.values() if is_write(node) and node < reader]
+        names = list(self.by_name)
+        earlier = names if reader == OUTPUT else names[: names.index(reader)]
         return {
-            f"{reader.name}:{operand.name}": writer.name
-            for operand in reader.all_input_nodes
-            for writer in writers
-            if writer > operand and _storage_of(operand) is _storage_of(writer) is not None
+            f"{reader}:{maker}": writer
+            for operand, maker in self._reads_of(reader).items()
+            for writer in earlier[earlier.index(maker) + 1 if maker in earlier else 0 :]
+            if self.by_name[writer].is_write and self.by_name[writer].result.storage is operand.storage
         }
 
     def between(self, checked: Collection[str], step: str) -> list[str]:
         """The steps that lead from the checked ones to this one, in order."""
-        found = set(self._call_named(step).all_input_nodes)
-        for node in reversed(self.graph.nodes):
-            if node in found and _name_of(node) not in checked:
-                found.update(node.all_input_nodes)
-        return [name for name, node in self.nodes.items() if node in found and name not in checked]
+        found = set(self._reads_of(step).values())
+        for name in reversed(self.by_name):
+            if name in found and name not in checked:
+                found.update(self.by_name[name].reads.values())
+        return [name for name in self.by_name if name in found and name not in checked]
 
-    def _call_named(self, step: str) -> torch.fx.Node:
-        return self.graph.output_node() if step == "output" else _call_of(self.nodes[step])
+    def _reads_of(self, step: str) -> Mapping[Variable, str | None]:
+        return self._output[0] if step == OUTPUT else self.by_name[step].reads
+
+    def _reading(self, operands: list[Variable]) -> tuple[dict[Variable, str | None], frozenset[str]]:
+        reads = {operand: self._makers.get(operand) for operand in operands}
+        after = [*reads.values(), *(self._writers.get(operand.storage) for operand in operands)]
+        return reads, frozenset(name for name in after if name)
+
+    def _add(self, block: Block) -> None:
+        for statement in block.statements:
+            inner = [one for block in blocks_of(statement) for one in walk(block)]
+            if isinstance(statement, If) and statement.origin.step in self._entered:
+                self._add(statement.then if self._entered[statement.origin.step] else statement.otherwise)
+            reading = self._reading(variables_in([list(operands_of(one)) for one in (statement, *inner)]))
+            results = getattr(statement, "results", ())
+            is_one = not isinstance(results, (list, tuple))
+            for index, result in enumerate([results] if is_one else results):
+                if isinstance(result, Variable) and not isinstance(result, ListVariable):
+                    name = statement.origin.step if is_one else f"{statement.origin.step}.{index}"
+                    self.by_name[name] = step = Step(statement, result, *reading)
+                    self._makers[result] = name if step.is_write else self._makers.get(result, name)
+                    if step.is_write:
+                        self._writers[result.storage] = name
 
     def _run(self, names: Collection[str], *how: Any, **options: Any) -> Outcome:
+        captured = self._captured
+
         def replay(*args: Any, **kwargs: Any) -> list[Any]:
-            given = dict(PyTree.of((args, kwargs)).leaves())
-            interpreter = _Recording(self._captured.program.graph_module, names)
-            interpreter.run(
-                *(one.tensor if isinstance(one, Weight) else given[one.path] for one in self._captured.sources)
-            )
-            return [interpreter.recorded[name] for name in names]
+            given, recording = dict(PyTree.of((args, kwargs)).leaves()), _Recording(self, names)
+            for one, operand in zip(captured.inputs, captured.program.inputs, strict=True):
+                recording.bind(operand, given[one.path])
+            for weight in captured.program.weights:
+                recording.bind(weight.variable, weight.tensor)
+            recording.run(captured.program.body.statements)
+            recording.record_operands(OUTPUT)
+            return [recording.recorded[name] for name in names]
 
         return Eager(replay, Interface((), tuple(map(Port, names)))).run(self._inputs, *how, **options)
 
 
-class _Recording(torch.fx.Interpreter):
-    def __init__(self, module: torch.fx.GraphModule, names: Collection[str]) -> None:
-        super().__init__(module)
+class _Recording(Interpreter):
+    def __init__(self, steps: Steps, names: Collection[str]) -> None:
+        super().__init__()
+        self._steps = steps
         self.recorded: dict[str, Any] = dict.fromkeys(names)
+        self._names: dict[Statement, list[str]] = {}
+        for name, step in steps.by_name.items():
+            self._names.setdefault(step.statement, []).append(name)
 
-    def run_node(self, n: torch.fx.Node) -> Any:
-        if n.op == "call_function" and getattr(n.target, "__name__", "").startswith("_assert"):
-            return None  # about the example's sizes and dtypes, which a replay may leave on purpose
-        for operand in n.all_input_nodes:
-            self._record(f"{n.name}:{operand.name}", self.env[operand])
-        result = super().run_node(n)
-        self._record(_name_of(n), result)
-        return result
+    def step(self, statement: Statement) -> None:
+        names = self._names.get(statement, ())
+        for name in names:
+            self.record_operands(name)
+        super().step(statement)
+        for name in names:
+            self._record(name, self._steps.by_name[name].result)
 
-    def _record(self, name: str, value: Any) -> None:
-        if name in self.recorded:
-            self.recorded[name] = value.clone() if isinstance(value, torch.Tensor) else value
+    def record_operands(self, reader: str) -> None:
+        for operand, maker in self._steps._reads_of(reader).items():
+            self._record(f"{reader}:{maker}", operand)
 
-
-def is_write(node: torch.fx.Node) -> bool:
-    return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-
-
-def _call_of(node: torch.fx.Node) -> torch.fx.Node:
-    """The call that a step stands for: itself, or the one whose results it picks from."""
-    return node.all_input_nodes[0] if node.target is operator.getitem else node
-
-
-def _name_of(node: torch.fx.Node) -> str:
-    """As the lowering names the step's value."""
-    return f"{node.args[0]}.{node.args[1]}" if node.target is operator.getitem else node.name
-
-
-def _storage_of(node: torch.fx.Node) -> torch.UntypedStorage | None:
-    fake = node.meta.get("val")
-    return fake.untyped_storage() if isinstance(fake, torch.Tensor) else None
+    def _record(self, name: str, variable: Variable) -> None:
+        if name in self.recorded and variable in self.tensors:
+            self.recorded[name] = self.tensors[variable].clone()
 
 
 def _differing(

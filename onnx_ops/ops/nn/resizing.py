@@ -22,7 +22,6 @@ from onnx_ops.core import (
     same_size,
     smallest,
     squeeze,
-    static,
     unsqueeze,
 )
 from onnx_ops.core.dtypes import widened
@@ -37,10 +36,12 @@ class Axis(NamedTuple):
 
     length: Size
     size: Size
-    factor: float | None
+    factor: float | Value | None
 
     @property
     def is_proportional(self) -> bool:
+        if isinstance(self.factor, Value):
+            return False
         if self.factor is None or float(self.factor).is_integer():
             return True
         return are_static(self[:2]) and self.length * self.factor == self.size
@@ -50,7 +51,7 @@ class Axis(NamedTuple):
 
         Two dynamic sizes count as alike: they are those of feature maps, where one quick node matters more.
         """
-        if self.factor is not None and not align_corners and math.log2(self.factor).is_integer():
+        if isinstance(self.factor, (int, float)) and not align_corners and math.log2(self.factor).is_integer():
             return True
         if not isinstance(self.length, int):
             return not isinstance(self.size, int) or self.size == 1
@@ -78,12 +79,14 @@ class Axis(NamedTuple):
 
 def _axes(image: Value, sizes: Sequence[Size] | None, factors: Sequence[Any] | None) -> list[Axis]:
     lengths = image.sizes()[2:]
-    factors = [factor and static(factor, "a scale factor") for factor in factors or [None] * len(lengths)]
+    factors = factors or [None] * len(lengths)
     sizes = sizes or list(map(_scaled, lengths, factors))
     return list(map(Axis, lengths, sizes, factors))
 
 
-def _scaled(length: Size, factor: float) -> Size:
+def _scaled(length: Size, factor: float | Value) -> Size:
+    if isinstance(factor, Value):
+        return (factor * length).to(INT64).as_number()
     if isinstance(length, int):
         return int(length * factor)
     return length * int(factor) if float(factor).is_integer() else (length * factor).to(INT64).as_number()
@@ -107,6 +110,8 @@ def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
 
 def _whole_factor(axis: Axis) -> int | None:
     """How many times each pixel is repeated, if all are alike. They are not if 1 / factor rounds down in float32."""
+    if isinstance(axis.factor, Value):
+        return None
     factor: Any = axis.factor or (axis.size / axis.length if are_static(axis[:2]) else 0.5)
     return int(factor) if float(factor).is_integer() and float(np.float32(1 / factor)) >= 1 / factor else None
 
@@ -138,7 +143,9 @@ def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool, anti
     """Resize's `scales` and `sizes`, if with them it places the samples as eager does."""
     factors = [axis.factor for axis in axes]
     # Under other factors a length could round differently in float32, or stay as it is, which eager treats apart.
-    exact = all(factor and (factor * 16) % 1 == 0 and not 1 < factor < 1.5 for factor in factors)
+    exact = all(
+        isinstance(factor, (int, float)) and (factor * 16) % 1 == 0 and not 1 < factor < 1.5 for factor in factors
+    )
     if exact and not align_corners and not antialias:
         return [constant([1, 1, *factors], FLOAT)]
     if align_corners or all(axis.is_proportional for axis in axes):

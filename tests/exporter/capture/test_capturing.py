@@ -106,17 +106,8 @@ def test_assertions_on_values_are_left_out():
     exec(CHECKED, functions)  # pytest would rewrite the assertions of a function in this file
     exported = assert_exports(functions["checked"], ramp(5), dynamic=[[0]], more=[(ramp(7),)])
     assert [node.op_type for node in exported.model.graph] == ["Mul"]
-    with pytest.raises(exporter.CaptureError, match="depends on the values"):
-        exporter.export(functions["branching"], (ramp(5),))
-
-
-def test_a_branch_on_data_gets_the_line_and_a_remedy():
-    def program(x):
-        return x if x.sum() > 0 else -x
-
-    with pytest.raises(exporter.CaptureError, match=r"(?s)x if x\.sum\(\) > 0.*torch\.cond") as caught:
-        exporter.export(program, (ramp(2),))
-    assert len(str(caught.value).splitlines()) == 3
+    branching = assert_exports(functions["branching"], ramp(5), more=[(ramp(5) + 1,)])
+    assert any(node.name.startswith("requires ") for node in branching.model.graph)
 
 
 def test_a_failed_capture_leaves_the_module_as_it_was():

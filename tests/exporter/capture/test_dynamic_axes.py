@@ -5,7 +5,7 @@ from torch.export import Dim
 
 import exporter
 from exporter.interface import Axis, Interface
-from tests.support import assert_exports, assert_same, ramp
+from tests.support import assert_exports, assert_same, op_counts, ramp
 
 
 def shapes(values):
@@ -94,17 +94,10 @@ def branches_on_a_size(x):
     return x * 2 if x.shape[0] > 4 else x * 3
 
 
-def test_a_branch_on_a_size_is_stored_as_an_assumption():
-    exported = exporter.export(branches_on_a_size, (ramp(6),), dynamic_shapes=[{0: "n"}], verify=False)
-    (assumption,) = Interface.of(exported.model).assumptions
-    assert assumption.condition == "n > 4"
-    assert "if x.shape[0] > 4" in assumption.source
-
-
-def test_a_branch_on_a_size_fails_validation_unless_the_range_settles_it():
-    with pytest.raises(exporter.ValidationError, match="n > 4"):
-        exporter.export(branches_on_a_size, (ramp(6),), dynamic_shapes=[{0: "n"}])
-    assert_exports(branches_on_a_size, ramp(6), dynamic=[{0: Dim("n", min=5)}], verify=True)
+def test_a_branch_on_a_size_is_an_if_unless_the_range_settles_it():
+    exported = assert_exports(branches_on_a_size, ramp(6), dynamic=[{0: "n"}], more=[(ramp(3),)], verify=True)
+    assert op_counts(exported)["If"] == 1
+    assert not op_counts(assert_exports(branches_on_a_size, ramp(6), dynamic=[{0: Dim("n", min=5)}]))["If"]
 
 
 @pytest.mark.parametrize(
@@ -148,18 +141,21 @@ def test_slices_have_their_sizes_on_an_axis_of_one_element():
     assert_exports(program, ramp(5, 2), dynamic=[{0: "n"}], more=[(ramp(size, 2),) for size in (1, 2, 3)])
 
 
-def test_squeezing_a_dynamic_axis_is_an_assumption_or_a_refusal():
+def test_squeezing_a_dynamic_axis_is_a_requirement_or_a_refusal():
     exported = exporter.export(lambda x: x.squeeze(), (ramp(3, 1),), dynamic_shapes=[{0: "n"}], verify=False)
     assert [one.condition for one in Interface.of(exported.model).assumptions] == ["n != 1"]
     assert_exports(lambda x: x.squeeze(), ramp(3, 1), dynamic=[{0: Dim("n", min=2)}], verify=True)
-    with pytest.raises(exporter.UnsupportedError, match="rank depends on the size"):
+    with pytest.raises(exporter.CaptureError, match="fixes its size to 1"):
         exporter.export(lambda x: x.squeeze(0), (ramp(1, 2),), dynamic_shapes=[{0: "n"}], verify=False)
 
 
 @pytest.mark.parametrize("rows", [2, 3])
-def test_an_axis_that_is_broadcast_cannot_be_dynamic(rows):
-    with pytest.raises(exporter.CaptureError, match="broadcast"):
-        exporter.export(lambda x, y: x + y, (ramp(rows), ramp(1)), dynamic_shapes=[{0: "a"}, {0: "b"}])
+def test_either_axis_may_be_the_one_that_is_broadcast(rows):
+    def program(x, y):
+        return (x + y) / len(x + y)
+
+    more = [(ramp(1), ramp(4)), (ramp(4), ramp(4)), (ramp(1), ramp(0))]
+    assert_exports(program, ramp(rows), ramp(1), dynamic=[{0: "a"}, {0: "b"}], more=more)
     automatic = [{0: Dim.AUTO}, {0: Dim.AUTO}]
     assert_exports(lambda x, y: x + y, ramp(rows), ramp(1), dynamic=automatic, more=[(ramp(5), ramp(1))])
 

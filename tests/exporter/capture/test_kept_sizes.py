@@ -57,9 +57,13 @@ def test_the_axis_stays_dynamic(program):
     assert sqrt is math.sqrt
 
 
-def test_a_loop_over_the_axis_is_still_refused():
-    with pytest.raises(exporter.CaptureError, match="fixes its size to 5"):
-        exporter.export(lambda x: sum(x[row] for row in range(len(x))), (ramp(5),), dynamic_shapes=[{0: "n"}])
+def test_a_generator_that_loops_over_the_axis_is_refused():
+    def rows(x):
+        for row in range(len(x)):
+            yield x[row]
+
+    with pytest.raises(exporter.CaptureError, match=r"(?s)fixes its size to 5.*for row in range"):
+        exporter.export(lambda x: sum(rows(x)), (ramp(5),), dynamic_shapes=[{0: "n"}])
 
 
 def test_istft_to_the_length_of_its_input():
@@ -125,10 +129,8 @@ def test_numerical_routines():
     assert_exports(routines, example, dynamic=[[0]], more=[(other,)])
 
 
-def test_a_failure_at_size_one_names_the_remedy():
+def test_a_size_of_one_is_a_size_like_any_other():
     def scaled(x):
         return x if x.shape[0] == 1 else x * 2
 
-    with pytest.raises(exporter.ValidationError, match=r"if rows is never below that.*min=2"):
-        exporter.export(scaled, (ramp(4),), dynamic_shapes=[{0: "rows"}])
-    exporter.export(scaled, (ramp(4),), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
+    assert_exports(scaled, ramp(4), dynamic=[{0: "rows"}], more=[(ramp(1),), (ramp(0),)], verify=True)

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 import runpy
 from pathlib import Path
 
@@ -87,11 +88,6 @@ def test_a_write_that_its_base_does_not_see_is_blamed_rather_than_its_reader(mon
     assert (blame.stage, blame.op) == ("lowering", "aten.mul_.Tensor")
 
 
-def test_a_branch_on_a_size_is_blamed_on_the_capture():
-    report = failed_export(lambda x: x * 2 if x.shape[0] < 5 else x, (torch.randn(3),), dynamic_shapes=[{0: "n"}])
-    assert (report.blame.stage, report.blame.op) == ("capture", "")
-
-
 def test_a_stale_file_is_blamed_at_the_layer_that_changed(tmp_path):
     model, x = Net(), torch.randn(3, 4)
     exporter.export(model, (x,), tmp_path / "net.onnx", dynamic_shapes=[{0: "batch"}], verify=False)
@@ -117,7 +113,7 @@ def test_in_a_foreign_file_the_op_is_found_by_its_values():
 def test_a_model_that_cannot_be_captured_is_still_rejected():
     with pytest.raises(exporter.ValidationError) as caught:
         exporter.validate(
-            lambda x: x if x.sum() > 0 else -x,
+            lambda x: -x * math.gamma(x.abs().max()),
             model_from("g (float[2] x) => (float[2] y) { y = Identity(x) }"),
             -torch.ones(2),
         )

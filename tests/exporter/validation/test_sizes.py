@@ -71,12 +71,12 @@ def test_an_assumption_is_broken_on_purpose():
     sizes_tried(branching, text, torch.randn(4), axes=(Axis("n", max=100),), assumptions=assumptions)
 
 
-def test_an_export_refuses_a_python_branch_on_a_dynamic_size():
+def test_both_sides_of_a_python_branch_on_a_dynamic_size_are_tried():
     def branching(x):
-        return x * 2 if x.shape[0] % 5 else x
+        return x * 2 if x.shape[0] > 40 else x
 
-    with pytest.raises(exporter.ValidationError, match=r"(?s)at n=5.*assumed.*test_sizes.py"):
-        exporter.export(branching, (torch.randn(3),), dynamic_shapes=[{0: Dim("n")}])
+    report = exporter.export(branching, (torch.randn(3),), dynamic_shapes=[{0: Dim("n")}]).report.validation
+    assert {trial.sizes["n"] > 40 for trial in report.trials} == {True, False}
 
 
 def test_ids_and_indices_stay_valid():
@@ -143,13 +143,13 @@ def test_an_assumption_too_costly_to_break_is_reported():
     assert "assumed 'n <= 1000000', and no size beyond that was tried" in report.summary()
 
 
-def test_the_end_of_a_table_that_eager_would_grow_is_a_note():
+def test_a_table_that_eager_would_grow_is_tried_past_its_end():
     def positions(x):
         table = torch.arange(20.0) if x.shape[0] <= 20 else torch.arange(x.shape[0] * 1.0)
         return x + table.index_select(0, x.gt(-99).cumsum(0) - 1)
 
     exported = exporter.export(positions, (torch.randn(4),), dynamic_shapes=[{0: "n"}])
-    assert "the file runs only while 'n <= 20'" in exported.report.validation.summary()
+    assert max(trial.sizes["n"] for trial in exported.report.validation.trials) > 20
 
 
 def test_one_tensor_passed_twice_hides_no_swap():

@@ -25,7 +25,8 @@ def test_every_kind_of_mask_with_grouped_heads(opset, dtype):
         query, key = torch.randn(batch, 4, length, 8, dtype=dtype), torch.randn(batch, 2, total, 8, dtype=dtype)
         return query, key, mask_with_a_blind_row(batch, 1, length, total)
 
-    dynamic, more = [[0, 2], [0, 2], [0, 2, 3]], [inputs(1, 1, 7), inputs(3, 6, 4)]
+    dynamic = [{0: "batch", 2: "length"}, {0: "batch", 2: "total"}, {0: "batch", 2: "length", 3: "total"}]
+    more = [inputs(1, 1, 7), inputs(3, 6, 4)]
     exported = assert_exports(attend, *inputs(2, 3, 5), dynamic=dynamic, more=more, opset_version=opset)
     assert op_counts(exported)["Attention"] == (3 if opset == 23 else 0)
 

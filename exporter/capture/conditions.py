@@ -1,0 +1,140 @@
+"""Answering the questions that a trace asks about sizes and values. None goes unrecorded."""
+
+from __future__ import annotations
+
+import os
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from exporter.capture.assertions import is_caught, truth_that_passes
+from exporter.capture.shortcuts import shortcut_answer
+from exporter.capture.signals import Setback, Site
+from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
+from exporter.capture.symbolic import Question
+from exporter.program import expressions as ex
+from exporter.program.expressions import Condition, Expr
+from exporter.program.statements import Require
+from exporter.program.symbols import decide, sample
+
+if TYPE_CHECKING:
+    from exporter.capture.tracer import Tracer
+
+OP_ERRORS = ("BaseException", "Exception", "RuntimeError", "IndexError")
+_MOST_GUESSES = 200
+_RELAYS = (EXPORTER, *(os.path.join(TORCH, name) for name in ("__init__.py", "fx", "_tensor.py", "overrides.py")))
+_OPS_IN_PYTHON = os.path.join(TORCH, "_")
+
+
+class DependsOnData(RuntimeError):
+    """A float that comes from an input is needed as a plain number."""
+
+
+class Conditions:
+    """The oracle for the model's own code and for decompositions. Shape functions have theirs."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._guesses = 0
+        self.setbacks: dict[str, None] = {}  # each branch or loop that stayed Python, and why
+        self.stated: dict[Expr, str] = {}  # what holds for the whole program, with the line that says so
+
+    def truth(self, condition: Expr, question: Question) -> bool:
+        if question in (Question.OR_FALSE, Question.OR_TRUE):
+            return question is Question.OR_TRUE
+        frame = None if self._tracer.is_decomposing else _asking_frame()
+        if question in (Question.CHECK, Question.NATIVE_CHECK):
+            # PyTorch's own code turns a broadcast that it cannot decide into a check for equal sizes.
+            is_suspect = condition.op == "zero" and (question is Question.NATIVE_CHECK or self._tracer.is_decomposing)
+            return self.follow(condition, True) if is_suspect else self.assume(condition)
+        if question is Question.NATIVE or frame is None:
+            return self.follow(condition, bool(sample(condition)))
+        if (answer := shortcut_answer(condition, frame)) is not None:
+            return answer
+        if (passing := truth_that_passes(frame)) is not None and not is_caught():
+            return self.assume(condition if passing else ex.negate(condition)) == passing
+        if not self._can_convert(frame):
+            return self.follow(condition)
+        self._guesses += 1  # this trace is lost, but it may find more to convert
+        if self._guesses > _MOST_GUESSES:
+            self._tracer.retrace()
+        answer = bool(sample(condition))
+        self._tracer.symbols.assume(condition if answer else ex.negate(condition))
+        return answer
+
+    def value(self, number: Expr) -> int | float:
+        frame = None if self._tracer.is_decomposing else _asking_frame()
+        if frame is not None and self._can_convert(frame):
+            self._tracer.retrace()
+        if number.kind is float and self._tracer.example.of(number, run=False) is None:
+            raise DependsOnData
+        return self._fixed(number)
+
+    def _fixed(self, number: Expr) -> Any:
+        value = self._at_example(number)
+        if value is None:
+            self._tracer.give_up_block("it needs a number that changes within it as a plain one")
+        self.require(ex.equal(number, value))
+        return value
+
+    def assume(self, condition: Condition) -> bool:
+        """For a condition without which eager raises. False if the example is seen to fail it."""
+        tracer = self._tracer
+        if not isinstance(condition, Expr):
+            return condition
+        if is_caught(OP_ERRORS):
+            return self.follow(condition, True)
+        if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
+            return False
+        self._state(condition)
+        return True
+
+    def follow(self, condition: Condition, otherwise: bool | None = None) -> bool:
+        """The example's answer, which the file will require. `otherwise` is for where the example gives none."""
+        if (known := decide(condition)) is not None:
+            return known
+        tracer = self._tracer
+        answer = self._at_example(condition) if tracer.is_at_top or tracer.is_decomposing or otherwise is None else None
+        if answer is None and (answer := otherwise) is None:
+            self._tracer.give_up_block("a question inside it can be neither answered nor converted")
+        self.require(condition if answer else ex.negate(condition))
+        return bool(answer)
+
+    def follow_at(self, site: Site, condition: Condition, otherwise: bool | None = None) -> bool:
+        """For a branch or a loop that could not be converted."""
+        setback = self._note(site)
+        return self.follow(condition, setback.safe_answer if otherwise is None else otherwise)
+
+    def value_at(self, site: Site, number: Expr) -> int:
+        self._note(site)
+        return self._fixed(number)
+
+    def _note(self, site: Site) -> Setback:
+        setback = self._tracer.plan.setbacks[site]
+        self.setbacks[f"{describe(site.file, site.line)} cannot be converted as it is: {setback.reason}"] = None
+        return setback
+
+    def require(self, condition: Condition) -> None:
+        if isinstance(condition, Expr) and not decide(condition):
+            self._tracer.block.statements.append(Require(condition, self._tracer.origin("requires")))
+            self._state(condition)
+
+    def _state(self, condition: Expr) -> None:
+        if self._tracer.is_at_top:
+            self.stated.setdefault(condition, self._tracer.locate()[0])
+        self._tracer.symbols.assume(condition)
+
+    def _at_example(self, number: Any) -> Any:
+        tracer = self._tracer
+        return sample(number) if tracer.is_lost else tracer.example.of(number, run=not tracer.is_decomposing)
+
+    def _can_convert(self, frame: FrameType) -> bool:
+        plan = self._tracer.plan
+        if frame.f_code not in plan.converted:
+            plan.to_convert[frame.f_code] = frame.f_globals
+        return frame.f_code in plan.to_convert
+
+
+def _asking_frame() -> FrameType | None:
+    """None if it is one of PyTorch's ops that asks."""
+    frame = next((frame for frame in model_frames() if not frame.f_code.co_filename.startswith(_RELAYS)), None)
+    return None if frame is None or frame.f_code.co_filename.startswith(_OPS_IN_PYTHON) else frame

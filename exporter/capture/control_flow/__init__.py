@@ -1,0 +1,1 @@
+"""Python's branches and loops as If and Loop."""

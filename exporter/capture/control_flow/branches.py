@@ -1,0 +1,150 @@
+"""Tracing both sides of a branch, once each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from exporter.capture.control_flow.exits import RESULT, RETURNED
+from exporter.capture.control_flow.merging import Merger, with_saved_state
+from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
+from exporter.capture.control_flow.state import State, cells_of, contents_of, unbind
+from exporter.capture.failures import summary_of
+from exporter.capture.signals import Site
+from exporter.capture.sources import user_location
+from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.tracer import Tracer, active, current_tracer
+from exporter.program import expressions as ex
+from exporter.program.expressions import Condition, Expr, Size
+from exporter.program.statements import Block, If
+from exporter.program.symbols import SIZE, decide, same, sample
+from exporter.program.tensors import RAGGED, ListVariable, Variable
+
+Side = Callable[[], Any]
+
+
+def condition_of(value: Any) -> Condition:
+    """A value's truth: a plain bool wherever it is known."""
+    if type(value) is bool or active.get() is None:
+        return bool(value)
+    if isinstance(value, torch.Tensor):
+        value = value.item()
+    elif isinstance(value, DynamicSequence):
+        value = value.length
+    if not isinstance(value, (Expr, *SYMBOLIC)):
+        return bool(value)
+    condition = ex.truth(unwrapped(value))
+    known = decide(condition)
+    return condition if known is None else known
+
+
+def site_of(place: Any) -> Site:
+    return Site(*place) if place else Site(*user_location(), -1)
+
+
+def branch(place: Any, test: Any, then: Side, otherwise: Side, dead: tuple[str, ...] = ()) -> None:
+    """`dead` are the names that the sides bind and that nothing reads afterwards."""
+    condition = condition_of(test)
+    if isinstance(condition, Expr):
+        tracer, site = current_tracer(), site_of(place)
+        if site not in tracer.plan.setbacks:
+            trace = _Branch(tracer, site, condition, (then, otherwise), dead).trace
+            return with_saved_state(tracer, site, (then, otherwise), trace)
+        condition = tracer.conditions.follow_at(site, condition)
+    (then if condition else otherwise)()
+    return None
+
+
+def choose(place: Any, test: Any, then: Side, otherwise: Side) -> Any:
+    condition = condition_of(test)
+    if not isinstance(condition, Expr):
+        return (then if condition else otherwise)()
+    result = UNDEFINED
+
+    def keeping(side: Side) -> Side:
+        def run() -> None:
+            nonlocal result
+            result = side()
+
+        return run
+
+    branch(place, condition, keeping(then), keeping(otherwise))
+    return result
+
+
+class _Branch(Merger):
+    def __init__(
+        self, tracer: Tracer, site: Site, condition: Expr, sides: tuple[Side, Side], dead: tuple[str, ...]
+    ) -> None:
+        super().__init__(tracer, site)
+        self._condition, self._functions, self._dead = condition, sides, dead
+
+    def trace(self, state: State) -> None:
+        tracer, cells = self.tracer, cells_of(*self._functions)
+        self._if = If(
+            self._condition, tracer.new_block(self.site), tracer.new_block(self.site), [], tracer.origin("cond")
+        )
+        blocks, changes, returned = (self._if.then, self._if.otherwise), [], None
+        for side, (block, function) in enumerate(zip(blocks, self._functions, strict=True)):
+            with tracer.inside(block):
+                tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
+                try:
+                    function()
+                except Exception as error:
+                    tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
+            unbind(cells, self._dead)
+            if RETURNED in cells and contents_of(cells[RETURNED])[0] is True:
+                returned = side
+            changes.append(state.changes())
+            state.restore()
+        self.results_of_function = [id(cells.get(RESULT))]
+        state.write(self.merged(state, (changes[0], changes[1]), blocks, returned))
+        if self._if.results or any(block.statements for block in blocks):
+            tracer.block.statements.append(self._if)
+
+    def tensors(self, first: Variable, second: Variable, original: Any) -> Any:
+        size = self._size_of_elements if isinstance(first, ListVariable) else self._size
+        result = self.merged_variable(first, second, map(size, first.shape, second.shape))
+        self._add_result(result, first, second)
+        return result if isinstance(result, ListVariable) else self.tracer.wrapped(result)
+
+    def numbers(self, first: ex.Number, second: ex.Number, original: Any) -> Any:
+        if self.is_outer(first) and self.is_outer(second):
+            return self.tracer.wrapped(self._either(first, second))
+        kind = ex.kind_of(first)
+        is_size = kind is int and all(map(self._holds_in, self._blocks, (first >= 0, second >= 0)))
+        result = self.tracer.symbols.new("cond", kind, self._sample(first, second), *([SIZE] if is_size else []))
+        self._add_result(result, first, second)
+        return self.tracer.wrapped(result)
+
+    def _add_result(self, result: Variable | Expr, first: Any, second: Any) -> None:
+        self._if.results.append(result)
+        self._if.then.outputs.append(first)
+        self._if.otherwise.outputs.append(second)
+
+    def _size(self, first: Size, second: Size) -> Size:
+        if self.is_outer(first) and self.is_outer(second):
+            return self._either(first, second)
+        return self.tracer.symbols.new("size", int, self._sample(first, second), SIZE)
+
+    def _size_of_elements(self, first: Size, second: Size) -> Size:
+        return first if RAGGED not in (first, second) and self.is_outer(first) and first == second else RAGGED
+
+    def _either(self, first: Any, second: Any) -> Any:
+        if ex.kind_of(first) is int:  # one of the two may serve on both sides
+            for block, other in zip(self._blocks, (second, first), strict=True):
+                with self.tracer.symbols.within(block.scope):
+                    if same(first, second):
+                        return other
+        return ex.where(self._condition, first, second)
+
+    def _holds_in(self, block: Block, condition: Condition) -> bool:
+        with self.tracer.symbols.within(block.scope):
+            return decide(condition) is True
+
+    def _sample(self, first: Any, second: Any) -> Any:
+        side = 0 if sample(self._condition) else 1
+        with self.tracer.symbols.within(self._blocks[side].scope):
+            return sample((first, second)[side])

@@ -1,0 +1,122 @@
+"""Turning `break`, `continue` and `return` into flags, so that every block runs to its end."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import TypeVar
+
+from exporter.capture.control_flow.scopes import FUNCTIONS, blocks_of, bound_names
+
+BROKE, CONTINUED, RETURNED, RESULT = "_flow_broke", "_flow_continued", "_flow_returned", "_flow_result"
+FLAGS = (BROKE, CONTINUED, RETURNED)
+_FLAG_OF = {ast.Break: BROKE, ast.Continue: CONTINUED, ast.Return: RETURNED}
+Node = TypeVar("Node", bound=ast.AST)
+
+
+def without_exits(body: list[ast.stmt]) -> list[ast.stmt]:
+    ending = [] if _always_leaves(body) else [placed(ast.Return(None), body[-1])]
+    start = [_assign(flag, ast.Constant(False), body[0]) for flag in FLAGS]
+    return [*start, *_lowered([*body, *ending]), placed(ast.Return(load(RESULT)), body[-1])]
+
+
+def only_raises(block: Sequence[ast.stmt]) -> bool:
+    return bool(block) and isinstance(block[-1], ast.Raise) and not _exits(block)
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def placed(node: Node, at: ast.AST) -> Node:
+    """With the line of another node, so that errors and metadata point at the user's code."""
+    for part in ast.walk(node):
+        if "lineno" in part._attributes and not hasattr(part, "lineno"):
+            part.lineno = part.end_lineno = at.lineno  # type: ignore[attr-defined]
+            part.col_offset = part.end_col_offset = at.col_offset  # type: ignore[attr-defined]
+    return node
+
+
+def _assign(name: str, value: ast.expr, at: ast.AST) -> ast.stmt:
+    return placed(ast.Assign([ast.Name(name, ast.Store())], value), at)
+
+
+def _unless(flags: Sequence[str], block: list[ast.stmt]) -> ast.stmt:
+    test = ast.BoolOp(ast.Or(), list(map(load, flags))) if len(flags) > 1 else load(flags[0])
+    return placed(ast.If(ast.UnaryOp(ast.Not(), test), block, []), block[0])
+
+
+def _lowered(block: Sequence[ast.stmt]) -> list[ast.stmt]:
+    lowered: list[ast.stmt] = []
+    for place, statement in enumerate(block):
+        exits, rest = _exits([statement]), list(block[place + 1 :])
+        if isinstance(statement, ast.Return):
+            lowered.append(_assign(RESULT, statement.value or ast.Constant(None), statement))
+        if type(statement) in _FLAG_OF:
+            return [*lowered, _assign(_FLAG_OF[type(statement)], ast.Constant(True), statement)]
+        if isinstance(statement, ast.If) and exits:  # what follows belongs to the side that goes on
+            for leaving, staying in ((statement.body, statement.orelse), (statement.orelse, statement.body)):
+                if _always_leaves(leaving) and rest:
+                    staying += rest
+                    rest = []
+        lowered += _lowered_inside(statement)
+        if exits:
+            return [*lowered, _unless(sorted(exits), _lowered(rest))] if rest else lowered
+    return lowered
+
+
+def _lowered_inside(statement: ast.stmt) -> list[ast.stmt]:
+    if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
+        return [statement]
+    first = _exits(getattr(statement, "body", ()))
+    for block in blocks_of(statement):
+        block[:] = _lowered(block)
+    if isinstance(statement, ast.Try) and statement.orelse and first:
+        statement.orelse = [_unless(sorted(first), statement.orelse)]
+    if not isinstance(statement, (ast.For, ast.While)):
+        return [statement]
+    if CONTINUED in first:
+        statement.body.append(_assign(CONTINUED, ast.Constant(False), statement))
+    stops, otherwise, statement.orelse = sorted(first - {CONTINUED}), statement.orelse, []
+    statement.stops = stops  # type: ignore[union-attr]
+    if BROKE not in stops:
+        return [statement, *([_unless(stops, otherwise)] if stops and otherwise else otherwise)]
+    reset = _assign(BROKE, ast.Constant(False), statement)
+    if not otherwise:
+        return [statement, reset]
+    # The `else` may break an outer loop, so this one's flag is moved out of its way.
+    ended = f"_flow_ended_{statement.lineno}"
+    others = [flag for flag in stops if flag != BROKE]
+    return [statement, _assign(ended, load(BROKE), statement), reset, _unless([ended, *others], otherwise)]
+
+
+def _exits(block: Sequence[ast.stmt]) -> set[str]:
+    """The flags of the exits that leave this block."""
+    found = set()
+    for statement in block:
+        if type(statement) in _FLAG_OF:
+            found.add(_FLAG_OF[type(statement)])
+        elif isinstance(statement, (ast.For, ast.While)):
+            found |= _exits(statement.body) & {RETURNED} | _exits(statement.orelse)
+        elif not isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
+            found = found.union(*map(_exits, blocks_of(statement)))
+    return found
+
+
+def _always_leaves(block: Sequence[ast.stmt]) -> bool:
+    match block[-1] if block else None:
+        case ast.Return() | ast.Break() | ast.Continue() | ast.Raise():
+            return True
+        case ast.If(body=body, orelse=orelse):
+            return _always_leaves(body) and _always_leaves(orelse)
+        case ast.With(body=body):
+            return _always_leaves(body)
+        case ast.Try(body=body, orelse=orelse, handlers=handlers):
+            return _always_leaves(orelse or body) and all(_always_leaves(handler.body) for handler in handlers)
+        case ast.While(test=ast.Constant(value=value), body=body):
+            return bool(value) and BROKE not in _exits(body)
+    return False
+
+
+def sets_flags(block: Sequence[ast.stmt]) -> bool:
+    return not bound_names(block).isdisjoint(FLAGS)

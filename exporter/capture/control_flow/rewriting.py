@@ -1,0 +1,220 @@
+"""Rewriting a function so that its branches and loops call `helpers`, with each block as a closure."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from exporter.capture.control_flow import exits
+from exporter.capture.control_flow.exits import load, placed
+from exporter.capture.control_flow.scopes import Liveness, bound_names, captured_names, own_nodes
+
+HELPERS = "<the helpers of onnx-ops>"  # a constant that is replaced in the compiled code
+BLOCK = "_flow_block"  # how the names of the closures start
+
+_LOGGING = {"warn", "warning", "warning_once", "info", "debug", "print"}
+_CONSUMERS = {"sum", "list", "tuple", "max", "min"}  # these read a generator to its end
+_COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "is_in", ast.NotIn: "not_in"}
+_UNMOVABLE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
+
+
+def rewrite(function: ast.FunctionDef | ast.Lambda, file: str) -> None:
+    if isinstance(function, ast.Lambda):
+        function.body = _Rewriter(function, file).visit(function.body)
+    else:
+        function.body = _Rewriter(function, file).function_body(function.body)
+
+
+def _helper(name: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Constant(HELPERS), name, ast.Load()), list(args), [])
+
+
+def _parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def _thunk(body: ast.expr, *parameters: str) -> ast.Lambda:
+    return ast.Lambda(_parameters(*parameters), body)
+
+
+def _is_movable(*nodes: ast.AST) -> bool:
+    """Whether the code means the same inside a lambda."""
+    return not any(isinstance(part, _UNMOVABLE) for node in nodes for part in ast.walk(node))
+
+
+def _only_logs(block: Sequence[ast.stmt]) -> bool:
+    calls = [one.value.func if isinstance(one, ast.Expr) and isinstance(one.value, ast.Call) else one for one in block]
+    return all((getattr(call, "attr", None) or getattr(call, "id", None)) in _LOGGING for call in calls)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, function: ast.FunctionDef | ast.Lambda, file: str) -> None:
+        self._file, self._arguments = file, function.args
+        self._globals: set[str] = set()
+        self._needed: dict[ast.AST, set[str]] | None = None  # None where statements stay as they are
+
+    def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        nodes = list(own_nodes(body))
+        if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in nodes):
+            return self._statements(body)
+        declarations = [node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
+        outer = {name for node in declarations for name in node.names}
+        self._globals = {name for node in declarations if isinstance(node, ast.Global) for name in node.names}
+        body = exits.without_exits(body)
+        self._needed = Liveness(body, captured_names(body) | outer).needed
+        # An annotation makes a name local without binding it, so that the closures can.
+        names = sorted(bound_names(body) - outer)
+        own = [
+            placed(ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1), body[0]) for name in names
+        ]
+        return [*declarations, *own, *self._statements(body)]
+
+    def _statements(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
+        visited = (self.visit(statement) for statement in block)
+        return [one for result in visited for one in (result if isinstance(result, list) else [result])]
+
+    def _site(self, node: Any) -> ast.expr:
+        return ast.Constant((self._file, node.lineno, node.col_offset))  # type: ignore[arg-type]
+
+    def _closure(self, role: str, block: list[ast.stmt], at: ast.AST, *parameters: str) -> ast.FunctionDef:
+        names = bound_names(block)
+        scopes = (ast.Global, names & self._globals), (ast.Nonlocal, names - self._globals)
+        body = [*(kind(sorted(some)) for kind, some in scopes if some), *self._statements(block or [ast.Pass()])]
+        fields: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
+        return placed(ast.FunctionDef(f"{BLOCK}_{role}", _parameters(*parameters), body, [], **fields), at)
+
+    def _dead(self, node: ast.stmt) -> ast.expr:
+        assert self._needed is not None
+        return ast.Constant(tuple(sorted(bound_names([node]) - self._needed[node])))  # type: ignore[arg-type]
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth counts."""
+        if isinstance(node, ast.BoolOp) and _is_movable(node):
+            return self._joined(node, [placed(_helper("truth", self._test(value)), value) for value in node.values])
+        return self.visit(node)
+
+    def _joined(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
+        first, *others = values
+        if not others:
+            return first
+        name = "both" if isinstance(node.op, ast.And) else "either"
+        return placed(_helper(name, self._site(values[1]), first, _thunk(self._joined(node, others))), node)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> ast.AST:
+        rewrite(node, self._file)
+        return node
+
+    visit_Lambda = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_AsyncFunctionDef = visit_ClassDef
+
+    def visit_Global(self, node: ast.stmt) -> ast.stmt:
+        return node if self._needed is None else placed(ast.Pass(), node)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        return self.visit(placed(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node))
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        node.test = placed(_helper("passes", self._test(node.test), ast.Constant(True)), node.test)
+        return node
+
+    def visit_If(self, node: ast.If) -> Any:
+        raises = [exits.only_raises(side) and not exits.sets_flags(side) for side in (node.body, node.orelse)]
+        logs = not node.orelse and _only_logs(node.body)
+        if self._needed is None or logs or any(raises):
+            test = self._test(node.test)
+            decision = _helper("passes", test, ast.Constant(not raises[0])) if any(raises) else test
+            node.test = placed(_helper("is_certain", test) if logs else decision, node.test)
+            node.body, node.orelse = self._statements(node.body), self._statements(node.orelse)
+            return node
+        dead = self._dead(node)
+        sides = [self._closure(role, side, node) for role, side in (("then", node.body), ("else", node.orelse))]
+        call = _helper("branch", self._site(node), self._test(node.test), *(load(side.name) for side in sides), dead)
+        return [*sides, placed(ast.Expr(call), node)]
+
+    def _stop(self, node: ast.stmt) -> ast.expr:
+        return _thunk(ast.Tuple(list(map(load, node.stops)), ast.Load()))  # type: ignore[attr-defined]
+
+    def visit_While(self, node: ast.While) -> Any:
+        if self._needed is None:
+            return self.generic_visit(node)
+        dead, value = self._dead(node), ast.Return(node.test)
+        test, body = self._closure("test", [value], node), self._closure("body", node.body, node)
+        call = _helper("while_loop", self._site(node), load(test.name), load(body.name), self._stop(node), dead)
+        return [test, body, placed(ast.Expr(call), node)]
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        is_test = not hasattr(node, "lineno")  # of a `while`
+        return ast.Return(self._test(node.value)) if is_test and node.value else self.generic_visit(node)
+
+    def visit_For(self, node: ast.For) -> Any:
+        if self._needed is None:
+            return self.generic_visit(node)
+        dead, start = self._dead(node), placed(ast.Assign([node.target], load("_flow_item")), node)
+        body = self._closure("body", [start, *node.body], node, "_flow_item")
+        call = _helper("for_loop", self._site(node), self.visit(node.iter), load(body.name), self._stop(node), dead)
+        return [body, placed(ast.Expr(call), node)]
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not _is_movable(node.body, node.orelse):
+            return self.generic_visit(node)
+        sides = (_thunk(self.visit(side)) for side in (node.body, node.orelse))
+        return placed(_helper("choose", self._site(node.test), self._test(node.test), *sides), node)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        return self._joined(node, list(map(self.visit, node.values))) if _is_movable(node) else self.generic_visit(node)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if not isinstance(node.op, ast.Not):
+            return self.generic_visit(node)
+        return placed(_helper("negate", self._test(node.operand)), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        return placed(self._chain(node.left, node.ops, node.comparators), node) if _is_movable(node) else node
+
+    def _chain(self, left: ast.expr, ops: Sequence[ast.cmpop], rights: Sequence[ast.expr]) -> ast.expr:
+        if len(ops) == 1:
+            name = _COMPARISONS.get(type(ops[0]))
+            return _helper(name, left, rights[0]) if name else ast.Compare(left, [ops[0]], [rights[0]])
+        first, middle = f"_flow_left_{len(ops)}", f"_flow_middle_{len(ops)}"
+        head, tail = self._chain(load(first), ops[:1], [load(middle)]), self._chain(load(middle), ops[1:], rights[1:])
+        both = _helper("both", self._site(rights[0]), head, _thunk(tail))
+        return ast.Call(_thunk(both, first, middle), [left, rights[0]], [])
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, (ast.Constant, ast.Slice, ast.Tuple)):
+            return node
+        return placed(_helper("item", node.value, node.slice), node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = getattr(node.func, "id", None)
+        if name == "super":
+            if not node.args and (positional := [*self._arguments.posonlyargs, *self._arguments.args]):
+                node.args = [load("__class__"), load(positional[0].arg)]  # a closure has no `self` of its own
+            return placed(node, node)
+        if name in _CONSUMERS and node.args and isinstance(first := node.args[0], ast.GeneratorExp):
+            node.args[0] = placed(ast.ListComp(first.elt, first.generators), first)
+        self.generic_visit(node)
+        node.func = placed(_helper("callee", node.func), node.func)
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        if not _is_movable(node) or any(one.is_async for one in node.generators):
+            return node
+        inner: ast.expr = _helper("collect", load("_flow_list"), self.visit(node.elt))
+        for generator in reversed(node.generators):
+            for test in reversed(generator.ifs):
+                inner = _helper("branch", self._site(test), self._test(test), _thunk(inner), _thunk(ast.Constant(None)))
+            # A comprehension over one item binds the targets as the original does.
+            binding = ast.comprehension(generator.target, ast.Tuple([load("_flow_item")], ast.Load()), [], 0)
+            body = _thunk(ast.ListComp(inner, [binding]), "_flow_item")
+            inner = _helper("for_loop", self._site(generator.iter), self.visit(generator.iter), body)
+        return placed(_helper("comprehension", _thunk(inner, "_flow_list")), node)

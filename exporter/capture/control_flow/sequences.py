@@ -1,0 +1,205 @@
+"""Python sequences whose length is dynamic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from exporter.capture.symbolic import SYMBOLIC, expect
+from exporter.capture.tracer import current_tracer
+from exporter.program import expressions as ex
+from exporter.program import lists
+from exporter.program.expressions import Size
+from exporter.program.symbols import SIZE, choose, maximum, minimum, same
+from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
+
+NUMBERS = (bool, int, float, *SYMBOLIC)
+_STAND_IN = torch.zeros((), dtype=torch.int64, device="meta")
+
+
+class Undefined:
+    """The value of a name that is not bound."""
+
+
+UNDEFINED: Any = Undefined()
+
+
+class DynamicSequence(list[Any]):
+    """A list of one tensor in name only, so that PyTorch's argument parser hands it to the function mode."""
+
+    def __init__(self, length: Any, item: Callable[[Any], Any]) -> None:
+        super().__init__([_STAND_IN])
+        self.length, self.item = length, item
+
+    def frozen(self) -> DynamicSequence:
+        return self
+
+    def __len__(self) -> int:
+        return int(self.length)
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.frozen().item, range(len(self)))
+
+    def __reversed__(self) -> Any:
+        whole = self.frozen()
+        return DynamicSequence(whole.length, lambda index: whole.item(whole.length - 1 - index))
+
+    def __getitem__(self, key: Any) -> Any:
+        tracer, whole = current_tracer(), self.frozen()
+        length = tracer.operand(whole.length)
+        if not isinstance(key, slice):
+            index = tracer.operand(key.item() if isinstance(key, torch.Tensor) else key)
+            expect(ex.both(index < length, index >= -length), "the index is out of range")
+            return whole.item(tracer.wrapped(choose(index < 0, index + length, index)))
+        if key == slice(None, None, -1):
+            return reversed(whole)
+        start, stop = (_place(tracer.operand(end), length, n) for end, n in ((key.start, 0), (key.stop, length)))
+        first, step = tracer.wrapped(start), key.step or 1
+        expect(tracer.operand(step) > 0, "a sequence with a dynamic length can be sliced only forwards")
+        count = (maximum(stop - start, 0) + tracer.operand(step) - 1) // tracer.operand(step)
+        return DynamicSequence(tracer.wrapped(count), lambda index: whole.item(first + index * step))
+
+    def __repr__(self) -> str:
+        return f"[{self.length} items]"
+
+
+def _refuse(name: str) -> Callable[..., NoReturn]:
+    def method(*_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"a list with a dynamic length has no {name}")
+
+    return method
+
+
+for _name in vars(list).keys() - vars(DynamicSequence).keys() - {"__new__", "__getattribute__", "__class_getitem__"}:
+    if callable(getattr(list, _name)):
+        setattr(DynamicSequence, _name, _refuse(_name))
+
+
+def _place(bound: Size | None, length: Size, default: Size) -> Size:
+    return default if bound is None else choose(bound < 0, maximum(length + bound, 0), minimum(bound, length))
+
+
+class TensorList(DynamicSequence):
+    """A list of tensors, numbers or tuples of those, which a branch or a loop appends to."""
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        list.__init__(self, [_STAND_IN])
+        self.length = 0
+        self.variable: ListVariable = UNDEFINED
+        self.last = UNDEFINED  # kept apart, as loops often read it
+        self.holds = UNDEFINED  # the items' type, with `int` for any number
+        self.columns: list[TensorList] = UNDEFINED  # for items such as tuples, a list of each member
+        self.extend(items)
+
+    def append(self, item: Any) -> None:
+        holds = torch.Tensor if isinstance(item, torch.Tensor) else int if isinstance(item, NUMBERS) else type(item)
+        if self.holds not in (UNDEFINED, holds):
+            raise TypeError("the items of a list with a dynamic length must be of one kind")
+        if holds in (torch.Tensor, int):
+            self._append_tensor(item if holds is torch.Tensor else as_tensor(item))
+        else:
+            members = _members(item)
+            self.columns = [TensorList() for _ in members] if self.columns is UNDEFINED else self.columns
+            self.columns = [column.plus(member) for column, member in zip(self.columns, members, strict=True)]
+        self.holds, self.last, self.length = holds, item, self.length + 1
+
+    def _append_tensor(self, tensor: torch.Tensor) -> None:
+        tracer = current_tracer()
+        element = tracer.variable(tensor)
+        if self.variable is UNDEFINED:
+            self.variable = new_list(element.type)
+        before = self.variable
+        if (before.rank, before.dtype) != (element.rank, element.dtype):
+            raise TypeError("the items of a list with a dynamic length must have one rank and one dtype")
+        shape = [
+            a if RAGGED not in (a, b) and same(a, b) else RAGGED
+            for a, b in zip(before.shape, element.shape, strict=True)
+        ]
+        self.variable = ListVariable(before.type._replace(shape=tuple(shape)))
+        tracer.known.shared.add(element.storage)
+        tracer.sites.setdefault(
+            self.variable.storage, tracer.sites.get(tracer.block) or tracer.sites.get(before.storage)
+        )  # type: ignore[arg-type]
+        tracer.emit(lists.list_append, [before, element], {}, self.variable)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for item in items:
+            self.append(item)
+
+    def __iadd__(self, items: Iterable[Any]) -> TensorList:  # type: ignore[misc]
+        self.extend(items)
+        return self
+
+    def __add__(self, items: list[Any]) -> TensorList:  # type: ignore[override]
+        return self.copy().__iadd__(items)
+
+    def plus(self, item: Any) -> TensorList:
+        return self.copy().__iadd__([item])
+
+    def copy(self) -> TensorList:
+        twin = TensorList()
+        vars(twin).update(vars(self))
+        return twin
+
+    def frozen(self) -> DynamicSequence:
+        twin = self.copy()
+        return DynamicSequence(twin.length, twin._item)
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is int and key == -1 and self.last is not UNDEFINED:
+            return self.last
+        return super().__getitem__(key)
+
+    def _item(self, index: Any) -> Any:
+        if self.columns is not UNDEFINED:
+            members = [column._item(index) for column in self.columns]
+            return self.holds(members) if self.holds in (tuple, list, torch.Size) else self.holds(*members)
+        tracer = current_tracer()
+        result = self._result(self._sizes())
+        result.storage.is_layout_known = result.rank < 2
+        tracer.sites[result.storage] = tracer.sites.get(self.variable.storage)  # type: ignore[assignment]
+        tracer.emit(lists.list_item, [self.variable, tracer.operand(index)], {}, result)
+        return tracer.wrapped(result) if self.holds is torch.Tensor else tracer.wrapped(result).item()
+
+    def joined(self, dim: int, *, stack: bool) -> torch.Tensor:
+        tracer = current_tracer()
+        length = tracer.operand(self.length)
+        expect(self.variable is not UNDEFINED and length > 0, "there are no tensors to join")
+        axis, shape = range(self.variable.rank + stack)[dim], self._sizes()
+        if stack:
+            shape.insert(axis, length)
+        elif self.variable.shape[axis] != RAGGED:
+            shape[axis] *= length
+        tracer.emit(lists.list_join, [self.variable, axis, stack], {}, result := self._result(shape))
+        return tracer.wrapped(result)
+
+    def _sizes(self) -> list[Size]:
+        symbols = current_tracer().symbols
+        return [symbols.new("size", int, 3, SIZE) if size == RAGGED else size for size in self.variable.shape]
+
+    def _result(self, shape: Iterable[Size]) -> Variable:
+        return self.variable.new(shape)
+
+
+def _members(item: Any) -> list[Any]:
+    if isinstance(item, slice):
+        return [item.start, item.stop, item.step]
+    if item is not None and (not isinstance(item, (tuple, list)) or isinstance(item, DynamicSequence)):
+        raise TypeError(f"a list with a dynamic length cannot hold a {type(item).__name__}")
+    return list(item or ())
+
+
+def new_list(element: TensorType) -> ListVariable:
+    variable = ListVariable(TensorType(element.shape, (), 0, element.dtype, element.device))
+    current_tracer().emit(lists.new_list, [], {}, variable)
+    return variable
+
+
+def as_tensor(number: Any, dtype: torch.dtype | None = None, device: torch.device | None = None) -> torch.Tensor:
+    is_float = isinstance(number, (float, torch.SymFloat))
+    return torch.full((), number, dtype=dtype or (torch.float64 if is_float else None), device=device)

@@ -1,0 +1,1 @@
+"""The example call, and which of its axes are dynamic."""

@@ -1,0 +1,187 @@
+"""The example call: its tensors as named graph inputs, with their dynamic axes."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from exporter.caches import PAST, CacheKey
+from exporter.capture.inputs import axes
+from exporter.capture.inputs.axes import AxesOf, DynamicAxis
+from exporter.errors import InvalidInputError
+from exporter.pytree import Path, PyTree
+
+_ARGS, _KWARGS = 0, 1
+
+
+@dataclasses.dataclass
+class Input:
+    name: str
+    path: Path
+    example: Any  # a tensor, or an int that is dynamic
+    axes: AxesOf
+
+    def size(self, axis: int) -> int:
+        return sizes_of(self.example)[axis]
+
+
+def sizes_of(example: Any) -> Sequence[Any]:
+    return example.shape if isinstance(example, torch.Tensor) else [example]
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleCall:
+    pytree: PyTree  # of the pair (args, kwargs)
+    inputs: list[Input]
+
+    @classmethod
+    def of(
+        cls,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        dynamic_shapes: Any,
+        dynamic_axes: Mapping[str, Any],
+        input_names: Sequence[str],
+    ) -> ExampleCall:
+        pytree = PyTree.of((tuple(args), dict(kwargs)))
+        parameters = _parameters(forward, args, kwargs)
+        for path, leaf in pytree.leaves():
+            if isinstance(leaf, np.ndarray):
+                name = _default_name(path, parameters)
+                raise InvalidInputError(f"input {name!r} is a NumPy array; pass a tensor, with torch.from_numpy")
+        dynamic = dict(_dynamic_leaves(dynamic_shapes, parameters, pytree))
+        leaves = {path: leaf for path, leaf in pytree.leaves() if isinstance(leaf, torch.Tensor) or path in dynamic}
+        names = port_names((_default_name(path, parameters) for path in leaves), input_names, "input_names")
+        inputs = [
+            Input(name, path, leaves[path], dynamic.get(path, {})) for name, path in zip(names, leaves, strict=True)
+        ]
+        for one in inputs:
+            _check_dense(one)
+            if one.name in dynamic_axes:
+                labels = axes.from_dynamic_axes(one.name, dynamic_axes[one.name], len(sizes_of(one.example)))
+                one.axes |= {axis: DynamicAxis(label) for axis, label in labels.items()}
+        _check_shared_names(inputs, sizes_must_agree=not dynamic_axes)
+        return cls(pytree, inputs)
+
+
+def port_names(defaults: Iterable[str], given: Sequence[str], what: str, taken: Iterable[str] = ()) -> list[str]:
+    """The user's names for the first ports, and defaults that collide with nothing for the rest."""
+    defaults, used = list(defaults), set(taken)
+    if isinstance(given, str) or not all(isinstance(name, str) and name for name in given):
+        raise InvalidInputError(f"{what} must be a list of names, not {given!r}")
+    if len(given) > len(defaults):
+        raise InvalidInputError(f"{what} has {len(given)} names, but there are only {len(defaults)} tensors to name")
+    names = []
+    for index, default in enumerate(defaults):
+        name = given[index] if index < len(given) else default
+        if index < len(given) and name in used:
+            raise InvalidInputError(f"{what} holds {name!r}, which another input or output already has")
+        while name in used or (index >= len(given) and name in given):
+            name += "_"
+        used.add(name)
+        names.append(name)
+    return names
+
+
+def _parameters(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """For each parameter that the call fills: the path of its argument, or a list or dict of paths if variadic."""
+    positional = [(_ARGS, index) for index in range(len(args))]
+    keywords = {name: (_KWARGS, name) for name in kwargs}
+    try:
+        signature = inspect.signature(forward)
+    except (TypeError, ValueError):  # a builtin
+        return {f"args_{index}": path for index, path in enumerate(positional)} | keywords
+    try:
+        bound = signature.bind(*positional, **keywords).arguments
+    except TypeError as error:
+        raise InvalidInputError(f"the example inputs do not fit the model's parameters {signature}: {error}") from None
+    parameters: dict[str, Any] = {}
+    for name, paths in bound.items():
+        kind = signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            parameters |= paths
+        else:
+            parameters[name] = list(paths) if kind is inspect.Parameter.VAR_POSITIONAL else paths
+    return parameters
+
+
+def _dynamic_leaves(spec: Any, parameters: Mapping[str, Any], pytree: PyTree) -> Iterator[tuple[Path, AxesOf]]:
+    if spec is None:
+        return
+    spread = [name for name, paths in parameters.items() if isinstance(paths, list)]
+    if spread and isinstance(spec, (list, tuple)) and not _is_grouped(spec, parameters):
+        parameters = _spread_out(parameters)
+    if isinstance(spec, Mapping) and isinstance(spec.get("kwargs"), Mapping) and "kwargs" not in parameters:
+        spec = {name: entry for name, entry in spec.items() if name != "kwargs"} | spec["kwargs"]
+    for name, entry in axes.specs_by_key(spec, list(parameters), "dynamic_shapes").items():
+        where, paths = f"dynamic_shapes[{name!r}]", parameters[name]
+        if isinstance(paths, tuple):
+            yield from axes.from_dynamic_shapes(entry, _member(pytree, paths), paths, where)
+        elif entry is not None:
+            for index, item in axes.specs_by_key(entry, range(len(paths)), where).items():
+                yield from axes.from_dynamic_shapes(
+                    item, _member(pytree, paths[index]), paths[index], f"{where}[{index}]"
+                )
+
+
+def _is_grouped(spec: Sequence[Any], parameters: Mapping[str, Any]) -> bool:
+    """Whether the entries for `*args` come as one sequence, as `torch.export` wants, or each on its own."""
+    return len(spec) == len(parameters) and all(
+        entry is None or (isinstance(entry, (list, tuple)) and len(entry) == len(paths) and not _holds_dim(entry))
+        for entry, paths in zip(spec, parameters.values(), strict=True)
+        if isinstance(paths, list)
+    )
+
+
+def _holds_dim(entry: Sequence[Any]) -> bool:
+    return any(isinstance(item, (str, torch.export.Dim)) for item in entry)
+
+
+def _spread_out(parameters: Mapping[str, Any]) -> dict[str, Path]:
+    spread: dict[str, Path] = {}
+    for name, paths in parameters.items():
+        spread |= {f"{name}_{at}": path for at, path in enumerate(paths)} if isinstance(paths, list) else {name: paths}
+    return spread
+
+
+def _member(pytree: PyTree, path: Path) -> PyTree:
+    return _member((pytree.members or {})[path[0]], path[1:]) if path else pytree
+
+
+def _default_name(path: Path, parameters: Mapping[str, Any]) -> str:
+    if isinstance(path[-1], CacheKey):
+        return PAST + path[-1]
+    name = next(name for name, start in _spread_out(parameters).items() if start == path[:2])
+    return "_".join(map(str, (name, *path[2:])))
+
+
+def _check_dense(one: Input) -> None:
+    example = one.example
+    if isinstance(example, torch.Tensor) and (
+        example.layout != torch.strided
+        or example.is_nested
+        or example.is_quantized
+        or hasattr(example, "__tensor_flatten__")
+    ):
+        raise InvalidInputError(f"input {one.name!r} must be a plain dense tensor, as the inputs of an ONNX model are")
+
+
+def _check_shared_names(inputs: Sequence[Input], *, sizes_must_agree: bool) -> None:
+    """Axes of one name are equal. In `dynamic_axes` a name is a mere label, so unequal ones get another."""
+    first: dict[str, tuple[int, str]] = {}
+    for one in inputs:
+        for index, axis in one.axes.items():
+            size, owner = first.setdefault(axis.name or "", (one.size(index), one.name))
+            if axis.name and size != one.size(index):
+                if sizes_must_agree:
+                    raise InvalidInputError(
+                        f"the axis {axis.name!r} has size {size} in {owner!r} but {one.size(index)} in {one.name!r}"
+                    )
+                one.axes[index] = DynamicAxis(f"{one.name}_{axis.name}_{index}")

@@ -1,0 +1,120 @@
+"""The two modes through which a tracer sees a thread's calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from exporter import torch_internals as internals
+from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.symbolic import answered_by
+from exporter.capture.traced import Traced
+from exporter.capture.tracer import Tracer, active
+from onnx_ops.core.arguments import leaves
+from onnx_ops.torch_internals import OpOverload, schema_of
+
+aten = torch.ops.aten
+_PLAIN = {torch.Tensor, torch.nn.Parameter, Traced}
+_DIFFERENTIATING = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+
+
+@contextlib.contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    token, caches_casts = active.set(tracer), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    ops = _OpMode(tracer)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(tracer.plan.differentiates),
+            torch.autograd.set_multithreading_enabled(False),
+            contextlib.nullcontext() if tracer.plan.differentiates else internals.below_autograd(),
+            internals.lazy_signs_kept(),
+            answered_by(tracer.conditions),
+            ops,
+            _FunctionMode(tracer, ops),
+        ):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+        active.reset(token)
+
+
+class _OpMode(internals.TorchDispatchMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self.is_autocasting = False  # which cannot be seen from in here
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
+        has_subclass = not _PLAIN.issuperset(types) and any(hasattr(kind, "__tensor_flatten__") for kind in types)
+        is_seen_in_parts = has_subclass or (self.is_autocasting and _hides_casts(func, _device_type(args)))
+        if is_seen_in_parts and (parts := internals.eager_decomposition(func)):
+            with self, internals.redispatching():
+                return parts(*args, **kwargs)
+        if has_subclass:
+            return NotImplemented  # what it does with its inner tensors comes back here
+        with internals.without_torch_function():
+            if func is aten.lift_fresh.default:
+                if isinstance(args[0], Traced):
+                    return args[0]
+                func, args = aten.lift_fresh_copy.default, [args[0].clone()]
+            return self.tracer.call(func, args, kwargs)
+
+
+def _device_type(args: Any) -> str:
+    return next((leaf.device.type for leaf in leaves(args) if isinstance(leaf, torch.Tensor)), "cpu")
+
+
+@functools.cache
+def _hides_casts(target: OpOverload, device_type: str) -> bool:
+    """Whether autocast may act on the ops inside this one."""
+    is_view = any(result.alias_info for result in schema_of(target).returns)
+    return not (is_view or internals.is_autocast_op(target, device_type) or torch.Tag.pointwise in target.tags)
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __init__(self, tracer: Tracer, ops: _OpMode) -> None:
+        self.tracer, self.ops = tracer, ops
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, kwargs = self.tracer, kwargs or {}
+        self.ops.is_autocasting = internals.is_autocasting()
+        if isinstance(func, internals.HigherOrderOperator) and func.name() in tracer.overrides:
+            with self:
+                return tracer.overrides[func.name()](*args, **kwargs)
+        if not tracer.plan.differentiates:
+            if func in _DIFFERENTIATING or (internals.is_transformed() and internals.is_differentiating()):
+                tracer.plan.differentiates = True
+                tracer.retrace()
+        elif _is_plain_call(func, args, kwargs):
+            with internals.below_autograd():
+                return self._call(func, args, kwargs)
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        override = self.tracer.overrides.get(func)
+        if override is not None:
+            return override(func, *args, **kwargs)
+        if DynamicSequence in map(type, args) or TensorList in map(type, args):
+            args = [list(arg) if isinstance(arg, DynamicSequence) else arg for arg in args]
+        return func(*args, **kwargs)
+
+
+def _is_plain_call(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether autograd has nothing to record of it."""
+    if func in _DIFFERENTIATING or internals.is_transformed():
+        return False
+    return not (torch.is_grad_enabled() and internals.any_requires_grad(*args, **kwargs))

@@ -1,0 +1,1 @@
+"""Traceable equivalents of the functions that would fix a dynamic size before any op is dispatched."""

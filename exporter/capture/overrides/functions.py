@@ -1,0 +1,144 @@
+"""Functions whose schemas or C++ code take a size only as a plain int."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from exporter.capture.control_flow.branches import choose
+from exporter.capture.overrides.data import is_dynamic
+from exporter.capture.symbolic import unwrapped
+from exporter.capture.tracer import current_tracer
+from exporter.program.symbols import sample
+from exporter.torch_internals import UPSAMPLERS
+from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
+
+aten = torch.ops.aten
+
+
+def _record(target: Any, args: Any, kwargs: Any, like: torch.Tensor, shape: Any, *dtypes: Any) -> Any:
+    """A call that PyTorch's dispatcher would not take, with a result of this shape for each dtype."""
+    tracer = current_tracer()
+    results = tuple(tracer.variable(like).new(map(tracer.operand, shape), dtype) for dtype in dtypes or [None])
+    tracer.emit(target, *map_leaves(tracer.operand, [args, kwargs]), results if dtypes else results[0])
+    return tuple(map(tracer.wrapped, results)) if dtypes else tracer.wrapped(results[0])
+
+
+def _taking_sizes(target: Any, last_axes: Callable[..., Sequence[Any]], **defaults: Any) -> Callable[..., Any]:
+    """For an op whose schema says `int` where it means a size. The lowerings take dynamic ones all the same."""
+
+    def traceable(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamic([args, kwargs]) or "out" in kwargs:
+            return function(*args, **kwargs)
+        fixed_args, fixed_kwargs = map_leaves(_fixed, [args, kwargs])
+        like, named = function(*fixed_args, **fixed_kwargs), bind(target, args, defaults | kwargs)
+        sizes = last_axes(**named)
+        return _record(target, *unbind(target, named), like, (*like.shape[: -len(sizes)], *sizes))
+
+    return traceable
+
+
+def _fixed(leaf: Any) -> Any:
+    return type(sample(unwrapped(leaf)))(2) if is_dynamic(leaf) else leaf
+
+
+def _window(target: Any, **defaults: float) -> Callable[..., Any]:
+    return _taking_sizes(target, lambda window_length, **_: [window_length], periodic=True, **defaults)
+
+
+def _lower_triangle(row: Any, col: Any, offset: Any, **_: Any) -> Any:
+    """The number of its elements."""
+
+    def stairs(rows: Any) -> Any:
+        rising = torch.sym_min(rows := torch.sym_max(rows, 0), col)
+        return rising * (rising + 1) // 2 + (rows - rising) * col
+
+    return stairs(row + offset) - stairs(offset)
+
+
+def _adaptive_max_pool(
+    target: Any, function: Callable[..., Any], input: torch.Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    rank = int(target.__name__.partition("pool")[2][0])
+    given = output_size if isinstance(output_size, (list, tuple)) else [output_size] * rank
+    sizes = [input.shape[axis] if size is None else size for axis, size in enumerate(given, start=-rank)]
+    if not is_dynamic(sizes):
+        return function(input, output_size, return_indices=return_indices)
+    results = _record(target, (input, sizes), {}, input, (*input.shape[:-rank], *sizes), None, torch.int64)
+    return results if return_indices else results[0]
+
+
+def _upsample(
+    target: Any, function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    if kwargs or len(args) < 2 or args[0] is not None or not is_dynamic(args[-1]):
+        return function(input, *args, **kwargs)
+    sizes = [torch.sym_int(length * factor) for length, factor in zip(input.shape[2:], args[-1], strict=True)]
+    return _record(target, (input, *args), {}, input, (*input.shape[:2], *sizes))
+
+
+def _one_hot(function: Callable[..., Any], input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+    if not is_dynamic(num_classes):
+        return function(input, num_classes)
+    return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
+
+
+def _unravel_index(function: Callable[..., Any], indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
+    if not is_dynamic(shape):
+        return function(indices, shape)
+    coordinates, rest = [], indices.long()
+    for size in reversed(list(leaves(shape))):
+        coordinates.append(rest % size)
+        rest = rest // size
+    return tuple(reversed(coordinates))
+
+
+def _fill_diagonal(function: Callable[..., Any], self: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if wrap or self.ndim != 2:
+        return function(self, fill_value, wrap)
+    self.diagonal().fill_(fill_value)
+    return self
+
+
+def _attention(function: Callable[..., Any], *args: Any, scale: Any = None, **kwargs: Any) -> torch.Tensor:
+    if is_dynamic(kwargs.get("is_causal")):
+        calls = (
+            functools.partial(_attention, function, *args, scale=scale, **kwargs | {"is_causal": flag})
+            for flag in (True, False)
+        )
+        return choose(None, kwargs["is_causal"], *calls)
+    if is_dynamic(scale) and args:
+        return function(args[0] * scale, *args[1:], scale=1.0, **kwargs)
+    return function(*args, scale=scale, **kwargs)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),
+    torch.logspace: _taking_sizes(aten.logspace.default, lambda steps, **_: [steps]),
+    torch.fft.fftfreq: _taking_sizes(aten.fft_fftfreq.default, lambda n, **_: [n]),
+    torch.fft.rfftfreq: _taking_sizes(aten.fft_rfftfreq.default, lambda n, **_: [n // 2 + 1]),
+    torch.tril_indices: _taking_sizes(aten.tril_indices.default, lambda **named: [_lower_triangle(**named)]),
+    torch.triu_indices: _taking_sizes(
+        aten.triu_indices.default, lambda row, col, offset, **_: [_lower_triangle(col, row, -offset)]
+    ),
+    torch.bartlett_window: _window(aten.bartlett_window.periodic),
+    torch.blackman_window: _window(aten.blackman_window.periodic),
+    torch.hamming_window: _window(aten.hamming_window.periodic_alpha_beta, alpha=0.54, beta=0.46),
+    torch.hann_window: _window(aten.hann_window.periodic),
+    torch.kaiser_window: _window(aten.kaiser_window.beta, beta=12.0),
+    **dict.fromkeys((torch.istft, torch.Tensor.istft), _taking_sizes(aten.istft.default, lambda length, **_: [length])),
+    **{
+        getattr(F, name + suffix): functools.partial(_adaptive_max_pool, getattr(aten, name).default)
+        for name in ("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+        for suffix in ("", "_with_indices")
+    },
+    **{function: functools.partial(_upsample, getattr(aten, name).vec) for name, function in UPSAMPLERS.items()},
+    F.one_hot: _one_hot,
+    F.scaled_dot_product_attention: _attention,
+    torch.unravel_index: _unravel_index,
+    torch.Tensor.fill_diagonal_: _fill_diagonal,
+}

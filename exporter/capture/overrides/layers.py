@@ -1,0 +1,75 @@
+"""Layer functions that PyTorch can trace only at fixed sizes, or not at all."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from exporter.capture.symbolic import unwrapped
+from exporter.program.symbols import same
+from exporter.torch_internals import check, native_functions
+
+
+def _pool(
+    kind: str, rank: int, pool: Callable[..., Any], input: torch.Tensor, kernel_size: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`F.max_pool1d(x, x.size(2))` would fix the size, as a window must be static. A reduction gives the same."""
+    window = list(kernel_size) if isinstance(kernel_size, (list, tuple)) else [kernel_size] * rank
+    if len(window) == rank and any(isinstance(size, torch.SymInt) for size in window):
+        whole = [axis for axis in range(-rank, 0) if same(unwrapped(window[axis]), unwrapped(input.shape[axis]))]
+        single = [axis for axis in range(-rank, 0) if unwrapped(window[axis]) == 1]
+        options = dict(zip(["stride", "others"], args, strict=False)) | kwargs
+        stride = options.pop("stride", None)  # it has no effect along an axis that the window spans
+        is_plain = all(option == _POOL_DEFAULTS.get(name) for name, option in options.items())
+        if is_plain and len({*whole, *single}) == rank and (len(whole) == rank or stride in (None, 1)):
+            return (torch.mean if kind == "avg" else torch.amax)(input, whole, keepdim=True)
+    return pool(input, kernel_size, *args, **kwargs)
+
+
+_POOL_DEFAULTS = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+
+
+def _adaptive_avg_pool1d(pool: Callable[..., Any], input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    """Only the pools of more axes take a dynamic output size."""
+    size = output_size[0] if isinstance(output_size, (list, tuple)) else output_size
+    if isinstance(size, torch.SymInt):
+        return F.adaptive_avg_pool2d(input.unsqueeze(-2), (1, size)).squeeze(-2)  # type: ignore[arg-type]
+    return pool(input, output_size)
+
+
+def _pack(_: Any, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    steps = input.transpose(0, 1) if batch_first else input
+    longest = lengths.max().item()
+    check(longest >= 1)
+    check(longest <= steps.shape[0])
+    running = torch.arange(longest, device="cpu")[:, None] < lengths
+    return steps[:longest][running], running.sum(1)
+
+
+def _pad(
+    _: Any, data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, padding_value: float, total_length: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    batch = batch_sizes[0].item()
+    check(batch >= 1)
+    counts = F.pad(batch_sizes, (0, total_length - batch_sizes.shape[0]))[:, None]
+    sequences = torch.arange(batch, device="cpu")
+    running = sequences < counts
+    padding_first = torch.cat([data.new_full((1, *data.shape[1:]), padding_value), data])
+    padded = padding_first[(counts.cumsum(0) - counts + sequences + 1) * running]
+    return padded.transpose(0, 1) if batch_first else padded, running.sum(0)
+
+
+LAYERS: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(F, f"{kind}_pool{rank}d"): functools.partial(_pool, kind, rank)
+        for kind in ("avg", "max")
+        for rank in (1, 2, 3)
+    },
+    F.adaptive_avg_pool1d: _adaptive_avg_pool1d,
+    native_functions._pack_padded_sequence: _pack,
+    native_functions._pad_packed_sequence: _pad,
+}

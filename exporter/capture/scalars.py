@@ -1,0 +1,60 @@
+"""Tensors of one integer that a model computes from sizes, as with `torch.div(n, 4, rounding_mode="trunc")`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from exporter.program import expressions as ex
+from exporter.program.expressions import Size
+from exporter.program.statements import Op
+from exporter.program.symbols import decide
+from exporter.program.tensors import Storage, Variable
+
+aten = torch.ops.aten
+
+
+def _quotient(dividend: Size, divisor: Size, rounding_mode: str | None = "floor") -> Size | None:
+    is_floor = rounding_mode == "floor" or (rounding_mode == "trunc" and decide(dividend >= 0))
+    return dividend // divisor if is_floor and decide(divisor > 0) else None
+
+
+_FORMULAS: dict[Any, Callable[..., Size | None]] = {
+    aten.full: lambda _, value: value,
+    aten.scalar_tensor: lambda value: value,
+    **dict.fromkeys((aten.to, aten._to_copy, aten.clone), lambda value, *_: value),
+    aten.add: operator.add,
+    aten.sub: operator.sub,
+    aten.rsub: lambda first, second: second - first,
+    aten.mul: operator.mul,
+    aten.floor_divide: _quotient,
+    aten.div: _quotient,
+}
+
+
+class Scalars:
+    """When the model uses one as a size, it gets the expression, and so all that is known about it."""
+
+    def __init__(self) -> None:
+        self._values: dict[Storage, Size] = {}
+
+    def of(self, variable: Variable) -> Size | None:
+        return self._values.get(variable.storage) if variable.dtype == torch.int64 else None
+
+    def note(self, op: Op) -> None:
+        for written in op.written:
+            self._values.pop(written.storage, None)
+        result = op.results
+        if not (isinstance(result, Variable) and not result.rank and result.dtype == torch.int64) or op.written:
+            return
+        formula = _FORMULAS.get(getattr(op.target, "overloadpacket", None))
+        operands = [self.of(arg) if isinstance(arg, Variable) else arg for arg in op.args]
+        if formula is None or "alpha" in op.kwargs or any(one is None or ex.kind_of(one) is float for one in operands):
+            return
+        options = {name: option for name, option in op.kwargs.items() if name == "rounding_mode"}
+        is_binary_with_more = len(operands) > 2 and op.target.overloadpacket not in (aten.to, aten._to_copy)  # type: ignore[attr-defined]
+        if not is_binary_with_more and (value := formula(*operands, **options)) is not None:
+            self._values[result.storage] = ex.add(value, 0)

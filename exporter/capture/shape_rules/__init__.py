@@ -1,0 +1,1 @@
+"""The types of an op's results, from those of its arguments."""

@@ -1,0 +1,81 @@
+"""Running an op for real at given sizes, where fake tensors cannot be trusted."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter.capture.weights import type_of
+from exporter.program.statements import variables_in
+from exporter.program.symbols import sample
+from exporter.program.tensors import TensorType, Variable, dense_strides
+from exporter.silence import warnings_ignored
+from exporter.torch_internals import untraced
+from onnx_ops.core.arguments import leaves, map_leaves
+from onnx_ops.torch_internals import OpOverload, schema_of
+
+_LARGEST_PROBE = 2**24  # elements
+_NOT_REPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+@functools.cache
+def can_be_run(target: OpOverload) -> bool:
+    if any("pivots" in argument.name for argument in schema_of(target).arguments):
+        return False  # on made-up pivots, LAPACK writes out of bounds
+    return target.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in target.tags
+
+
+def run_concrete(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], number: Callable[..., Any]) -> Any:
+    """The leaves of the results, with a type for each tensor. Raises what the op raises."""
+
+    def real(leaf: Any) -> Any:
+        if not isinstance(leaf, Variable):
+            return number(leaf)
+        shape, strides = ([max(number(n), 0) for n in numbers] for numbers in (leaf.shape, leaf.type.strides))
+        extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        fill = int(leaf.dtype.is_floating_point)  # a valid index, and a valid divisor
+        return torch.full([extent], fill, dtype=leaf.dtype, device=leaf.type.device).as_strided(shape, strides)
+
+    with untraced(), warnings_ignored():
+        real_args, real_kwargs = map_leaves(real, [args, dict(kwargs)])
+        results = leaves(target(*real_args, **real_kwargs))
+        return [type_of(result) if isinstance(result, torch.Tensor) else result for result in results]
+
+
+def largest(nested: Any, number: Callable[..., Any]) -> int:
+    return max((math.prod(map(number, variable.shape)) for variable in variables_in(nested)), default=0)
+
+
+def correct_strides(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> None:
+    """Fake tensors lay out a few results unlike eager, such as those of `roll` on a transposed input.
+
+    That decides whether a later `reshape` aliases, and what `as_strided` reads.
+    """
+    operands = variables_in([args, kwargs])
+    if all(operand.type.strides == dense_strides(operand.shape) for operand in operands):
+        return
+    storages = {operand.storage for operand in operands}
+    fresh = [result for result in variables_in(results) if result.storage not in storages]
+    is_pure = can_be_run(target) and not schema_of(target).is_mutable and _NOT_REPEATABLE.isdisjoint(target.tags)
+    if not fresh or not is_pure or largest([operands, fresh], sample) > _LARGEST_PROBE:
+        return
+    try:
+        probed = run_concrete(target, args, kwargs, sample)
+    except Exception:  # these elements are not valid for the op, so the fake strides have to do
+        return
+    for result, real in zip(leaves(results), probed, strict=False):
+        if result in fresh and isinstance(real, TensorType) and _is_laid_out_otherwise(result.type, real):
+            result.type = result.type._replace(strides=dense_strides(result.shape, real.memory_order()), offset=0)
+
+
+def _is_laid_out_otherwise(fake: TensorType, real: TensorType) -> bool:
+    if tuple(map(sample, fake.shape)) != real.shape or 0 in real.shape or not real.is_dense():
+        return False
+    return any(
+        size != 1 and sample(ours) != theirs
+        for size, ours, theirs in zip(real.shape, fake.strides, real.strides, strict=True)
+    )

@@ -1,0 +1,125 @@
+"""Calling PyTorch's shape functions, which work on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter.capture.shape_rules import views
+from exporter.capture.shape_rules.fake_kernels import FAKE_KERNELS
+from exporter.capture.symbolic import BY_SAMPLE, Environment, answered_by, unwrapped
+from exporter.capture.weights import dense
+from exporter.program import expressions as ex
+from exporter.program.expressions import Expr
+from exporter.program.symbols import sample
+from exporter.program.tensors import TensorType, Variable, dense_strides
+from exporter.silence import warnings_ignored
+from exporter.torch_internals import (
+    FakeTensor,
+    FakeTensorMode,
+    computing_fakes,
+    fake_view,
+    meta_memory,
+    set_signs,
+    share_storage,
+)
+from onnx_ops.core.arguments import bind, map_leaves
+from onnx_ops.torch_internals import OpOverload
+
+_MEMORY = 2**48  # elements: enough for any view
+_INNER_VIEWS = (torch.ops.aten.slice.Tensor, torch.ops.aten.diagonal.default)
+
+
+class Fakes(FakeTensorMode):
+    """With our kernels in place of those that would fix a size, also where a composite op calls them."""
+
+    def __init__(self, numbers: Environment) -> None:
+        super().__init__(shape_env=numbers, allow_non_fake_inputs=True, allow_fallback_kernels=True)
+        self.cache_enabled = False
+        self._numbers = numbers
+        self._replaced: set[OpOverload] = set()  # a kernel that calls its own op gets PyTorch's
+
+    def results(
+        self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], number: Callable[..., Any]
+    ) -> Any:
+        """The results as variables and numbers. `number` turns each of the arguments' into one for PyTorch."""
+        given: list[tuple[FakeTensor, torch.Tensor, Variable]] = []
+
+        def fake(leaf: Any) -> Any:
+            if not isinstance(leaf, Variable):
+                return number(leaf)
+            memory = meta_memory(self, _MEMORY, leaf.dtype)
+            given.append((self._over(memory, leaf.type, number), memory, leaf))
+            return given[-1][0]
+
+        def variable(result: Any) -> Any:
+            if isinstance(result, (list, tuple)):
+                return (list if isinstance(result, list) else tuple)(map(variable, result))
+            if not isinstance(result, torch.Tensor):
+                return unwrapped(result)
+            found = _type_of(result)
+            for tensor, _, argument in given:
+                if result is tensor and found == _mapped(argument.type, lambda size: unwrapped(number(size))):
+                    return argument
+                if result is tensor and torch.Tag.inplace_view not in target.tags:  # `out=` has resized it
+                    return Variable(_plain_strides(found))
+            source = next((argument for _, memory, argument in given if share_storage(result, memory)), None)
+            return (
+                Variable(_plain_strides(found)) if source is None else Variable(_without_floors(found), source.storage)
+            )
+
+        with computing_fakes(self), warnings_ignored():
+            fake_args, fake_kwargs = map_leaves(fake, [args, dict(kwargs)])
+            return variable(target(*fake_args, **fake_kwargs))
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _INNER_VIEWS and isinstance(args[0], FakeTensor) and args[0].layout == torch.strided:
+            self_, *others = bind(func, args, kwargs or {}).values()
+            view = views.RULES[func](Variable(_type_of(self_)), *map(unwrapped, others))
+            return self._over(self_, view.type, self._numbers.wrapped)
+        if str(func) not in FAKE_KERNELS or func in self._replaced:
+            return super().dispatch(func, types, args, kwargs or {})
+        self._replaced.add(func)
+        try:
+            with self:
+                return FAKE_KERNELS[str(func)](*args, **(kwargs or {}))
+        finally:
+            self._replaced.remove(func)
+
+    def _over(self, memory: torch.Tensor, tensor: TensorType, number: Callable[..., Any]) -> FakeTensor:
+        with answered_by(BY_SAMPLE):
+            fake = fake_view(self, memory, *_mapped(tensor, number)[:3], device=tensor.device)
+        set_signs(fake, tensor.is_conj, tensor.is_neg)
+        return fake
+
+
+def _mapped(tensor: TensorType, function: Callable[..., Any]) -> TensorType:
+    shape, strides = (tuple(map(function, numbers)) for numbers in (tensor.shape, tensor.strides))
+    return tensor._replace(shape=shape, strides=strides, offset=function(tensor.offset))
+
+
+def _type_of(fake: torch.Tensor) -> TensorType:
+    geometry = dense(fake).shape, fake.stride(), fake.storage_offset()
+    return _mapped(TensorType(*geometry, fake.dtype, fake.device, fake.is_conj(), fake.is_neg()), unwrapped)  # type: ignore[arg-type]
+
+
+def _plain_strides(tensor: TensorType) -> TensorType:
+    """A dense result's strides as plain products of its sizes, so that it can be seen to be dense."""
+    if tensor.is_static or not _mapped(tensor, sample).is_dense():
+        return _without_floors(tensor)
+    return tensor._replace(strides=dense_strides(tensor.shape, tensor.memory_order()))
+
+
+def _without_floors(tensor: TensorType) -> TensorType:
+    """PyTorch multiplies strides by `max(size, 1)`, which matters only where there are no elements."""
+    memo: dict[Expr, Any] = {}
+
+    def combine(expression: Expr) -> Any:
+        is_floor = expression.op == "max" and expression.args[1] == 1 and expression not in tensor.shape
+        return memo[expression.args[0]] if is_floor else ex.rebuilt(expression, memo)
+
+    memo |= {size: size for size in tensor.shape if isinstance(size, Expr)}
+    strides = (ex.fold(stride, combine, memo) if isinstance(stride, Expr) else stride for stride in tensor.strides)
+    return tensor._replace(strides=tuple(strides))

@@ -1,0 +1,149 @@
+"""Any op's results, by PyTorch's shape function.
+
+That function asks about sizes. Most questions only concern strides or a quicker way, so they are answered as for a
+general size. Each is then tried at sizes that give the other answer, and becomes a condition if the result differs.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from exporter.capture.shape_rules.concrete import can_be_run, correct_strides, largest, run_concrete
+from exporter.capture.shape_rules.fakes import Fakes
+from exporter.capture.symbolic import BY_SAMPLE, Environment, Question, answered_by
+from exporter.program import expressions as ex
+from exporter.program.expressions import Expr
+from exporter.program.samples import Sample, satisfying
+from exporter.program.symbols import Symbols, sample
+from exporter.program.tensors import TensorType, Variable
+from onnx_ops.core.arguments import leaves
+from onnx_ops.torch_internals import OpOverload
+
+if TYPE_CHECKING:
+    from exporter.capture.conditions import Conditions
+    from exporter.capture.values import ExampleValues
+
+_MOST_TRIALS = 16  # for one question
+_SMALL = 2**16  # elements: up to here, eager has the last word on whether sizes are valid
+
+
+class _Questions:
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self.answers: dict[Any, bool] = {}  # each condition that was taken to hold, and whether it was a check
+
+    def truth(self, condition: Expr, question: Question) -> bool:
+        if question in (Question.CHECK, Question.NATIVE_CHECK):
+            self._symbols.assume(condition)
+            self.answers[condition] = True
+            return True
+        answer = bool(sample(condition))
+        self.answers.setdefault(condition if answer else ex.negate(condition), False)
+        return answer
+
+    def value(self, number: Expr) -> int | float:
+        self.answers.setdefault(ex.equal(number, sample(number)), False)
+        return sample(number)
+
+
+class Generic:
+    def __init__(self, numbers: Environment, conditions: Conditions, example: ExampleValues) -> None:
+        self._numbers, self._conditions, self._example = numbers, conditions, example
+
+    @functools.cached_property
+    def _fakes(self) -> Fakes:
+        return Fakes(self._numbers)
+
+    def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        call = _Call(self._fakes, target, args, kwargs)
+        try:
+            results, assumed, required = self._attempt(call, {})
+            suits_example = not any(self._example.of(condition) is False for condition in required)
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            if not call.symbols:
+                raise
+            suits_example = False
+        if not suits_example:
+            values = {symbol: self._example.of(symbol) for symbol in call.symbols}
+            results, assumed, required = self._attempt(call, {s: v for s, v in values.items() if v is not None})
+        for condition in assumed:
+            if not self._conditions.assume(condition):
+                call.run_at({symbol: self._example.of(symbol) for symbol in call.symbols})  # raises eager's error
+        for condition in required:
+            self._conditions.require(condition)
+        correct_strides(target, args, kwargs, results)
+        return results
+
+    def _attempt(self, call: _Call, values: Sample) -> tuple[Any, list[Expr], list[Expr]]:
+        """The results, the conditions without which eager raises, and those without which the results are others."""
+        symbols = self._numbers.symbols
+        outer, first_new, questions = symbols.scope, symbols.next_serial, _Questions(symbols)
+        inner = outer.child()
+        if values:
+            inner.sample = {symbol: value for symbol, value in inner.sample.items() if symbol.op == "symbol"} | values
+        with symbols.within(inner), answered_by(questions):
+            results = self._fakes.results(call.target, call.args, call.kwargs, self._numbers.wrapped)
+        born = {one: value for one, value in inner.sample.items() if one.op == "symbol" and one.serial >= first_new}
+        outer.sample |= born
+        assumed, required = [], []
+        for condition, is_check in questions.answers.items():
+            if not isinstance(condition, Expr):
+                continue
+            if not condition.symbols.isdisjoint(born):  # a bound on a size that depends on data
+                assumed += [condition] * is_check
+                continue
+            verdicts: set[bool | None] = set()
+            for facts in (outer.facts, symbols.declared_facts):  # the search may find nothing that meets every fact
+                others = itertools.islice(satisfying(ex.negate(condition), inner.sample, facts), _MOST_TRIALS)
+                verdicts = verdicts or {call.agrees(results, other, born) for other in others}
+            if False in verdicts or not (verdicts or is_check):
+                required.append(condition)
+            elif is_check and verdicts == {None}:
+                assumed.append(condition)
+        return results, assumed, required
+
+
+class _Call:
+    def __init__(self, fakes: Fakes, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.fakes, self.target, self.args, self.kwargs = fakes, target, args, kwargs
+        operands = leaves([args, dict(kwargs)])
+        numbers = (n for leaf in operands for n in (leaf.type.numbers if isinstance(leaf, Variable) else [leaf]))
+        self.symbols = ex.by_age(ex.symbols_in(numbers))
+        self._outcomes: dict[tuple[Any, ...], list[Any] | None] = {}
+
+    def agrees(self, results: Any, values: Sample, born: Mapping[Expr, Any]) -> bool | None:
+        """Whether the results' sizes are right at these values too. None if the op raises there."""
+        key = tuple(ex.evaluate(symbol, values) for symbol in self.symbols)
+        if key not in self._outcomes:
+            try:
+                self._outcomes[key] = list(self.run_at(values))
+            except Exception:
+                self._outcomes[key] = None
+        if (actual := self._outcomes[key]) is None:
+            return None
+        expected = list(_sizes(leaves(results)))
+        return len(expected) == len(actual) and all(
+            (isinstance(ours, Expr) and not ours.symbols.isdisjoint(born)) or ex.evaluate(ours, values) == theirs
+            for ours, theirs in zip(expected, actual, strict=True)
+        )
+
+    def run_at(self, values: Sample) -> Iterator[Any]:
+        number = functools.partial(ex.evaluate, values=values)
+        symbols = self.fakes.shape_env.symbols  # type: ignore[union-attr]
+        try:
+            with symbols.within(symbols.scope.child()), answered_by(BY_SAMPLE):
+                results = self.fakes.results(self.target, self.args, self.kwargs, number)
+            return _sizes(leaves(results))
+        except Exception:
+            if not can_be_run(self.target) or largest([self.args, self.kwargs], number) > _SMALL:
+                raise
+        return _sizes(run_concrete(self.target, self.args, self.kwargs, number))
+
+
+def _sizes(results: Iterable[Any]) -> Iterator[Any]:
+    """The rank and the sizes of each tensor, and each other result."""
+    for result in results:
+        yield from (result.rank, *result.shape) if isinstance(result, (Variable, TensorType)) else [result]

@@ -1,0 +1,110 @@
+"""Finding an op's results: in the shape cache, by a rule of our own, or with PyTorch's fake tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from exporter.capture.shape_rules import sizes, views
+from exporter.capture.shape_rules.generic import Generic
+from exporter.capture.symbolic import Environment, expect
+from exporter.program.expressions import equal, symbols_in
+from exporter.program.statements import variables_in
+from exporter.program.symbols import simplified
+from exporter.program.tensors import TensorType, Variable
+from exporter.torch_internals import written_formals
+from onnx_ops.core.arguments import bind, formals_of, leaves
+from onnx_ops.torch_internals import OpOverload, schema_of
+
+if TYPE_CHECKING:
+    from exporter.capture.conditions import Conditions
+    from exporter.capture.values import ExampleValues
+
+aten = torch.ops.aten
+Template = Callable[[Sequence[Variable]], Any]  # makes the results, given the tensors among the arguments
+
+
+class Inference:
+    """A model's layers all ask the same. What an answer needed was assumed or required the first time."""
+
+    def __init__(self, numbers: Environment, conditions: Conditions, example: ExampleValues) -> None:
+        self._numbers, self._generic = numbers, Generic(numbers, conditions, example)
+
+    def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        symbols, tensors = self._numbers.symbols, list[Variable]()
+        key = target, _key(args, tensors), (kwargs and (*kwargs, _key(list(kwargs.values()), tensors))) or None
+        key += (torch.get_default_dtype(),)
+        if (template := symbols.scope.memo.get(key)) is None:
+            first_new = symbols.next_serial
+            self._numbers.name_of_next = target.overloadpacket.__name__.strip("_")
+            results = self._infer(target, args, kwargs, tensors)
+            template = _template(results, tensors)
+            numbers = (n for leaf in leaves(results) for n in (leaf.shape if isinstance(leaf, Variable) else [leaf]))
+            depends_on_data = any(symbol.serial >= first_new for symbol in symbols_in(numbers))
+            if not depends_on_data and len({tensor.storage for tensor in tensors}) == len(tensors):
+                symbols.scope.memo[key] = template
+        return template(tensors)
+
+    def _infer(self, target: OpOverload, args: Any, kwargs: Any, tensors: Sequence[Variable]) -> Any:
+        if target in (aten.item.default, aten._local_scalar_dense.default) and not args[0].dtype.is_complex:
+            expect(equal(args[0].type.numel, 1), "only a tensor with one element can be converted to a number")
+            dtype = args[0].dtype
+            return self._numbers.new_symbol(bool if dtype == torch.bool else float if dtype.is_floating_point else int)
+        is_ordinary = not any(0 in tensor.shape or tensor.type.is_conj or tensor.type.is_neg for tensor in tensors)
+        named = bind(target, args, kwargs)
+        results = NotImplemented
+        if target in views.RULES and (is_ordinary or not all(tensor.type.is_static for tensor in tensors)):
+            results = views.RULES[target](*named.values())
+        elif is_ordinary and not may_change_geometry(target):
+            results = sizes.results_of(target, named)
+        if results is NotImplemented and _returns_self(target) and not all(t.type.is_static for t in tensors):
+            return args[0]
+        return self._generic(target, args, kwargs) if results is NotImplemented else results
+
+
+@functools.cache
+def may_change_geometry(target: OpOverload) -> bool:
+    """As `t_` does, and `out=`, which may resize."""
+    has_outs = any(formal.is_written and formal.keyword_only for formal in formals_of(target))
+    return has_outs or torch.Tag.inplace_view in target.tags
+
+
+def _returns_self(target: OpOverload) -> bool:
+    returns = schema_of(target).returns
+    is_in_place = written_formals(target) == ("self",) and len(returns) == 1 and returns[0].alias_info is not None
+    return is_in_place and not may_change_geometry(target)
+
+
+def _key(nested: Sequence[Any], tensors: list[Variable]) -> Hashable:
+    parts: list[Hashable] = []
+    for item in nested:
+        if isinstance(item, Variable):
+            tensors.append(item)
+            parts.append(item.type)
+        elif isinstance(item, list):
+            parts.append(_key(item, tensors))
+        else:
+            parts.append((type(item), item if isinstance(item, Hashable) else id(item)))
+    return tuple(parts)
+
+
+def _template(results: Any, tensors: Sequence[Variable]) -> Template:
+    if isinstance(results, (list, tuple)):
+        kind, parts = list if isinstance(results, list) else tuple, [_template(one, tensors) for one in results]
+        return lambda given: kind([part(given) for part in parts])
+    if not isinstance(results, Variable):
+        return lambda _: results
+    if results in tensors:
+        place = tensors.index(results)
+        return lambda given: given[place]
+    result = _simplified(results.type)
+    source = next((at for at, tensor in enumerate(variables_in(tensors)) if tensor.storage is results.storage), None)
+    return (lambda _: Variable(result)) if source is None else lambda given: Variable(result, given[source].storage)
+
+
+def _simplified(tensor: TensorType) -> TensorType:
+    shape, strides = (tuple(map(simplified, numbers)) for numbers in (tensor.shape, tensor.strides))
+    return tensor._replace(shape=shape, strides=strides)

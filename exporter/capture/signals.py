@@ -1,0 +1,43 @@
+"""How a trace says that it has to be made again, and what the next one should do differently."""
+
+from __future__ import annotations
+
+import dataclasses
+from types import CodeType
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    """A branch or a loop in the source."""
+
+    file: str
+    line: int
+    column: int
+
+
+class Signal(BaseException):
+    """Not an `Exception`, so that the model's own handlers let it pass. The tracer notices those that do not."""
+
+
+class Retrace(Signal):
+    pass
+
+
+@dataclasses.dataclass
+class Setback:
+    """Why a site could not be converted."""
+
+    reason: str
+    safe_answer: bool | None = None  # the side that can be traced, if the other raised
+    count: int = 1
+
+
+@dataclasses.dataclass
+class Plan:
+    """What earlier traces of the model found."""
+
+    converted: set[CodeType] = dataclasses.field(default_factory=set)  # nothing more can be done for these
+    to_convert: dict[CodeType, dict[str, object]] = dataclasses.field(default_factory=dict)  # with their globals
+    setbacks: dict[Site, Setback] = dataclasses.field(default_factory=dict)
+    mutable: set[int] = dataclasses.field(default_factory=set)  # storages of weights whose values are not known
+    differentiates: bool = False

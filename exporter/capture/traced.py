@@ -1,0 +1,67 @@
+"""The tensors that a model gets while it is traced."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from exporter.program.statements import Block
+from exporter.program.tensors import Variable
+from exporter.torch_internals import NO_TORCH_FUNCTION
+
+if TYPE_CHECKING:
+    from exporter.capture.tracer import Tracer
+
+
+class Traced(torch.Tensor):
+    """It has a variable's dtype, device, sizes and strides, but no elements."""
+
+    tracer: Tracer
+    variable: Variable
+    block: Block  # where the variable is defined
+
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if "compatible_shallow_copy" in func.name():  # asked by an assignment to `.data`
+            return True
+        if any(kind is not cls for kind in types):
+            return NotImplemented
+        raise RuntimeError(f"{func} runs outside the trace, such as in another thread, on a tensor of the trace")
+
+    def __repr__(self, *_: Any, **__: Any) -> str:
+        return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
+    # Inside PyTorch's own Python functions the function mode is off, so these do not rely on it.
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.tracer.override(torch.Tensor.__getitem__, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracer.override(torch.Tensor.__setitem__, self, index, value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(len(self)))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    __index__ = __int__
+
+    def __float__(self) -> float:
+        return float(self.item())

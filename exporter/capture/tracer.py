@@ -1,0 +1,235 @@
+"""Recording the ops that a function runs, as a program."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from exporter.capture.conditions import Conditions
+from exporter.capture.scalars import Scalars
+from exporter.capture.shape_rules.inference import Inference, may_change_geometry
+from exporter.capture.signals import Plan, Retrace, Setback, Signal, Site
+from exporter.capture.sources import Locator
+from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by
+from exporter.capture.traced import Traced
+from exporter.capture.values import ExampleValues, KnownValues
+from exporter.capture.weights import Weights, attributes_of
+from exporter.interrupts import checkpoint
+from exporter.origin import Origin
+from exporter.program.expressions import Expr, Size
+from exporter.program.statements import Block, Op, variables_in
+from exporter.program.symbols import Symbols, simplified
+from exporter.program.tensors import Storage, Variable
+from exporter.torch_internals import become, new_wrapper, set_signs, untraced, written_by
+from onnx_ops.core.arguments import leaves, map_leaves
+from onnx_ops.torch_internals import OpOverload
+
+aten = torch.ops.aten
+_READING_A_VALUE = (aten.item.default, aten._local_scalar_dense.default)
+
+active: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
+
+
+def current_tracer() -> Tracer:
+    tracer = active.get()
+    assert tracer is not None
+    return tracer
+
+
+class Tracer:
+    def __init__(self, root: torch.nn.Module, plan: Plan, overrides: Mapping[Any, Callable[..., Any]]) -> None:
+        self.plan, self.overrides = plan, overrides
+        self.symbols = Symbols()
+        self.numbers = Environment(self.symbols)
+        self.body = self.block = Block(self.symbols.scope)
+        self.attributes = attributes_of(root)
+        self.weights = Weights(self.attributes)
+        self.known = KnownValues(self.weights, plan.mutable)
+        self.example = ExampleValues(self.weights, self.body)
+        self.conditions = Conditions(self)
+        self.locate: Callable[[], tuple[str, str]] = Locator(root)
+        self.open_blocks = [self.body]
+        self.sites: dict[Block | Storage, Site] = {}  # the branch or loop that a block or a merged tensor belongs to
+        self.states: list[Any] = []  # what `control_flow` saved on entering each open branch or loop
+        self.signal: Signal | None = None  # one that is on its way up
+        self.cleanup = contextlib.ExitStack()
+        self.is_decomposing = False
+        self._inference = Inference(self.numbers, self.conditions, self.example)
+        self._scalars = Scalars()
+        self._steps: collections.Counter[str] = collections.Counter()
+        self._handed_out: list[weakref.ref[Traced]] = []
+
+    @property
+    def is_at_top(self) -> bool:
+        return self.block is self.body
+
+    @property
+    def has_merged_layouts(self) -> bool:
+        return any(isinstance(merged, Storage) and not merged.is_layout_known for merged in self.sites)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether another trace has to follow this one."""
+        return bool(self.plan.to_convert) or isinstance(self.signal, Retrace)
+
+    def call(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Record an op, and give the model its results."""
+        checkpoint()
+        if self.signal is not None:
+            raise self.signal
+        tensors: dict[Variable, torch.Tensor] = {}
+
+        def operand(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                tensors[variable := self.variable(leaf)] = leaf
+                return variable
+            return simplified(leaf.node.value) if isinstance(leaf, SYMBOLIC) else leaf
+
+        operands, named = map_leaves(operand, args), map_leaves(operand, kwargs) if kwargs else {}
+        if target in _READING_A_VALUE and (value := self.known.of(operands[0], self.open_blocks)) is not None:
+            with untraced():
+                return value.item()
+        if target in _READING_A_VALUE and (size := self._size_in(operands[0])) is not None:
+            return self.wrapped(size)
+        first_new = self.symbols.next_serial
+        results = self._inference(target, operands, named)
+        written = written_by(target, operands, named)
+        if written or any(_is_new(leaf, first_new) for leaf in leaves(results)):
+            self.emit(target, operands, named, results, written)
+        for old, new in zip(written, variables_in(results), strict=False):
+            if new not in tensors and may_change_geometry(target):
+                self.rebind(tensors[old], new, target)
+                tensors[new] = tensors[old]
+        return _mapped(lambda leaf: tensors[leaf] if leaf in tensors else self.wrapped(leaf), results)
+
+    def emit(
+        self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any, written: Sequence[Variable] = ()
+    ) -> None:
+        origin = self.origin(str(target), target.overloadpacket.__name__) if isinstance(target, OpOverload) else None
+        op = Op(target, args, kwargs, results, written, origin or self.origin(target.__name__))
+        self.block.statements.append(op)
+        self.known.history.append((op, self.block))
+        self._scalars.note(op)
+
+    def origin(self, op: str, name: str = "") -> Origin:
+        name = name.strip("_") or op
+        count = self._steps[name]
+        self._steps[name] += 1
+        source, module = self.locate()
+        return Origin(op, f"{name}_{count}" if count else name, module, source)
+
+    def override(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.overrides[function](function, *args)
+
+    def variable(self, tensor: torch.Tensor) -> Variable:
+        if not isinstance(tensor, Traced):
+            return self.weights.variable(tensor)
+        if tensor.tracer is not self:
+            raise RuntimeError("a tensor of another trace is still in use")
+        if tensor.block not in self.open_blocks:  # a cache may have kept it
+            value = self.known.of(tensor.variable, [*self.open_blocks, tensor.block])
+            if value is None:
+                self.give_up(self.sites[tensor.block], "a tensor leaves it in an object that cannot be followed")
+            return self.weights.variable(value)
+        return tensor.variable
+
+    def operand(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return self.variable(leaf)
+        return simplified(leaf.node.value) if isinstance(leaf, SYMBOLIC) else leaf
+
+    def wrapped(self, operand: Any) -> Any:
+        """A variable or a number as the model handles it."""
+        if not isinstance(operand, Variable):
+            return self.numbers.wrapped(operand)
+        tensor = self._wrapper(operand)
+        tensor.tracer, tensor.variable, tensor.block = self, operand, self.block
+        self._handed_out.append(weakref.ref(tensor))
+        return tensor
+
+    def rebind(self, tensor: torch.Tensor, variable: Variable, cause: object) -> None:
+        """Give a tensor other sizes or other memory, as `unsqueeze_` does."""
+        if not isinstance(tensor, Traced) or self.example.is_input(tensor.variable):
+            raise RuntimeError(f"{cause} changes the shape or strides of an input or a weight in place")
+        if tensor.block is not self.block:
+            self.give_up_block("it changes the shape of an outer tensor in place")
+        with untraced():
+            torch.Tensor.data.__set__(tensor, self._wrapper(variable))  # type: ignore[attr-defined]
+        tensor.variable = variable
+
+    @contextlib.contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        self.open_blocks.append(block)
+        try:
+            with self.symbols.within(block.scope):
+                yield
+        finally:
+            self.block = outer
+            self.open_blocks.pop()
+
+    def new_block(self, site: Site) -> Block:
+        block = Block(self.symbols.scope.child())
+        self.sites[block] = site
+        return block
+
+    def send(self, signal: Signal) -> NoReturn:
+        self.signal = signal
+        raise signal
+
+    def retrace(self) -> NoReturn:
+        self.send(Retrace())
+
+    def give_up(self, site: Site, reason: str, safe_answer: bool | None = None) -> NoReturn:
+        """Trace again, and take the next best way at this branch or loop."""
+        if not self.is_lost:  # or the cause may be a guess
+            earlier = self.plan.setbacks.get(site)
+            self.plan.setbacks[site] = Setback(reason, safe_answer, earlier.count + 1 if earlier else 1)
+        self.retrace()
+
+    def give_up_block(self, reason: str) -> NoReturn:
+        if self.is_decomposing or self.block not in self.sites:
+            raise RuntimeError(reason)
+        self.give_up(self.sites[self.block], reason)
+
+    def survivors(self) -> list[Traced]:
+        return [tensor for reference in self._handed_out if isinstance(tensor := reference(), Traced)]
+
+    def make_real(self, tensor: Traced) -> None:
+        """For a tensor that outlives the trace, as in a cache: it gets the value that eager would have left there."""
+        value = self.known.of(tensor.variable, [self.body, tensor.block])
+        with untraced():
+            value = self.example.of(tensor.variable) if value is None else value
+            become(tensor, torch.empty(0, dtype=tensor.dtype) if value is None else value.clone())
+
+    def _size_in(self, variable: Variable) -> Size | None:
+        return None if variable.storage in self.known.shared else self._scalars.of(variable)
+
+    def _wrapper(self, variable: Variable) -> Traced:
+        shape, strides, offset, dtype, device, is_conj, is_neg = variable.type
+        number = self.numbers.wrapped
+        with answered_by(BY_SAMPLE):
+            geometry = list(map(number, shape)), list(map(number, strides)), number(offset)
+            tensor = new_wrapper(Traced, *geometry, dtype=dtype, device=device)
+        if is_conj or is_neg:
+            set_signs(tensor, is_conj, is_neg)
+        return tensor
+
+
+def _is_new(result: Any, first_new: int) -> bool:
+    """A result such as a size needs no op."""
+    if isinstance(result, Expr):
+        return any(symbol.serial >= first_new for symbol in result.symbols)
+    return isinstance(result, Variable)
+
+
+def _mapped(function: Callable[[Any], Any], results: Any) -> Any:
+    if isinstance(results, (list, tuple)):
+        return (list if isinstance(results, list) else tuple)([_mapped(function, result) for result in results])
+    return function(results)

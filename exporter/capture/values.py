@@ -1,0 +1,122 @@
+"""The values of tensors and numbers in a trace: known ones, and those that the example happens to give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from exporter.capture.weights import Weights
+from exporter.program.expressions import Expr
+from exporter.program.interpreter import Interpreter
+from exporter.program.statements import Block, Op, variables_in, walk
+from exporter.program.tensors import Storage, Variable
+from exporter.randomness import private_randomness
+from exporter.torch_internals import storage_id, untraced
+from onnx_ops.core.arguments import leaves
+
+
+class KnownValues:
+    """What follows from constants, and from weights that the model does not change."""
+
+    def __init__(self, weights: Weights, mutable: set[int]) -> None:
+        self.history: list[tuple[Op, Block]] = []
+        self.shared: set[Storage] = set()  # these passed through an If, a Loop or a list, so they have other names
+        self.trusted: set[Variable] = set()  # weights whose values the trace has used
+        self._weights, self._mutable = weights, mutable
+
+    def of(self, variable: Variable, open_blocks: Sequence[Block]) -> torch.Tensor | None:
+        found = self._slice(variable, open_blocks)
+        if found is None:
+            return None
+        ops, leaves = found
+        weights = [self._weights.by_variable.get(leaf) for leaf in leaves]
+        written = {one.storage for op in ops for one in op.written}
+        interpreter = Interpreter()
+        with untraced():
+            for weight in weights:
+                if weight is None or weight.variable.storage in written or weight.tensor.is_meta:
+                    return None
+                if storage_id(weight.tensor) in self._mutable:
+                    return None
+                interpreter.bind(weight.variable, weight.tensor.detach())
+            interpreter.run(ops)
+        self.trusted |= leaves
+        return interpreter.value(variable)
+
+    def _slice(self, variable: Variable, open_blocks: Sequence[Block]) -> tuple[list[Op], set[Variable]] | None:
+        """The ops that a variable's value comes from, and the variables that none of them makes."""
+        wanted, storages, ops = {variable}, {variable.storage}, []
+        for op, block in reversed(self.history):
+            writes = any(written.storage in storages for written in op.written)
+            made = wanted.intersection(variables_in(op.results)).difference(variables_in([op.args, op.kwargs]))
+            if writes or made:
+                if (writes and block not in open_blocks) or not _is_repeatable(op):
+                    return None
+                operands = variables_in([op.args, op.kwargs])
+                wanted = wanted.difference(made).union(operands)
+                storages.update(operand.storage for operand in operands)
+                ops.append(op)
+        return None if storages & self.shared else (ops[::-1], wanted)
+
+
+def _is_repeatable(op: Op) -> bool:
+    if not hasattr(op.target, "tags") or torch.Tag.nondeterministic_seeded in op.target.tags:
+        return False
+    return not any(isinstance(leaf, Expr) for leaf in leaves([op.args, op.kwargs]))
+
+
+class ExampleValues:
+    """Runs the program so far on the example, but only if asked for a number that depends on data."""
+
+    def __init__(self, weights: Weights, body: Block) -> None:
+        self._weights, self._body = weights, body
+        self._inputs: dict[Any, Any] = {}
+        self._latest = Interpreter()
+        self._statements_run = 0
+
+    def add_input(self, operand: Any, example: Any) -> None:
+        self._inputs[operand] = example
+        self._latest.bind(operand, example)
+
+    def is_input(self, variable: Variable) -> bool:
+        return variable in self._inputs
+
+    def of(self, operand: Any, *, run: bool = True) -> Any:
+        """None for what exists only inside a block."""
+        if not self._has(operand) and run and self._statements_run < len(self._body.statements):
+            self._run()
+        return self._latest.value(operand) if self._has(operand) else None
+
+    def _has(self, operand: Any) -> bool:
+        if isinstance(operand, Expr):
+            return operand.symbols <= self._latest.numbers.keys()
+        return not isinstance(operand, Variable) or operand in self._latest.tensors
+
+    def _run(self) -> None:
+        weights = {variable: weight.tensor for variable, weight in self._weights.by_variable.items()}
+        with untraced(), private_randomness():
+            interpreter = interpreter_over_copies(self._inputs | weights, self._body)
+            interpreter.run(self._body.statements)
+        self._latest, self._statements_run = interpreter, len(self._body.statements)
+
+
+def interpreter_over_copies(given: Mapping[Any, Any], body: Block) -> Interpreter:
+    interpreter, at_risk = Interpreter(), _may_be_written(walk(body))
+    for operand, value in given.items():
+        if isinstance(operand, Variable):
+            value = value.detach().clone() if operand.storage in at_risk else value.detach()
+        interpreter.bind(operand, value)
+    return interpreter
+
+
+def _may_be_written(statements: Iterable[Any]) -> set[Storage]:
+    variables: list[Variable] = []
+    for statement in statements:
+        if isinstance(statement, Op):
+            variables += statement.written if hasattr(statement.target, "tags") else variables_in(statement.args)
+        else:
+            blocks = [block for block in vars(statement).values() if isinstance(block, Block)]
+            variables += variables_in([getattr(statement, "initial", ()), *(block.outputs for block in blocks)])
+    return {variable.storage for variable in variables}

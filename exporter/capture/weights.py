@@ -1,0 +1,80 @@
+"""The real tensors that a trace meets: parameters, buffers, attributes and constants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from exporter.program.statements import Weight
+from exporter.program.tensors import Storage, TensorType, Variable
+from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id, tensor_tables
+
+
+class NotDense(TypeError):
+    """ONNX has no sparse, nested or opaque tensors."""
+
+
+class Weights:
+    """Tied weights are one variable, and overlapping ones share a storage."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        self.by_variable: dict[Variable, Weight] = {}
+        self._names = {id(tensor): name for name, tensor in reversed(list(_plain_tensors(attributes)))}
+        self._by_id: dict[int, tuple[torch.Tensor, Variable]] = {}
+        self._by_place: dict[tuple[int, TensorType], Variable] = {}
+        self._storages: dict[int, Storage] = {}
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._by_id
+
+    def variable(self, tensor: torch.Tensor) -> Variable:
+        if id(tensor) not in self._by_id:
+            place = storage_id(dense(tensor)), type_of(tensor)
+            if place not in self._by_place:
+                self._by_place[place] = variable = Variable(place[1], self._storages.setdefault(place[0], Storage()))
+                name = self._names.get(id(tensor)) or f"constant_{len(self.by_variable)}"
+                self.by_variable[variable] = Weight(name, tensor, variable)
+            self._by_id[id(tensor)] = tensor, self._by_place[place]
+        return self._by_id[id(tensor)][1]
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise NotDense(f"ONNX has only dense tensors, not {'nested ones' if tensor.is_nested else tensor.layout}")
+    return tensor
+
+
+def type_of(tensor: torch.Tensor) -> TensorType:
+    geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return TensorType(*geometry, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())  # type: ignore[arg-type]
+
+
+def attributes_of(root: torch.nn.Module) -> dict[str, Any]:
+    """What each module holds, and the members of its lists and dicts."""
+    found: dict[str, Any] = {}
+    for path, module in root.named_modules():
+        prefix = f"{path}." if path else ""
+        for table in tensor_tables(module):
+            found |= {prefix + name: member for name, member in table.items()}
+        for name, member in vars(module).items():
+            if name not in _OF_EVERY_MODULE:
+                found[prefix + name] = member
+                if type(member) in (list, tuple, dict):
+                    entries = member.items() if isinstance(member, dict) else enumerate(member)
+                    found |= {f"{prefix}{name}.{key}": entry for key, entry in entries}
+    return found
+
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def _plain_tensors(attributes: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, member in attributes.items():
+        if isinstance(member, torch.Tensor):
+            if is_traceable_wrapper_subclass(member):
+                fields = member.__tensor_flatten__()[0]
+                yield from _plain_tensors({f"{name}_{field}": getattr(member, field) for field in fields})
+            else:
+                yield name, member

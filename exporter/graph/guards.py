@@ -1,0 +1,77 @@
+"""Tying the checks of required conditions into a graph, so that each runs, and runs before what it protects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from exporter.graph.checks import CHECK_PREFIX
+from exporter.graph.cleanup import remove_dead_nodes, subgraphs_of
+from exporter.graph.editing import Editor
+from exporter.graph.naming import register_constants
+
+TOKEN = "onnx_ops.token"  # marks a graph output that only carries the results of checks, which are zeros
+
+
+def tie_guards(model: ir.Model) -> None:
+    """Until this runs, the results of the checks are extra outputs of the graph."""
+    graph, editor = model.graph, Editor(model)
+    tokens = [value for value in graph.outputs if TOKEN in value.metadata_props or _is_check(value.producer())]
+    if not tokens:
+        return
+    for token in tokens:
+        graph.outputs.remove(token)
+    for owner in (graph, *(body for node in graph.all_nodes() for body in subgraphs_of(node))):
+        for check in [node for node in owner if _is_check(node)]:
+            _hold_back_readers(editor, owner, check)
+    output = graph.outputs[0]
+    for token in filter(_varies, tokens):
+        nodes = _gate(editor, output, token)
+        graph.extend(nodes)
+        editor.take_over_output(output, output := nodes[-1].outputs[0])
+    remove_dead_nodes(graph)
+    register_constants(graph)
+
+
+def _is_check(node: ir.Node | None) -> bool:
+    return node is not None and (node.name or "").startswith(CHECK_PREFIX)
+
+
+def _varies(token: ir.Value) -> bool:
+    node = token.producer()
+    return node is not None and (node.op_type != "Identity" or _varies(node.inputs[0]))  # type: ignore[arg-type]
+
+
+def _hold_back_readers(editor: Editor, graph: ir.Graph, check: ir.Node) -> None:
+    """Or a later node may fail first, with a message that does not name the condition."""
+    nodes = list(graph)
+    later = dict.fromkeys(nodes[nodes.index(check) + 1 :])
+    gated: dict[ir.Value, ir.Value] = {}
+    for node in later:
+        for index, value in enumerate(node.inputs if node.op_type != "Shape" else ()):
+            if value is not None and value.producer() not in later and _holds_data(value):
+                if value not in gated:
+                    graph.insert_after(check, added := _gate(editor, value, check.outputs[0]))
+                    gated[value] = added[-1].outputs[0]
+                editor.rewire(node, index, gated[value])
+
+
+def _holds_data(value: ir.Value) -> bool:
+    is_constant = value.const_value is not None and not value.is_graph_input()
+    is_size = (
+        value.shape is None or not len(value.shape) or (value.dtype == ir.DataType.INT64 and value.shape.is_static())
+    )
+    return isinstance(value.type, ir.TensorType) and not is_constant and not is_size
+
+
+def _gate(editor: Editor, value: ir.Value, token: ir.Value) -> Sequence[ir.Node]:
+    """The same tensor, once the token exists. Reshape copies nothing."""
+    like, rank = token.producer(), None if value.shape is None else len(value.shape)
+    assert like is not None
+    sizes, waited = (editor.value(ir.DataType.INT64, ir.Shape([rank])) for _ in range(2))
+    return [
+        editor.node(like, "Shape", [value], [sizes]),
+        editor.node(like, "Add", [sizes, token], [waited]),
+        editor.node(like, "Reshape", [value, waited], [editor.value(value.dtype, value.shape)], allowzero=1),
+    ]
