@@ -41,7 +41,7 @@ UPSAMPLERS = {
     for name, function in vars(torch._C._nn).items()
     if "upsample" in name and hasattr(getattr(torch.ops.aten, name), "vec")
 }
-ASSERT_ALL = torch._is_all_true
+IS_ALL_TRUE = (torch._is_all_true, torch.Tensor._is_all_true)
 _NOT_TENSORS = (type(None), bool, int, float)
 _LAZY_SIGNS = torch._C.DispatchKeySet(DispatchKey.Conjugate) | torch._C.DispatchKeySet(DispatchKey.Negative)
 _AUTOCAST = torch._C.DispatchKeySet(DispatchKey.AutocastCPU) | torch._C.DispatchKeySet(DispatchKey.AutocastCUDA)

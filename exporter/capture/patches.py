@@ -12,13 +12,22 @@ import torch
 from torch.onnx._internal.exporter import _flags
 
 
+class _TrueInThisThread:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread
+
+
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
+    here = _TrueInThisThread()
     with (
         # Libraries read these three to choose a path that can be exported.
-        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
-        mock.patch.object(torch.compiler, "_is_exporting_flag", True),
-        mock.patch.object(_flags, "_is_onnx_exporting", True),
+        mock.patch.object(torch.compiler, "_is_compiling_flag", here),
+        mock.patch.object(torch.compiler, "_is_exporting_flag", here),
+        mock.patch.object(_flags, "_is_onnx_exporting", here),
         # Compiled functions run as written, and `torch.cond` hands over its branches as they are.
         torch.compiler.set_stance("force_eager"),
         # A shape function logs the error that it raises. We try some at sizes where they must fail.
@@ -29,10 +38,10 @@ def patched() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _silent_in_this_thread(logger: logging.Logger) -> Iterator[None]:
-    thread = threading.get_ident()
+    here = _TrueInThisThread()
 
     def is_from_another(record: logging.LogRecord) -> bool:
-        return threading.get_ident() != thread
+        return not here
 
     logger.addFilter(is_from_another)
     try:

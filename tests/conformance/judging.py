@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 import exporter
 import onnx_ops
 from exporter.interface import UPDATED
+from exporter.requirements import unmet_requirement
 from exporter.runtime.session import Session
 from tests.conformance.samples import copies, draw, with_other_sizes
 from tests.conformance.torch_internals import speed_up_peer
@@ -57,19 +58,23 @@ def judge(name, column, provider="cpu", seed=SEED, samples=SAMPLES):
 def judge_sample(module, inputs, mode, provider, tolerances, path):
     try:
         module(*copies(inputs))
-        program = _capture(module, inputs, dynamic=mode == "dynamic") if mode else None
     except Exception:
         return None
     try:
-        _export(module if program is None else program, copies(inputs), path, mode)
+        _export(module, copies(inputs), path, mode)
     except Exception as error:
-        return Outcome("refused", _cause(error)) if mode or _can_capture(module, inputs) else None
-    resized = with_other_sizes(program, module, inputs) if mode == "dynamic" else None
+        return Outcome("refused", _cause(error)) if _can_capture(module, inputs, mode) else None
     try:
         onnx.checker.check_model(path)
         graph, session = onnx.load(path).graph, Session(path, provider, graph_optimizations=True)
-        for tensors in [inputs] if resized is None else [inputs, resized]:
-            _check(session, graph, module, tensors, tolerances, mutations=mode in ("", "dynamic"))
+        _check(session, graph, module, inputs, tolerances, mutations=mode in ("", "dynamic"))
+        shapes = [value.type.tensor_type.shape for value in graph.input[: len(inputs)]]
+        for resized in with_other_sizes(shapes, module, inputs) if mode == "dynamic" else ():
+            try:
+                _check(session, graph, module, resized, tolerances, mutations=True)
+            except exporter.ProviderError as error:
+                if not unmet_requirement(str(error)):  # a file may turn sizes away, as Dim.AUTO may fix them
+                    raise
     except AssertionError as error:
         return Outcome("WRONG", _cause(error))
     except Exception as error:
@@ -77,21 +82,24 @@ def judge_sample(module, inputs, mode, provider, tolerances, path):
     return Outcome("ok")
 
 
-def _capture(module, inputs, *, dynamic):
-    axes = tuple([torch.export.Dim.AUTO] * tensor.ndim for tensor in inputs)
-    return torch.export.export(module, copies(inputs), dynamic_shapes=(axes,) if dynamic and inputs else None)
+def _all_automatic(inputs, mode):
+    return (
+        (tuple([torch.export.Dim.AUTO] * tensor.ndim for tensor in inputs),) if mode == "dynamic" and inputs else None
+    )
 
 
-def _can_capture(module, inputs):
+def _can_capture(module, inputs, mode):
+    """A sample counts against an exporter only if `torch.export` takes it."""
     with contextlib.suppress(Exception):
-        return _capture(module, inputs, dynamic=False) is not None
+        return torch.export.export(module, copies(inputs), dynamic_shapes=_all_automatic(inputs, mode)) is not None
     return False
 
 
 def _export(model, inputs, path, mode):
-    if mode in ("", "dynamic"):
-        exporter.export(model, inputs, path, verify=False)  # or a wrong result would count as a refusal
+    if mode in ("", "dynamic"):  # not validated, or a wrong result would count as a refusal
+        exporter.export(model, inputs, path, dynamic_shapes=_all_automatic(inputs, mode), verify=False)
         return
+    model = torch.export.export(model, inputs)
     speed_up_peer()
     table = onnx_ops.translation_table() if mode == "table" else None
     with contextlib.redirect_stdout(io.StringIO()):

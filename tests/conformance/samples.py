@@ -61,28 +61,24 @@ def copies(tensors):
     return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
 
-def with_other_sizes(program, module, inputs):
-    """Inputs that the captured program and eager both take, with every dynamic axis shorter; or None.
+def with_other_sizes(shapes, module, inputs):
+    """Inputs that eager takes, with every axis shorter that is dynamic in these shapes of a file.
 
     They are corners of the given ones, so that sorted inputs stay sorted and positive definite ones stay so.
     """
-    captured = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     for cut in (1, 2):
         corners = [
-            tensor[tuple(slice(_shorter(size, dim, cut)) for size, dim in zip(tensor.shape, fake.shape, strict=True))]
-            for tensor, fake in zip(inputs, captured, strict=True)
+            tensor[tuple(slice(_shorter(size, dim, cut)) for size, dim in zip(tensor.shape, shape.dim, strict=False))]
+            for tensor, shape in zip(inputs, shapes, strict=True)
         ]
         if all(corner.shape == tensor.shape for corner, tensor in zip(corners, inputs, strict=True)):
-            return None
+            return
         try:
-            program.module()(*copies(corners))
             module(*copies(corners))
         except Exception:
             continue
-        return copies(corners)
-    return None
+        yield copies(corners)
 
 
 def _shorter(size, dim, cut):
-    is_dynamic = isinstance(dim, torch.SymInt) and not str(dim).isdigit()
-    return size - cut if is_dynamic and size - cut >= 2 else size
+    return size - cut if dim.dim_param and size - cut >= 1 else size

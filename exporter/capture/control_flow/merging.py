@@ -180,7 +180,7 @@ class Merger(abc.ABC):
             twin = copy.copy(model)
             vars(twin).update(self._members(pair, lambda one, side: self._held(vars(one), side)))
             return twin
-        if len(given) == 1 or (pair[0] == pair[1]) is True:
+        if len(given) == 1 or isinstance(model, BaseException) or (pair[0] == pair[1]) is True:
             return model
         raise Unmergeable(f"{_described(model)} differs between its paths")
 

@@ -12,7 +12,7 @@ from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
-from exporter.torch_internals import ASSERT_ALL, untraced
+from exporter.torch_internals import IS_ALL_TRUE, untraced
 from onnx_ops.core.arguments import leaves
 
 
@@ -114,8 +114,7 @@ DATA: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), lambda _, *a, **k: torch.isclose(*a, **k).all().item()),
     **dict.fromkeys((torch.is_nonzero, torch.Tensor.is_nonzero), lambda _, self: self.to(torch.bool).item()),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _describe),
-    ASSERT_ALL: lambda _, self: self.all(),
-    torch.Tensor._is_all_true: lambda _, self: self.all(),
+    **dict.fromkeys(IS_ALL_TRUE, lambda _, self: self.all()),
     torch.Tensor.__bool__: lambda _, self: bool(self.item()),
     torch.Tensor.__float__: lambda _, self: float(self.item()),
     torch.Tensor.__index__: lambda _, self: int(self.item()),
