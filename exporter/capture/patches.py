@@ -13,11 +13,24 @@ from torch.onnx._internal.exporter import _flags
 
 
 class _TrueInThisThread:
+    """A flag that leaves other threads as they are. PyTorch skips some checks under a true one."""
+
     def __init__(self) -> None:
         self._thread = threading.get_ident()
 
     def __bool__(self) -> bool:
         return threading.get_ident() == self._thread
+
+    def __or__(self, other: bool) -> bool:
+        return bool(self) | other
+
+    def __and__(self, other: bool) -> bool:
+        return bool(self) & other
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == other
+
+    __ror__, __rand__ = __or__, __and__
 
 
 @contextlib.contextmanager
