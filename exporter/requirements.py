@@ -6,21 +6,20 @@ import re
 
 import onnx_ir as ir
 
+from exporter.graph.checks import CHECK_PREFIX
 from exporter.interface import Assumption
 from exporter.origin import Origin
-
-PREFIX = "requires "
 
 
 def requirements_of(model: ir.Model) -> list[Assumption]:
     found: dict[str, str] = {}
     for node in model.graph.all_nodes():
-        if node.name and node.name.startswith(PREFIX):
-            found.setdefault(node.name.removeprefix(PREFIX), Origin.of(node).source)
+        if node.name and node.name.startswith(CHECK_PREFIX):
+            found.setdefault(node.name.removeprefix(CHECK_PREFIX), Origin.of(node).source)
     return [Assumption(*entry) for entry in found.items()]
 
 
 def unmet_requirement(error: str) -> str:
     """The condition, if this is the message of a run that such a node stopped."""
-    match = re.search(rf"Name:'{PREFIX}(.*?)' Status", error)
+    match = re.search(rf"Name:'{CHECK_PREFIX}(.*?)' Status", error)
     return match[1] if match else ""

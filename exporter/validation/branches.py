@@ -151,7 +151,7 @@ def _thresholds_of(branch: ir.Node) -> tuple[float, ...]:
     for node in nodes:
         for value in filter(None, node.inputs):
             if (tensor := ir.convenience.get_const_tensor(value)) is not None:
-                is_operand = node.op_type.startswith(("Equal", "Greater", "Less", "Mod", "Add", "Sub"))
+                is_operand = node.op_type.startswith(("Equal", "Greater", "Less", "Mod", "Div", "Add", "Sub"))
                 found += [float(tensor.numpy().item())] if is_operand and tensor.size == 1 else []
             elif (producer := value.producer()) is not None and len(nodes) < _REACH:
                 nodes.append(producer)

@@ -54,8 +54,10 @@ class Draws:
         """The op's result, and whether it is random."""
         named = arguments_by_name(op, args, kwargs)
         seeded = _with_generator(op)
-        if seeded is None:  # attention and recurrent layers draw only for dropout
+        if seeded is None:  # attention and recurrent layers draw only for their dropout
             drew = named.get("train") is not False and any(named.get(name) for name in ("p", "dropout", "dropout_p"))
+            if drew and self._seed:  # it reads the global generator, which every run finds in the same state
+                torch.rand(self._seed, device=args[0].device)
             self.made += ["other"] * (drew or name_of(op).startswith("rand"))
             return arithmetic(op, args, kwargs), drew and self.mode == "free"
         if (given := named.get("generator")) is not None:

@@ -17,6 +17,7 @@ Values = Mapping[Key, torch.Tensor]
 _MOST_PERTURBED_RUNS = 32
 _PATIENCE = 3  # perturbed runs in a row that explain nothing
 _PATIENCE_IF_CHEAP = 16
+_LEAST_PROGRESS = 0.95  # a fault also loses a few of its elements to luck in every run
 _CHEAP = 1 << 22  # elements that a run reads
 
 
@@ -56,7 +57,8 @@ def explain(comparisons: Mapping[Key, Comparison], evidence: Callable[[Experimen
         if not before or idle == patience:
             return
         admit(Comparison.admit_perturbed, seed)
-        idle = 0 if unexplained() != before else idle + 1
+        after = unexplained()
+        idle = idle + 1 if after and after[0] == before[0] and after[1] > _LEAST_PROGRESS * before[1] else 0
 
 
 def is_repeatable(first: Outcome, again: Values) -> bool:

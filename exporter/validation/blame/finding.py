@@ -13,10 +13,10 @@ from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
 from exporter.errors import ProviderError
 from exporter.origin import Origin
 from exporter.randomness import private_randomness
-from exporter.validation.blame.locating import Divergence, Locator
+from exporter.validation.blame.locating import Divergence
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.reproduction import write_reproduction
-from exporter.validation.blame.steps import Steps
+from exporter.validation.blame.searching import Search
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.report import Blame, Stage
 from exporter.validation.trials import Trials
@@ -71,8 +71,8 @@ def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) 
     is_fusion = stage == "runtime optimizations"
     inputs, runner = trials.latest.inputs, trials.runner
     probe = Probe(model.clone(), runner.signature.checked(inputs.feeds()), runner.provider, is_fusion)
-    locator = Locator(Steps(captured, inputs), probe, trials.latest.tolerance, is_optimized=stage != "lowering")
-    divergence = locator.first_fused_divergence() if is_fusion else locator.first_divergence()
+    search = Search(captured, inputs, trials.latest.tolerance, is_optimized=stage != "lowering")
+    probe, divergence = (probe, search.among_fusions(probe)) if is_fusion else search.first_divergence(probe)
     if divergence is None:
         # The graph does what the captured program does, so it is the program that differs from the model.
         is_capture = stage == "lowering" and trials.done[-1].breaks

@@ -43,7 +43,10 @@ class Locator:
     def first_divergence(self) -> Divergence | None:
         if not self._is_ours:
             return self._by_value()
-        return self._among(list(self._holders)) or self._unseen_cause("output", list(self._holders.values()))
+        return self.first_named_divergence() or self._unseen_cause("output", list(self._holders.values()))
+
+    def first_named_divergence(self) -> Divergence | None:
+        return self._among(list(self._holders))
 
     def first_fused_divergence(self) -> Divergence | None:
         """Asking for a value keeps ONNX Runtime from fusing across it, so ask for as many as leave the fault in."""
@@ -66,7 +69,7 @@ class Locator:
             return None
         step = check.name
         earlier = {self._holders[one]: actual[one] for one in steps[: steps.index(step)]}
-        expected = self._steps.values([step])[step]
+        expected = self._steps.values([step]).get(step)
         found = Divergence(
             self._steps.origin(step), check.problem, self._holders[step], expected, check.tolerance, earlier
         )
@@ -88,7 +91,7 @@ class Locator:
         computed, _ = self._probe.compute_until_error(weights + tensor_names(graph))
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])
         for name, step in suspects.items():
-            if expected[name] not in haystack:
+            if name in expected and expected[name] not in haystack:
                 return Divergence(self._steps.origin(step), "a view misses this write" if name in writes else _ABSENT)
         return None
 

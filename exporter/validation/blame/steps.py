@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,18 +13,22 @@ import torch
 from exporter.capture.capturing import Captured
 from exporter.interface import Interface, Port
 from exporter.origin import Origin
+from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
-from exporter.program.statements import Block, If, Op, Statement, blocks_of, operands_of, variables_in, walk
+from exporter.program.statements import Block, If, Loop, Op, Statement, blocks_of, operands_of, variables_in, walk
 from exporter.program.tensors import ListVariable, Variable
 from exporter.pytree import PyTree
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Outcome
-from exporter.validation.error_analysis import explain, rerun
+from exporter.validation.error_analysis import Experiment, Values, explain, rerun
 from exporter.validation.inputs import Inputs
 from exporter.validation.report import Check
 
 OUTPUT = "output"
-_SUSPECTS = 64  # differing steps that share one search for innocent causes
+_ROUNDS = " rounds"
+_BYTES_OF_SUSPECTS = 1 << 25  # of the differing steps that share one search for innocent causes
+
+Rounds = tuple[tuple[Expr, int], ...]  # the index of each enclosing Loop, and its value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +46,15 @@ class Step:
 
 
 class Steps:
-    """`entered` has the side that a run takes at some of the Ifs, whose statements are then steps of their own."""
+    """`entered` has the side taken at some Ifs and a round of some Loops, whose statements are then steps too."""
 
-    def __init__(self, captured: Captured, inputs: Inputs, entered: Mapping[str, bool] | None = None) -> None:
+    def __init__(self, captured: Captured, inputs: Inputs, entered: Mapping[str, int] | None = None) -> None:
         self._captured, self._inputs, self._entered = captured, inputs, entered or {}
         self._makers: dict[Variable, str] = {}
         self._writers: dict[object, str] = {}  # the latest, by storage
         self.by_name: dict[str, Step] = {}
-        self._add(captured.program.body)
+        self.rounds: dict[Statement, Rounds] = {}  # in which each statement counts
+        self._add(captured.program.body, ())
         self._output = self._reading(variables_in(captured.program.body.outputs))
 
     @property
@@ -83,14 +88,25 @@ class Steps:
     def first_divergence(self, actual: Mapping[str, torch.Tensor], tolerance: Tolerance) -> Check | None:
         """The first of these steps whose value in the file is not eager's, by more than rounding explains."""
         expected = self._run([name for name in self.by_name if name in actual])
-        differing = _differing(actual, expected, tolerance)
-        while suspects := dict(itertools.islice(differing, _SUSPECTS)):
-            names = [name for _, name in suspects]
-            explain(suspects, functools.partial(rerun, functools.partial(self._run, names), tolerance), expected)
-            for (_, name), comparison in suspects.items():
+        differing = list(_differing(actual, expected, tolerance))
+        while differing:
+            totals = itertools.accumulate(expected.values[key].nbytes for key, _ in differing)
+            count = max(1, sum(total <= _BYTES_OF_SUSPECTS for total in totals))
+            suspects, differing = differing[:count], differing[count:]
+            evidence = functools.cache(functools.partial(self._evidence, [key[1] for key, _ in suspects], tolerance))
+            for key, comparison in suspects:
+                explain({key: comparison}, evidence, expected)
                 if comparison.wrong_elements:
-                    return comparison.check(name)
+                    return comparison.check(key[1])
         return None
+
+    def rounds_of(self, loop: str) -> int:
+        return int(self.values([loop + _ROUNDS]).get(loop + _ROUNDS, 0))
+
+    def is_before(self, first: str, second: Origin) -> bool:
+        """Whether the statement of the first step does not come after the second."""
+        order = [statement.origin.step for statement in self.rounds]
+        return first in order and (second.step not in order or order.index(first) <= order.index(second.step))
 
     def writes_read_by(self, reader: str) -> dict[str, str]:
         """For each operand of a step that was written to after it was made: the step that last wrote to it."""
@@ -111,6 +127,10 @@ class Steps:
                 found.update(self.by_name[name].reads.values())
         return [name for name in self.by_name if name in found and name not in checked]
 
+    def _evidence(self, names: Collection[str], tolerance: Tolerance, experiment: Experiment) -> Values:
+        is_needless = experiment == "repeated"  # a program has no state in Python
+        return {} if is_needless else rerun(functools.partial(self._run, names), tolerance, experiment)
+
     def _reads_of(self, step: str) -> Mapping[Variable, str | None]:
         return self._output[0] if step == OUTPUT else self.by_name[step].reads
 
@@ -119,11 +139,14 @@ class Steps:
         after = [*reads.values(), *(self._writers.get(operand.storage) for operand in operands)]
         return reads, frozenset(name for name in after if name)
 
-    def _add(self, block: Block) -> None:
+    def _add(self, block: Block, rounds: Rounds) -> None:
         for statement in block.statements:
+            self.rounds[statement] = rounds
             inner = [one for block in blocks_of(statement) for one in walk(block)]
             if isinstance(statement, If) and statement.origin.step in self._entered:
-                self._add(statement.then if self._entered[statement.origin.step] else statement.otherwise)
+                self._add(statement.then if self._entered[statement.origin.step] else statement.otherwise, rounds)
+            if isinstance(statement, Loop) and statement.origin.step in self._entered:
+                self._add(statement.body, (*rounds, (statement.index, self._entered[statement.origin.step])))
             reading = self._reading(variables_in([list(operands_of(one)) for one in (statement, *inner)]))
             results = getattr(statement, "results", ())
             is_one = not isinstance(results, (list, tuple))
@@ -136,7 +159,7 @@ class Steps:
                         self._writers[result.storage] = name
 
     def _run(self, names: Collection[str], *how: Any, **options: Any) -> Outcome:
-        captured = self._captured
+        captured, unreached = self._captured, set[str]()  # eager may take another side than the file
 
         def replay(*args: Any, **kwargs: Any) -> list[Any]:
             given, recording = dict(PyTree.of((args, kwargs)).leaves()), _Recording(self, names)
@@ -146,9 +169,12 @@ class Steps:
                 recording.bind(weight.variable, weight.tensor)
             recording.run(captured.program.body.statements)
             recording.record_operands(OUTPUT)
-            return [recording.recorded[name] for name in names]
+            unreached.update(name for name in names if recording.recorded[name] is None)
+            return [0 if name in unreached else recording.recorded[name] for name in names]
 
-        return Eager(replay, Interface((), tuple(map(Port, names)))).run(self._inputs, *how, **options)
+        outcome = Eager(replay, Interface((), tuple(map(Port, names)))).run(self._inputs, *how, **options)
+        outcome.values = {key: value for key, value in outcome.values.items() if key[1] not in unreached}
+        return outcome
 
 
 class _Recording(Interpreter):
@@ -156,17 +182,27 @@ class _Recording(Interpreter):
         super().__init__()
         self._steps = steps
         self.recorded: dict[str, Any] = dict.fromkeys(names)
+        self._loops = {one.body: one for one in steps.rounds if isinstance(one, Loop)}
         self._names: dict[Statement, list[str]] = {}
         for name, step in steps.by_name.items():
             self._names.setdefault(step.statement, []).append(name)
 
     def step(self, statement: Statement) -> None:
-        names = self._names.get(statement, ())
+        names = self._names.get(statement, ()) if self._counts(statement) else ()
         for name in names:
             self.record_operands(name)
         super().step(statement)
         for name in names:
             self._record(name, self._steps.by_name[name].result)
+
+    def _outputs(self, block: Block, parameters: Sequence[Any] = (), values: Sequence[Any] = ()) -> list[Any]:
+        loop = self._loops.get(block)
+        if loop and self._counts(loop) and (name := loop.origin.step + _ROUNDS) in self.recorded:
+            self.recorded[name] = values[0] + 1
+        return super()._outputs(block, parameters, values)
+
+    def _counts(self, statement: Statement) -> bool:
+        return all(self.numbers.get(index) == wanted for index, wanted in self._steps.rounds.get(statement, ()))
 
     def record_operands(self, reader: str) -> None:
         for operand, maker in self._steps._reads_of(reader).items():

@@ -12,7 +12,7 @@ import exporter
 from exporter import pipeline
 from exporter.lowering import context as calls
 from exporter.runtime import session
-from tests.exporter.validation.planting import failed_export, plant, with_arguments
+from tests.exporter.validation.planting import afterwards, failed_export, plant, with_arguments
 from tests.onnx_files import model_from
 
 
@@ -118,3 +118,36 @@ def test_a_model_that_cannot_be_captured_is_still_rejected():
             -torch.ones(2),
         )
     assert (caught.value.report.blame.stage, caught.value.report.blame.op) == ("file", "")
+
+
+def branching(x):
+    y = x * 2
+    if y.sum() > 0:
+        y = y.exp() if y.max() > 0 else y.cos()
+    return y.tanh()
+
+
+def looping(x):
+    y, rows = x[0] * 2, []
+    for index in range(x.shape[0]):
+        y = (y + x[index]).sin()
+        if index == 5:
+            y = y.exp()
+        rows.append(y)
+        y = y.cos()
+    return torch.stack(rows).tanh()
+
+
+@pytest.mark.parametrize(("model", "start"), [(branching, ""), (looping, "in round 6: ")])
+def test_blame_looks_inside_blocks(model, start, monkeypatch):
+    plant(monkeypatch, "exp", "", afterwards(lambda x: x * 1.01))
+    blame = failed_export(model, (torch.rand(9, 3),), dynamic_shapes=[{0: "n"}]).blame
+    assert (blame.stage, blame.op) == ("lowering", "aten.exp.default")
+    assert blame.problem.startswith(start)
+    assert "Exp" in ops_of_the_reproduction(blame)
+
+
+@pytest.mark.parametrize("model", [branching, looping])
+def test_a_fault_after_a_block_is_not_blamed_on_it(model, monkeypatch):
+    plant(monkeypatch, "tanh", "", afterwards(lambda x: x * 1.01))
+    assert failed_export(model, (torch.rand(7, 3),), dynamic_shapes=[{0: "n"}]).blame.op == "aten.tanh.default"

@@ -105,3 +105,12 @@ def test_invented_inputs_on_which_the_model_never_ends_are_dropped():
 
     file = model_from("g (float[4] x) => (float[4] y) { y = Identity(x) }")
     assert len(exporter.validate(doubling, file, torch.ones(4)).trials) == 1
+
+
+def test_a_python_branch_on_a_size_is_taken_both_ways():
+    def model(x):
+        return x * 2 if x.shape[0] % 5 else x + 1
+
+    report = exporter.export(model, (torch.randn(3),), dynamic_shapes=[{0: "n"}]).report.validation
+    assert any(trial.sizes["n"] % 5 == 0 for trial in report.trials)
+    assert not report.notes
