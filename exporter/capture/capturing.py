@@ -19,6 +19,7 @@ from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.failures import explain
 from exporter.capture.inputs import programs
 from exporter.capture.inputs.examples import ExampleCall, Input, port_names
+from exporter.capture.inputs.models import function_of
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
 from exporter.capture.overrides.table import OVERRIDES
@@ -35,7 +36,7 @@ from exporter.program.statements import Program
 from exporter.pytree import Path, PyTree
 from exporter.randomness import private_randomness
 from exporter.snapshot import Snapshot
-from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id, uncompiled
+from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
 
 # The flags in `patches.py` are those of the whole process, and so is onnxscript's evaluator.
 ONE_AT_A_TIME = threading.RLock()
@@ -75,7 +76,7 @@ def capture(
         dynamic_axes = {name: entry for name, entry in dynamic_axes.items() if name in (output_names or ())}
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, tuple(args), kwargs)
-    function = _function_of(model)
+    function = function_of(model)
     call = ExampleCall.of(
         function.forward if isinstance(function, torch.nn.Module) else function,
         args,
@@ -104,20 +105,6 @@ def example_arguments(
     if isinstance(model, torch.export.ExportedProgram):
         args, kwargs = programs.example_inputs(model, args, kwargs or {})
     return tuple(args), dict(kwargs or {})
-
-
-def _function_of(model: Any) -> Callable[..., Any]:
-    if isinstance(model, torch.export.ExportedProgram):
-        return programs.Replay(model)
-    parts = model.modules() if isinstance(model, torch.nn.Module) else [model]
-    if any(isinstance(part, (torch.jit.ScriptModule, torch.jit.ScriptFunction)) for part in parts):
-        raise InvalidInputError("TorchScript cannot be captured; use the nn.Module that it was made from")
-    if isinstance(model, type) or not callable(model):
-        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-        raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {given}")
-    if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
-        return model.module
-    return uncompiled(model)
 
 
 def _make_static(call: ExampleCall, axes: Iterable[FixedAxis]) -> None:
