@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from exporter.graph.matching import made_by
+from exporter.origin import Origin
 from exporter.passes.quantize.rounding import Grid
 from exporter.passes.quantize.weights import Weight
 
 _BLOCKS = (64, 32, 16)  # the first that divides a row is taken
+_MEAN_BITS = 5  # of an int4 model, scales included: what plain blocks of 32 with a float32 scale take
 _MINOR_SHARE = 0.02  # of all the weights; a table this small costs little at 8 bits
 
 
@@ -29,15 +33,17 @@ class Form:
 
 def choose_forms(weights: Sequence[Weight], bits: int, target: str, *, is_decoder: bool) -> dict[Weight, Form]:
     """A weight whose rows no block divides is left out."""
-    total = sum(weight.shape[0] * weight.shape[1] for weight in weights)
+    total = sum(map(_size, weights))
     forms = {}
     for weight in weights:
-        (rows, columns), products = weight.shape, weight.read_by("Gemm", "MatMul")
-        is_minor_table = not products and (bits == 8 or rows * columns < _MINOR_SHARE * total)
+        columns, products = weight.shape[1], weight.read_by("Gemm", "MatMul")
+        is_minor_table = not products and (bits == 8 or _size(weight) < _MINOR_SHARE * total)
         # A decoder's activations have outliers, which one scale for a whole tensor does not survive.
         has_integer_products = bits == 8 and target != "cuda" and not is_decoder and all(map(_is_float32, products))
-        is_tied = bool(products and weight.read_by("Gather"))
-        block = next((size for size in _BLOCKS[is_tied and bits == 4 :] if columns % size == 0), None)
+        is_tied = bool(products and weight.read_by("Gather"))  # its errors count twice, so its blocks are shorter
+        block = next(
+            (size for size in (_BLOCKS[1:] if is_tied and bits == 4 else _BLOCKS) if columns % size == 0), None
+        )
         if weight.read_by("Conv") or is_minor_table or has_integer_products:
             forms[weight] = Form(Grid(8, columns), Ops.INTEGER)
         elif block is not None:
@@ -45,7 +51,40 @@ def choose_forms(weights: Sequence[Weight], bits: int, target: str, *, is_decode
             has_zero_points = bits == 4 and not (weight.read_by("Gather") and columns // block % 2)
             ops = Ops.DEQUANTIZED if target == "portable" else Ops.PACKED
             forms[weight] = Form(Grid(bits, block, has_zero_points), ops)
+    if bits == 4:
+        _widen_value_projections(forms)
     return forms
+
+
+def _widen_value_projections(forms: dict[Weight, Form]) -> None:
+    """For their size, these lose the most by rounding. They get 8 bits, first layer first, while there is room."""
+    room = sum(_size(weight) * (_MEAN_BITS - form.grid.stored_bits) for weight, form in forms.items())
+    for weight, form in forms.items():
+        wide = Grid(8, form.grid.block)
+        cost = _size(weight) * (wide.stored_bits - form.grid.stored_bits)
+        if form.grid.bits == 4 and cost <= room and any(map(_makes_values, weight.read_by("Gemm", "MatMul"))):
+            forms[weight], room = Form(wide, form.ops), room - cost
+
+
+def _makes_values(node: ir.Node) -> bool:
+    """Whether its result, rearranged, is what an attention takes weighted means of."""
+    for reader, index in (use for result in node.outputs for use in result.uses()):
+        match reader.op_type:
+            case "GroupQueryAttention" | "MultiHeadAttention" if index == 2 or reader.inputs[2] is None:
+                return True
+            case "MatMul" if index == 1 and Origin.of(reader).op.startswith("aten.scaled_dot_product_attention"):
+                return made_by(reader.inputs[0], "Softmax") is not None
+            case "Add" if any(one is not None and one.is_initializer() for one in reader.inputs) and _makes_values(
+                reader
+            ):
+                return True
+            case "Cast" | "Concat" | "Reshape" | "Split" | "Transpose" if _makes_values(reader):
+                return True
+    return False
+
+
+def _size(weight: Weight) -> int:
+    return math.prod(weight.shape)
 
 
 def _is_float32(node: ir.Node) -> bool:

@@ -28,6 +28,11 @@ class Grid:
         return 2**self.bits - 1
 
     @property
+    def stored_bits(self) -> float:
+        """For each weight, with its share of a float32 scale and a zero point."""
+        return self.bits + (32 + self.bits * self.has_zero_points) / self.block
+
+    @property
     def middle(self) -> int:
         return 2 ** (self.bits - 1)
 

@@ -11,6 +11,7 @@ from exporter.graph.constants import elements, has_one_reader
 from exporter.graph.derived import Joined
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import dims_of, made_by, operands
+from exporter.graph.rewriting import rule
 from exporter.passes.serving.per_token import variable_inputs
 from exporter.passes.serving.rotary import last_axis_slice
 
@@ -48,12 +49,18 @@ class _Projection:
         return None
 
 
-def join_projections(editor: Editor, attention: ir.Node) -> None:
+@rule("com.microsoft::GroupQueryAttention", "com.microsoft::MultiHeadAttention")
+def joined_projections(build: Builder, attention: ir.Node, *_: ir.Value | None) -> None:
+    """One product and a Split. It gives nothing up, so it also serves graphs that keep their masks."""
+    _join(build.editor, attention)
+
+
+@rule("com.microsoft::GroupQueryAttention")
+def packed_projections(build: Builder, attention: ir.Node, *_: ir.Value | None) -> None:
     """Where nothing is computed between the product and the attention, it takes the three as one input."""
-    _join(editor, attention)
     if (whole := _packed(attention.inputs[:3])) is not None:
         for at, value in enumerate((whole, None, None)):
-            attention.replace_input_with(at, value)
+            build.editor.rewire(attention, at, value)
 
 
 def _packed(three: Sequence[ir.Value | None]) -> ir.Value | None:
@@ -71,10 +78,12 @@ def _join(editor: Editor, attention: ir.Node) -> None:
     if len({part.weight for part in parts}) != 3 or len({(part.x, part.bias is None) for part in parts}) != 1:
         return
     products = {reader for part in parts for reader, _ in part.weight.uses()}
-    build = Builder(editor, next(reader for reader in editor.model.graph if reader in products))
+    if any(product.graph is not attention.graph for product in products):
+        return
+    build = Builder(editor, next(node for node in attention.graph or () if node in products))
     widths, leading = [dims_of(part.weight)[1] for part in parts], dims_of(parts[0].x)[:-1]
     weight = _side_by_side([part.weight for part in parts])
-    whole = build("MatMul", parts[0].x, weight, dims=[*leading, dims_of(weight)[1]])
+    whole = build("MatMul", parts[0].x, weight, dims=[*leading, dims_of(weight)[1]] if leading else None)
     if parts[0].bias is not None:
         whole = build("Add", whole, _side_by_side([part.bias for part in parts]), dims=whole.shape)
     results = [editor.value(whole.dtype) for _ in parts]
