@@ -1,105 +1,109 @@
-"""Tokens a second for SmolLM2-135M on the CPU, beside the ONNX export that transformers has.
+"""Size, loss and speed of a language model's files beside those of onnxruntime-genai's builder, in its runtime.
 
-    python -m models.decode_benchmark
+    python -m models.decode_benchmark FOLDER [--model NAME] [--threads N]
 
-Each side runs its own files through its own runner, with the same number of threads. The sides take turns; a figure is
-the median over the rounds of greedy decoding after the first token, at batch size 1.
+The files are built in FOLDER, unless they are there already. Install onnxruntime-genai with --no-deps, or it replaces
+onnxruntime-gpu. The files take turns, and a rate is the median of the rounds after the first.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
-import itertools
+import json
 import statistics
-import tempfile
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from pydoc_data.topics import topics
 
-import onnxruntime as ort
+import huggingface_hub
+import onnxruntime_genai as genai
 import torch
-from transformers.exporters import OnnxConfig, OnnxExporter
+import transformers
 
-import exporter
-from exporter.generation.decoding import Generator
-from exporter.hub.graphs import parts_of
 from exporter.text import print_table
-from models import zoo
 
-Decode = Callable[[torch.Tensor, int], Iterator[torch.Tensor]]
-PEER = "transformers"
-
-
-def export_ours(model: Any, prompt: torch.Tensor, folder: Path, *, target: str) -> Decode:
-    (part,) = parts_of(model)
-    exporter.export(
-        part.model, f=folder / "model.onnx", kwargs=part.kwargs, verify=False, target=target, **part.options
-    )
-    return Generator(folder / "model.onnx", "cpu").tokens
+PROMPT, WRITTEN = 512, 64  # tokens, for speed
+PASSAGES, PASSAGE, EVERY = 16, 128, 4  # for the loss, which is taken after every fourth token
 
 
-def export_theirs(model: Any, prompt: torch.Tensor, folder: Path, *, fusions: str | None) -> Decode:
-    inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-    exported = OnnxExporter().export_for_generation(model, inputs, OnnxConfig(dynamic=True, ort_fusions=fusions))
-    exported.save_pretrained(folder)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    runners = exported.to("cpu", session_options=options).runners
-
-    def decode(tokens: torch.Tensor, count: int) -> Iterator[torch.Tensor]:
-        runner, state, length = runners["prefill"], dict[str, Any](), 0
-        for _ in range(count):
-            start, length = length, length + tokens.shape[1]
-            mask, positions = torch.ones(1, length, dtype=torch.long), torch.arange(start, length)[None]
-            output = runner(**state | {"input_ids": tokens, "attention_mask": mask, "position_ids": positions})
-            runner, state, tokens = runners["decode"], dict(output), output.logits[:, -1:].argmax(-1)
-            yield tokens[:, 0]
-
-    return decode
+def build(name: str, root: Path) -> list[Path]:
+    checkpoint = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    ours = ["exporter", "export", name, "--target", "cpu", "--serving"]
+    theirs = ["onnxruntime_genai.models.builder", "-i", checkpoint, "-e", "cpu", "-c", str(root / "cache"), "-p"]
+    commands = {
+        root / "genai-float32": [*theirs, "fp32"],
+        root / "onnx-ops-float32": ours,
+        root / "genai-int4": [*theirs, "int4"],
+        root / "onnx-ops-int4": [*ours, "--quantize", "int4"],
+    }
+    for folder, command in commands.items():
+        if not (folder / "genai_config.json").exists():
+            subprocess.run([sys.executable, "-m", *command, "-o", str(folder)], check=True, stdout=sys.stderr)
+    return list(commands)
 
 
-def tokens_a_second(decode: Decode, prompt: torch.Tensor, count: int) -> float:
-    times = [time.perf_counter() for _ in decode(prompt, count + 1)]
-    return count / (times[-1] - times[0])
+class Served:
+    def __init__(self, folder: Path, threads: int) -> None:
+        config = genai.Config(str(folder))
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+        self.model = genai.Model(config)
+        self.megabytes = sum(file.stat().st_size for file in folder.glob("model.onnx*")) / 1e6
+
+    def start(self, length: int) -> genai.Generator:
+        parameters = genai.GeneratorParams(self.model)
+        parameters.set_search_options(do_sample=False, min_length=length, max_length=length)
+        return genai.Generator(self.model, parameters)
+
+    def log_probabilities(self, passages: torch.Tensor) -> torch.Tensor:
+        logits = []
+        for passage in passages:
+            generator = self.start(PASSAGE + 1)
+            for tokens in passage.split(EVERY):
+                generator.append_tokens(tokens.numpy())
+                logits.append(torch.tensor(generator.get_output("logits")[0, -1]))
+        return torch.stack(logits).log_softmax(-1)
+
+    def rates(self, prompt: torch.Tensor) -> tuple[float, float]:
+        """Tokens a second: of the prompt, and of those that it writes."""
+        generator, times = self.start(PROMPT + WRITTEN + 1), [time.perf_counter()]
+        generator.append_tokens(prompt.numpy())
+        for _ in range(WRITTEN + 1):
+            generator.generate_next_token()
+            times.append(time.perf_counter())
+        return PROMPT / (times[1] - times[0]), WRITTEN / (times[-1] - times[1])
+
+
+@torch.no_grad()
+def eager_log_probabilities(name: str, passages: torch.Tensor) -> torch.Tensor:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    run = functools.partial(model, logits_to_keep=torch.arange(EVERY - 1, PASSAGE, EVERY))
+    return run(passages).logits.flatten(0, 1).log_softmax(-1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer-fusions", action="store_true", help="also export with ort_fusions='cpu'")
-    parser.add_argument("--tiny", action="store_true", help="a tiny configuration, to try this script")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    model: Any = zoo.load("smollm2", tiny=options.tiny).model
-    model.config.use_cache = model.generation_config.use_cache = True
-    prompt = zoo.inputs_for(model, 1, 32)["input_ids"]
-    sides: dict[str, Callable[..., Decode]] = {
-        "onnx-ops, portable": functools.partial(export_ours, target="portable"),
-        "onnx-ops, cpu": functools.partial(export_ours, target="cpu"),
-        PEER: functools.partial(export_theirs, fusions=None),
-    }
-    if options.peer_fusions:
-        sides[f"{PEER}, fused"] = functools.partial(export_theirs, fusions="cpu")
-    with tempfile.TemporaryDirectory() as temporary:
-        decoders, costs = {}, {}
-        for name, export in sides.items():
-            folder, started = Path(tempfile.mkdtemp(dir=temporary)), time.perf_counter()
-            decoders[name] = export(model, prompt, folder)
-            size = sum(path.stat().st_size for path in folder.iterdir())
-            costs[name] = f"{time.perf_counter() - started:.0f}", f"{size / 1e6:.0f}"
-        written = {name: torch.cat(list(decode(prompt, options.tokens))).tolist() for name, decode in decoders.items()}
-        rates: dict[str, list[float]] = {name: [] for name in sides}
-        for _, name in itertools.product(range(options.rounds), sides):
-            rates[name].append(tokens_a_second(decoders[name], prompt, options.tokens))
-    medians = {name: statistics.median(rates[name]) for name in sides}
-    rows = [
-        [name, f"{rate:.1f}", f"{rate / medians[PEER]:.2f}", *costs[name], str(written[name] == written[PEER])]
-        for name, rate in medians.items()
-    ]
-    print_table(["export", "tokens/s", "ratio", "export and load, s", "MB", "same tokens"], rows)
-    print(f"{torch.get_num_threads()} threads, a prompt of {prompt.shape[1]} tokens, {options.tokens} new ones")
+    files = {folder.name: Served(folder, options.threads) for folder in build(options.model, options.folder)}
+    manual = " ".join(word for topic in ("types", "specialnames") for word in topics[topic].split())  # Python's own
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokens = tokenizer(manual, return_tensors="pt", truncation=True, max_length=PASSAGES * PASSAGE).input_ids[0]
+    rounds = [{name: file.rates(tokens[:PROMPT]) for name, file in files.items()} for _ in range(options.rounds)]
+    passages = tokens.view(PASSAGES, PASSAGE)
+    expected, rows = eager_log_probabilities(options.model, passages), []
+    for name, file in files.items():
+        actual = file.log_probabilities(passages)
+        kl = torch.nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
+        same = (actual.argmax(-1) == expected.argmax(-1)).double().mean()
+        prefill, decode = map(statistics.median, zip(*(one[name] for one in rounds[1:]), strict=True))
+        rows.append([name, f"{file.megabytes:.0f}", f"{kl:.3f}", f"{same:.0%}", f"{prefill:.0f}", f"{decode:.1f}"])
+    print_table(["files", "MB", "KL", "same top token", "prefill, tokens/s", "decode, tokens/s"], rows)
 
 
 if __name__ == "__main__":

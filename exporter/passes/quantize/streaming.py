@@ -59,10 +59,10 @@ class Stream:
         view.opset_imports = self._model.opset_imports
         part = view.clone()
         _for_calibration(part, weights)
-        session = Session(ir.Model(part, ir_version=self._model.ir_version), "cpu")
+        # A result would keep all of an arena alive.
+        session = Session(ir.Model(part, ir_version=self._model.ir_version), "cpu", arena=False)
         for sample in self._samples:
-            results = session.run({str(one.name): sample[str(one.name)] for one in inputs})
-            sample |= {name: one.clone() for name, one in results.items()}  # a result keeps its session's memory
+            sample |= session.run({str(one.name): sample[str(one.name)] for one in inputs})
 
 
 def _read_by(node: ir.Node) -> Iterator[ir.Value]:
