@@ -57,7 +57,9 @@ def judge(dry_run: DryRun, name: str, dtype: str, target: str, count: int = 3) -
 def _verdict(dry_run: DryRun, path: Path, feed: dict[str, torch.Tensor]) -> Verdict:
     """A file may turn sizes away by a check of its own, which is no fault of the provider."""
     cuda, cpu = dry_run(path, feed), dry_run(path, feed, device="cpu")
-    if cuda.fault and not (CHECK_PREFIX in cuda.fault and CHECK_PREFIX in cpu.fault):
+    if CHECK_PREFIX in cuda.fault and not cuda.read_device and cpu.fault:
+        return Verdict("accepted")
+    if cuda.fault:
         kind = "undecided" if cuda.read_device else "rejected"
         return Verdict(kind, f"on the CPU too: {cuda.fault}" if cpu.fault and cpu.has_started else cuda.fault)
     if not cpu.fault and not cuda.read_device and cuda.shapes != cpu.shapes:
