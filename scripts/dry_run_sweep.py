@@ -11,13 +11,16 @@ import argparse
 import collections
 import contextlib
 import faulthandler
+import functools
 import logging
+import multiprocessing
 import os
 import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +30,8 @@ import torch
 import exporter
 from exporter.errors import OnnxOpsError
 from exporter.graph.checks import CHECK_PREFIX
-from scripts.dry_run import A100, DryRun, dry_runs
+from scripts import cuda_stand_ins
+from scripts.dry_run import A100, DryRun
 from tests.conformance import samples
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -39,6 +43,9 @@ Tensors = Sequence[torch.Tensor]
 class Verdict(NamedTuple):
     kind: str
     detail: str = ""
+
+
+_judge: Callable[[str, str, str, int], Verdict | None]  # in the child process
 
 
 def judge(dry_run: DryRun, name: str, dtype: str, target: str, count: int = 3) -> Verdict | None:
@@ -115,6 +122,35 @@ def _is_accepted(module: torch.nn.Module, inputs: Tensors) -> bool:
         os._exit(1)
 
 
+def _isolated(
+    dry_run: DryRun, names: Sequence[str], dtype: str, target: str, count: int
+) -> Iterator[tuple[str, Verdict]]:
+    """Judged in a child process, so that a crash costs one verdict."""
+    pool = None
+    for name in names:
+        pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start_child, (dry_run,))
+        try:
+            verdict = pool.submit(_judge_in_child, name, dtype, target, count).result()
+        except BrokenExecutor:
+            verdict, pool = Verdict("rejected", "the export ended the process"), None
+        if verdict is not None:
+            yield name, verdict
+    if pool is not None:
+        pool.shutdown()
+
+
+def _start_child(dry_run: DryRun) -> None:
+    global _judge
+    _judge = functools.partial(judge, dry_run)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
+
+
+def _judge_in_child(name: str, dtype: str, target: str, count: int) -> Verdict | None:
+    return _judge(name, dtype, target, count)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", default="cuda", choices=["cuda", "portable"])
@@ -123,18 +159,18 @@ def main() -> int:
     parser.add_argument("--sm", type=int, default=A100, help="the compute capability to present")
     parser.add_argument("-k", default="", metavar="PATTERN", help="only the operators whose name holds this")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    torch.set_num_threads(1)
     status = 0
-    with dry_runs(options.sm) as dry_run:
+    with tempfile.TemporaryDirectory() as folder:
+        environment = cuda_stand_ins.build(Path(folder))
+        names = list(filter(re.compile(options.k).search, samples.operators()))
         for dtype in options.dtype:
             counts = collections.Counter[str]()
-            for name in filter(re.compile(options.k).search, samples.operators()):
-                if verdict := judge(dry_run, name, dtype, options.target, options.samples):
-                    counts[verdict.kind] += 1
-                    if verdict.detail:
-                        print(f"{verdict.kind} {name} in {dtype}: {verdict.detail}", flush=True)
+            for name, verdict in _isolated(
+                DryRun(environment, options.sm), names, dtype, options.target, options.samples
+            ):
+                counts[verdict.kind] += 1
+                if verdict.detail:
+                    print(f"{verdict.kind} {name} in {dtype}: {verdict.detail}", flush=True)
             share = counts["accepted"] / max(counts["accepted"] + counts["rejected"], 1)
             print(f"{dtype}: {', '.join(f'{counts[kind]} {kind}' for kind in KINDS)}; {share:.1%}", flush=True)
             status |= share < 0.98

@@ -73,7 +73,7 @@ def _join(stack: bool, function: Callable[..., Any], tensors: Any, *args: Any, *
 SPLITTING: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.unbind, torch.Tensor.unbind), _unbind),
     **dict.fromkeys((torch.split, torch.Tensor.split), _split),
-    **dict.fromkeys((torch.chunk, torch.Tensor.chunk), _chunk),
+    **dict.fromkeys((torch.chunk, torch.Tensor.chunk, torch.unsafe_chunk, torch.Tensor.unsafe_chunk), _chunk),
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), functools.partial(_join, False)),
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     torch.stack: functools.partial(_join, True),
