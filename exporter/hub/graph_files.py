@@ -86,4 +86,9 @@ def helpers_of(main: Path) -> list[Path]:
 
 def _is_helper(graph: Path) -> bool:
     in_folder = any(re.fullmatch(_STEMS[role] + _SUFFIX, graph.stem) for role in _MAIN_OF)
-    return in_folder or graph.stem.endswith(tuple(f".{role.replace(' ', '_')}" for role in (*_MAIN_OF, "vae_encoder")))
+    is_rejected = re.search(r"\.rejected\d*$", graph.stem)  # left by an export that failed validation
+    return (
+        in_folder
+        or bool(is_rejected)
+        or graph.stem.endswith(tuple(f".{role.replace(' ', '_')}" for role in (*_MAIN_OF, "vae_encoder")))
+    )

@@ -16,6 +16,8 @@ from exporter.errors import CaptureError, InvalidInputError, UnsupportedError
 from exporter.exported import ExportedModel
 from exporter.files import atomic
 from exporter.files.saving import check_destination, save_model
+from exporter.graph.editing import Builder, Editor
+from exporter.graph.naming import register_constants
 from exporter.hub.graph_files import PAIR_KEY, graph_beside, graph_in, is_component
 from exporter.hub.merging import merge_steps
 from exporter.hub.parts import Part, Source
@@ -114,11 +116,29 @@ def _in_memory(part: Part, export: Export) -> ExportReport:
         model, seconds = merge_steps(cached.model, first.model), cached.seconds + first.seconds
         return dataclasses.replace(cached, model=model, seconds=seconds, notes=notes)
     report = export(part, None).report
+    if part.role == "decoder":
+        _refuse_other_cross_attention(report.model)
     for value in report.model.graph.inputs:
         if value.name in part.optional:
             value.const_value = ir.tensor(part.optional[value.name], name=value.name)
             report.model.graph.register_initializer(value)
     return report
+
+
+def _refuse_other_cross_attention(model: ir.Model) -> None:
+    """optimum would feed this decoder none of the encoder's keys, and get nonsense. A Reshape fails on that."""
+    inputs = {str(value.name): value for value in model.graph.inputs}
+    keys = next((value for name, value in inputs.items() if ".encoder.key" in name and value.uses()), None)
+    if keys is None or keys.shape is None or len(keys.shape) != 4 or isinstance(keys.shape[2], int):
+        return
+    readers, build = list(keys.uses()), Builder(Editor(model), model.graph[0])
+    length = build("Shape", inputs["encoder_hidden_states"], start=1, end=2, dims=[1])
+    sizes = [length if axis == 2 else build.size(keys, axis) for axis in range(4)]
+    checked = build("Reshape", keys, sizes, allowzero=1, dims=keys.shape)
+    for node, index in readers:
+        build.editor.rewire(node, index, checked)
+    register_constants(model.graph)
+    build.nodes[-1].name = f"{keys.name} must come from the encoder"
 
 
 @contextlib.contextmanager

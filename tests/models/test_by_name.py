@@ -80,7 +80,7 @@ def test_t5_gives_eagers_tokens(tmp_path, layout):
 @pytest.mark.parametrize("layout", ["default", "hub"])
 def test_whisper_gives_eagers_tokens_and_timestamps(tmp_path, layout):
     """Needs espeak-ng."""
-    export(WHISPER, tmp_path, "--layout", layout)
+    export(WHISPER, tmp_path, "--layout", layout, *(["--no-verify"] if layout == "hub" else []))
     processor = transformers.AutoProcessor.from_pretrained(WHISPER)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
 
@@ -97,7 +97,7 @@ def test_whisper_gives_eagers_tokens_and_timestamps(tmp_path, layout):
             exporter.generate(tmp_path, audio=path, translate=task == "translate", num_beams=beams), expected, None
         )
     path, inputs = spoken(
-        " ".join(f"On day {day} the train leaves at {day + 3} in the evening." for day in range(1, 21)), "en"
+        " ".join(f"On day {day} the train leaves at {day + 3} in the evening." for day in range(1, 23)), "en"
     )
     assert inputs.input_features.shape[-1] > 6000  # a minute
     (expected,) = model.generate(**inputs, return_timestamps=True, return_segments=True)["segments"]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import onnx
+import onnxruntime
 import PIL.Image
 import pytest
 import torch
@@ -177,6 +178,19 @@ def test_a_merged_decoder_holds_its_weights_once_and_validates(exported, command
     inner = [len(one.raw_data) for branch in merged.graph.node[0].attribute for one in branch.g.initializer]
     assert len(set(weights)) == len(weights) > 10 and max(inner) <= 1024
     assert command("validate", folder.parent, folder).out.count("passed") == 3
+
+
+def test_a_decoder_refuses_an_empty_cross_attention_cache(exported):
+    folder, _ = exported("bart", transformers.AutoModelForSeq2SeqLM)
+    session = onnxruntime.InferenceSession(folder / "decoder_model.onnx", providers=["CPUExecutionProvider"])
+    feeds = {one.name: torch.zeros(1, 4, 0, 8).numpy() for one in session.get_inputs()}
+    feeds |= {
+        "input_ids": [[5]],
+        "encoder_attention_mask": [[1]],
+        "encoder_hidden_states": torch.ones(1, 1, 32).numpy(),
+    }
+    with pytest.raises(Exception, match="must come from the encoder"):
+        session.run(None, feeds)
 
 
 def test_an_encoder_from_another_export_is_refused(exported, command, tmp_path):

@@ -115,7 +115,7 @@ def test_a_vision_language_model_gives_eagers_tokens(workspace, command):
 
 def test_a_diffusers_pipeline_gives_eagers_picture(workspace, command):
     pipeline = checkpoints.save_stable_diffusion("source")
-    command("export", "source", "-o", "out", "--no-verify")
+    command("export", "source", "-o", "out")
     options = {"height": 24, "width": 16, "num_inference_steps": 3, "output_type": "pt"}
     expected = pipeline("a cat", generator=torch.Generator().manual_seed(0), **options).images
     text, unet, decoder = (exporter.load(f"out/{name}/model.onnx") for name in ("text_encoder", "unet", "vae_decoder"))
