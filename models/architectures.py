@@ -35,6 +35,8 @@ _STAGES = {"hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4}
 _SWIN = {"embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4, "patch_size": 2}
 _RESNET = {"model_type": "resnet", "embedding_size": 8, **_STAGES, "out_features": ["stage4"]}
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 _LATENT = {"num_key_value_heads": 4}
 
 # For each task, the model types, and what a tiny one needs besides.
@@ -52,16 +54,27 @@ TRANSFORMERS: dict[str, dict[str, dict[str, Any]]] = {
         "deepseek_v3": _LATENT,
         # Recurrent layers
         "lfm2": {"layer_types": ["conv", "full_attention"]},
+        # Python loops over the tokens, or over blocks of them
+        "mamba": {"state_size": 4},
+        "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False},
+        "rwkv": {"attention_hidden_size": 32, "context_length": 128},
+        "recurrent_gemma": {"lru_width": 32, "attention_window_size": 6, "block_types": ["recurrent", "attention"]},
+        "minimax": {"layer_types": ["linear_attention", "full_attention"], "block_size": 4},
+        "qwen3_next": _DELTA,
     },
     "text2text-generation": {name: {} for name in ("t5", "mt5", "bart", "mbart", "pegasus", "m2m_100", "blenderbot")}
-    | {"marian": {"decoder_vocab_size": 128}},
+    | {"marian": {"decoder_vocab_size": 128}}
+    | {"led": {"attention_window": 4, "max_encoder_position_embeddings": 128, "max_decoder_position_embeddings": 128}}
+    | {"fsmt": {"src_vocab_size": 128, "tgt_vocab_size": 128, "langs": ["en", "de"]}},
     "fill-mask": {name: {} for name in ("bert", "roberta", "albert", "distilbert", "mpnet", "roformer", "deberta")}
-    | {"modernbert": {"local_attention": 8, **_MIXED}},
+    | {"modernbert": {"local_attention": 8, **_MIXED}, "longformer": {"attention_window": 4}},
     "text-classification": {
         "deberta-v2": {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
         "xlm-roberta": {},
         "convbert": {},
         "plbart": {},
+        "funnel": {"block_sizes": [1, 1], "d_head": 8, "d_inner": 48},
+        "canine": {"num_hash_buckets": 128, "local_transformer_stride": 8},
     },
     "token-classification": {"electra": {}, "layoutlm": {}},
     "question-answering": {"mobilebert": {"intra_bottleneck_size": 16, "num_feedforward_networks": 2}},
@@ -87,6 +100,9 @@ TRANSFORMERS: dict[str, dict[str, dict[str, Any]]] = {
     "automatic-speech-recognition": {
         "whisper": {"max_source_positions": 20, "num_mel_bins": 8, "begin_suppress_tokens": None},
         "speech_to_text": {"conv_channels": 16, "input_feat_per_channel": 8},
+    },
+    "feature-extraction": {
+        "encodec": {"num_filters": 4, "upsampling_ratios": [4, 2], "codebook_size": 16, "num_lstm_layers": 1},
     },
     "ctc": dict.fromkeys(("wav2vec2", "hubert", "wavlm"), _WAVE),
     "audio-classification": {"audio-spectrogram-transformer": {"max_length": 32, "num_mel_bins": 24}},

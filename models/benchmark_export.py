@@ -1,4 +1,4 @@
-"""Export time and memory beside `torch.onnx.export`, with verification off on both sides.
+"""Export time and memory beside both exporters of `torch.onnx.export`, which verify nothing.
 
     python -m models.benchmark_export --chart docs/export-speed.svg
 
@@ -12,6 +12,7 @@ import argparse
 import concurrent.futures
 import ctypes
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import os
@@ -28,7 +29,8 @@ import torch
 import exporter
 from models import zoo
 
-OURS, PEER, FLOOR = "onnx-ops", "torch.onnx.export", "floor"
+OURS, VALIDATED, PEER, TORCHSCRIPT = "onnx-ops", "onnx-ops, validated", "torch.onnx.export", "dynamo=False"
+_COLOURS = {OURS: "#1f6feb", VALIDATED: "#8fb8f5", TORCHSCRIPT: "#c9ced6", PEER: "#e8833a"}
 DEPTHS = (6, 60)
 
 
@@ -38,8 +40,8 @@ class Cost:
     megabytes: float  # how far the process's peak memory rose
 
 
-def _ours(example: zoo.Example, path: Path) -> None:
-    exporter.export(example.model, f=path, kwargs=example.kwargs, dynamic_shapes=example.dynamic_shapes, verify=False)
+def _ours(example: zoo.Example, path: Path, verify: bool = False) -> None:
+    exporter.export(example.model, f=path, kwargs=example.kwargs, dynamic_shapes=example.dynamic_shapes, verify=verify)
 
 
 def _peer(example: zoo.Example, path: Path) -> None:
@@ -48,15 +50,29 @@ def _peer(example: zoo.Example, path: Path) -> None:
     )
 
 
-def _floor(example: zoo.Example, path: Path) -> None:
-    """What any exporter built on an unchanged `torch.export.export` must spend."""
-    torch.export.export(example.model, (), example.kwargs, dynamic_shapes=example.unnamed_dynamic_shapes)
-    with path.open("wb") as file:
-        for weight in example.model.parameters():
-            file.write(weight.detach().contiguous().numpy().data)
+class _Positional(torch.nn.Module):
+    """The TorchScript tracer needs positional inputs and plain outputs."""
+
+    def __init__(self, example: zoo.Example) -> None:
+        super().__init__()
+        self.model, self.names = example.model, list(example.kwargs)
+
+    def forward(self, *args: torch.Tensor) -> Any:
+        results = self.model(**dict(zip(self.names, args, strict=True)))
+        return tuple(results.values()) if isinstance(results, Mapping) else results
 
 
-EXPORTERS: dict[str, Callable[[zoo.Example, Path], None]] = {OURS: _ours, PEER: _peer, FLOOR: _floor}
+def _torchscript(example: zoo.Example, path: Path) -> None:
+    model, args = _Positional(example).eval(), tuple(example.kwargs.values())
+    torch.onnx.export(model, args, path, input_names=model.names, dynamic_axes=example.dynamic_shapes, dynamo=False)
+
+
+EXPORTERS: dict[str, Callable[[zoo.Example, Path], None]] = {
+    OURS: _ours,
+    VALIDATED: functools.partial(_ours, verify=True),
+    PEER: _peer,
+    TORCHSCRIPT: _torchscript,
+}
 
 
 def _peak_megabytes() -> float:
@@ -90,23 +106,18 @@ def measure(who: str, name: str, **options: Any) -> Cost:
 
 
 def compare_zoo(names: list[str], tiny: bool) -> dict[str, dict[str, Cost]]:
-    print("| Model | onnx-ops | torch.onnx.export | Floor | Speed-up | Peak memory added: ours, the peer's |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print(f"| Model | {' | '.join(EXPORTERS)} | Speed-up | Peak memory added: ours, `torch.onnx.export`'s |")
+    print("| --- " * (len(EXPORTERS) + 3) + "|")
     costs = {}
     for name in names:
-        costs[name] = {who: measure(who, name, tiny=tiny) for who in EXPORTERS}
-        ours, peer, floor = costs[name].values()
-        times = " | ".join(f"{cost.seconds:.1f} s" for cost in (ours, peer, floor))
-        print(
-            f"| {name} | {times} | {peer.seconds / ours.seconds:.1f}x | {ours.megabytes:.0f}, {peer.megabytes:.0f} MB |"
-        )
-    peer_ratio, floor_ratio = (
-        statistics.geometric_mean(row[who].seconds / row[OURS].seconds for row in costs.values())
-        for who in (PEER, FLOOR)
-    )
-    print(
-        f"\nGeometric mean: {peer_ratio:.1f} times as fast as the peer, in {1 / floor_ratio:.2f} of the floor's time.\n"
-    )
+        costs[name] = row = {who: measure(who, name, tiny=tiny) for who in EXPORTERS}
+        ours, peer, times = row[OURS], row[PEER], " | ".join(f"{cost.seconds:.2f} s" for cost in row.values())
+        memory = f"{ours.megabytes:.0f}, {peer.megabytes:.0f} MB"
+        print(f"| {name} | {times} | {peer.seconds / ours.seconds:.0f}x | {memory} |", flush=True)
+    print()
+    for who, other in ((OURS, PEER), (VALIDATED, PEER), (OURS, TORCHSCRIPT)):
+        ratio = statistics.geometric_mean(row[other].seconds / row[who].seconds for row in costs.values())
+        print(f"Geometric mean: {who} is {ratio:.1f} times as fast as {other}.")
     return costs
 
 
@@ -120,14 +131,14 @@ def draw(costs: Mapping[str, Mapping[str, Cost]], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 0.7 * len(costs) + 0.8), layout="constrained")
+    figure = Figure(figsize=(7, 0.9 * len(costs) + 0.8), layout="constrained")
     axes = figure.subplots()
-    for shift, (who, colour) in enumerate({OURS: "#1f6feb", FLOOR: "#c9ced6", PEER: "#e8833a"}.items(), start=-1):
+    for shift, (who, colour) in enumerate(_COLOURS.items()):
         places, seconds = (
-            [row + shift * 0.27 for row in range(len(costs))],
+            [row + (shift - 1.5) * 0.21 for row in range(len(costs))],
             [row[who].seconds for row in costs.values()],
         )
-        axes.bar_label(axes.barh(places, seconds, 0.25, label=who, color=colour), fmt="%.1f", padding=3, fontsize=8)
+        axes.bar_label(axes.barh(places, seconds, 0.2, label=who, color=colour), fmt="%.1f", padding=3, fontsize=8)
     axes.set(yticks=range(len(costs)), yticklabels=list(costs), xlabel="seconds to export")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

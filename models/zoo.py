@@ -3,7 +3,7 @@
     example = zoo.load("bert", tiny=True)
     exporter.export(example.model, kwargs=example.kwargs, dynamic_shapes=example.dynamic_shapes)
 
-`torch.onnx.export` takes the same arguments. `torch.export.export` takes `example.unnamed_dynamic_shapes`.
+`torch.onnx.export` takes the same arguments.
 """
 
 from __future__ import annotations
@@ -27,10 +27,6 @@ class Example:
     model: torch.nn.Module
     kwargs: dict[str, torch.Tensor]
     dynamic_shapes: dict[str, dict[int, str]]
-
-    @property
-    def unnamed_dynamic_shapes(self) -> dict[str, dict[int, Any]]:
-        return {name: dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for name, axes in self.dynamic_shapes.items()}
 
 
 _LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}

@@ -128,6 +128,7 @@ class _Attempt:
             with Snapshot(self._root), tracer.cleanup, patched(), tracing(tracer):
                 return self._finish(*self._trace(), output_names, dynamic_axes)
         except (Exception, Signal) as error:
+            tracer.conditions.convert_after(error)
             failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.setbacks)
             traceback.clear_frames(error.__traceback__)
             if tracer.is_lost:

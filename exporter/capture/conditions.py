@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -126,6 +127,13 @@ class Conditions:
     def _at_example(self, number: Any) -> Any:
         tracer = self._tracer
         return sample(number) if tracer.is_lost else tracer.example.of(number, run=not tracer.is_decomposing)
+
+    def convert_after(self, error: BaseException) -> None:
+        """Code that needs a real int fails on a dynamic one without asking. Its converted form may not."""
+        if isinstance(error, TypeError) and "Sym" in str(error):
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            for frame in [one for one in frames if not one.f_code.co_filename.startswith((TORCH, EXPORTER))][-2:]:
+                self._can_convert(frame)
 
     def _can_convert(self, frame: FrameType) -> bool:
         plan = self._tracer.plan

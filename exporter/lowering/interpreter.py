@@ -148,7 +148,7 @@ class Interpreter:
         if result.dtype.is_complex:
             raise Unsupported("a list with a dynamic length cannot hold complex tensors")
         if call.target is lists.list_append:
-            return items.appended(self.contents(args[0], result), is_uniform=RAGGED not in result.shape)
+            return items.appended(self.contents(args[0], result), args[1], is_uniform=RAGGED not in result.shape)
         shape = list(map(context.symbols.label, result.shape))
         if call.target is lists.list_item:
             return self.holding(items.item(context.sizes.number(args[0])).shaped(shape), result)

@@ -27,7 +27,9 @@ class Items:
     def extended(self, run: Value) -> Items:
         return dataclasses.replace(self, runs=(*self.runs, run))
 
-    def appended(self, item: Value, *, is_uniform: bool) -> Items:
+    def appended(self, item: Value, at_front: bool, *, is_uniform: bool) -> Items:
+        if at_front:
+            return Items(self.dtype, self._typed("SequenceInsert", self.as_sequence(), item, constant(0, INT64)))
         if is_uniform and self.sequence is None:
             return self.extended(op.Unsqueeze(item, [0]))
         return Items(self.dtype, self._typed("SequenceInsert", self.as_sequence(), item))

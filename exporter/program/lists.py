@@ -9,8 +9,8 @@ def new_list() -> list[torch.Tensor]:
     return []
 
 
-def list_append(items: list[torch.Tensor], item: torch.Tensor) -> list[torch.Tensor]:
-    return [*items, item]
+def list_append(items: list[torch.Tensor], item: torch.Tensor, at_front: bool) -> list[torch.Tensor]:
+    return [item, *items] if at_front else [*items, item]
 
 
 def list_item(items: list[torch.Tensor], index: int) -> torch.Tensor:

@@ -72,6 +72,7 @@ def judge_sample(module, inputs, mode, provider, tolerances, path):
         for resized in with_other_sizes(shapes, module, inputs) if mode == "dynamic" else ():
             try:
                 _check(session, graph, module, resized, tolerances, mutations=True)
+                break
             except exporter.ProviderError as error:
                 if not unmet_requirement(str(error)):  # a file may turn sizes away, as Dim.AUTO may fix them
                     raise

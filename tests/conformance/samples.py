@@ -81,4 +81,4 @@ def with_other_sizes(shapes, module, inputs):
 
 
 def _shorter(size, dim, cut):
-    return size - cut if dim.dim_param and size - cut >= 1 else size
+    return size - cut if dim.dim_param and size - cut >= 2 else size

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import CellType
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from exporter.program.symbols import SIZE, decide, same, sample
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 
 Side = Callable[[], Any]
+Names = tuple[str, ...]
+_DEEPEST_COPY = 6  # each one doubles what follows it
 
 
 def condition_of(value: Any) -> Condition:
@@ -40,21 +43,45 @@ def condition_of(value: Any) -> Condition:
     return condition if known is None else known
 
 
+def as_value(condition: Condition) -> Any:
+    return current_tracer().wrapped(condition) if isinstance(condition, Expr) else condition
+
+
 def site_of(place: Any) -> Site:
     return Site(*place) if place else Site(*user_location(), -1)
 
 
-def branch(place: Any, test: Any, then: Side, otherwise: Side, dead: tuple[str, ...] = ()) -> None:
+def branch(place: Any, test: Any, then: Side, otherwise: Side, dead: Names = ()) -> None:
     """`dead` are the names that the sides bind and that nothing reads afterwards."""
     condition = condition_of(test)
     if isinstance(condition, Expr):
         tracer, site = current_tracer(), site_of(place)
         if site not in tracer.plan.setbacks:
-            trace = _Branch(tracer, site, condition, (then, otherwise), dead).trace
+            trace = _Branch(tracer, site, condition, (then, otherwise), dead, cells_of(then, otherwise)).trace
             return with_saved_state(tracer, site, (then, otherwise), trace)
         condition = tracer.conditions.follow_at(site, condition)
     (then if condition else otherwise)()
     return None
+
+
+def if_statement(
+    place: Any, test: Any, then: Side, otherwise: Side, dead: Names, rest: Side, finally_dead: Names
+) -> None:
+    """`rest` is what follows in its block. Where the sides cannot be merged, each first gets its own trace of that."""
+    condition = condition_of(test)
+    if isinstance(condition, Expr):
+        tracer, site = current_tracer(), site_of(place)
+        setback = tracer.plan.setbacks.get(site)
+        if setback and (setback.count, setback.safe_answer) == (1, None) and len(tracer.states) < _DEEPEST_COPY:
+            sides = _followed_by(then, rest), _followed_by(otherwise, rest)
+            trace = _Branch(tracer, site, condition, sides, finally_dead, cells_of(then, otherwise, rest)).trace
+            return with_saved_state(tracer, site, sides, trace)
+    branch(place, condition, then, otherwise, dead)
+    return rest()
+
+
+def _followed_by(first: Side, second: Side) -> Side:
+    return lambda: (first(), second())
 
 
 def choose(place: Any, test: Any, then: Side, otherwise: Side) -> Any:
@@ -76,13 +103,19 @@ def choose(place: Any, test: Any, then: Side, otherwise: Side) -> Any:
 
 class _Branch(Merger):
     def __init__(
-        self, tracer: Tracer, site: Site, condition: Expr, sides: tuple[Side, Side], dead: tuple[str, ...]
+        self,
+        tracer: Tracer,
+        site: Site,
+        condition: Expr,
+        sides: tuple[Side, Side],
+        dead: Names,
+        cells: Mapping[str, CellType],
     ) -> None:
         super().__init__(tracer, site)
-        self._condition, self._functions, self._dead = condition, sides, dead
+        self._condition, self._functions, self._dead, self._cells = condition, sides, dead, cells
 
     def trace(self, state: State) -> None:
-        tracer, cells = self.tracer, cells_of(*self._functions)
+        tracer, cells = self.tracer, self._cells
         self._if = If(
             self._condition, tracer.new_block(self.site), tracer.new_block(self.site), [], tracer.origin("cond")
         )
@@ -93,6 +126,7 @@ class _Branch(Merger):
                 try:
                     function()
                 except Exception as error:
+                    tracer.conditions.convert_after(error)
                     tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
             unbind(cells, self._dead)
             if RETURNED in cells and contents_of(cells[RETURNED])[0] is True:

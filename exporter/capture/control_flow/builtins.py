@@ -13,15 +13,17 @@ import numpy as np
 import torch
 
 from exporter.capture.control_flow.branches import condition_of
+from exporter.capture.control_flow.containers import holds_symbol, item
 from exporter.capture.control_flow.loops import as_tensor_list, dynamic_sequence, for_loop
-from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList
+from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.tracer import active, current_tracer
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
-from exporter.program.symbols import choose, maximum, minimum
+from exporter.program.symbols import maximum, minimum
 
 Function = Callable[..., Any]
+_CACHED = type(functools.cache(len))
 
 
 def callee(function: Any) -> Any:
@@ -29,7 +31,13 @@ def callee(function: Any) -> Any:
         return function
     if isinstance(function, types.BuiltinFunctionType) and function in tracer.overrides:
         return functools.partial(tracer.overrides[function], function)  # the function mode may be off here
+    if isinstance(function, _CACHED):
+        return functools.partial(_uncached_on_symbols, function)
     return _VERSIONS.get(id(function), function)
+
+
+def _uncached_on_symbols(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return (function.__wrapped__ if holds_symbol([*args, *kwargs.values()]) else function)(*args, **kwargs)
 
 
 def _number(value: Any) -> Any:
@@ -158,26 +166,6 @@ def _collection(plain: type) -> Function:
 
 def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(value, kinds) or (isinstance(value, SYMBOLIC) and issubclass(value.node.pytype, kinds))
-
-
-def item(container: Any, key: Any) -> Any:
-    """`container[key]`, where a list of numbers or of like tensors may have a dynamic index."""
-    if type(container) in (list, tuple, torch.Size) and isinstance(key, (torch.SymInt, torch.Tensor)) and active.get():
-        index = _number(key)
-        if isinstance(index, Expr) and container:
-            expect(ex.both(index < len(container), index >= -len(container)), "the index is out of range")
-            index = choose(index < 0, index + len(container), index)
-            if (
-                all(isinstance(member, NUMBERS) for member in container)
-                and len({ex.kind_of(unwrapped(m)) for m in container}) == 1
-            ):
-                *others, result = map(unwrapped, container)
-                for place, member in enumerate(others):
-                    result = choose(ex.equal(index, place), member, result)
-                return current_tracer().wrapped(result)
-            if all(isinstance(member, torch.Tensor) for member in container):
-                return TensorList(container)[current_tracer().wrapped(index)]
-    return container[key]
 
 
 _MATH: dict[Function, Function] = {

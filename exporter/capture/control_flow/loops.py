@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable
@@ -74,11 +75,18 @@ def _static_loop(place: Any, iterable: Any, body: Callable[[Any], Any], stop: St
             sequence = DynamicSequence(len(rest), lambda index, rest=rest: rest.start + index * rest.step)  # type: ignore[misc]
             return _Loop(current_tracer(), site_of(place), sequence, body, None, stop, dead).run(True)
         else:
-            branch(site_of(place)._replace(column=-2), goes_on, lambda item=item: body(item), lambda: None)  # type: ignore[misc]
             unbind(cells_of(body), dead)
+            branch(
+                site_of(place)._replace(column=-2), goes_on, functools.partial(_round, body, item, dead), lambda: None
+            )
         if (goes_on := _goes_on(stop)) is False:
             break
     return None
+
+
+def _round(body: Callable[[Any], Any], item: Any, dead: tuple[str, ...]) -> None:
+    body(item)
+    unbind(cells_of(body), dead)
 
 
 def while_loop(
@@ -160,9 +168,21 @@ class _Loop(Merger):
         tracer.block.statements.append(
             Loop(self._count, self._condition, initial, index, parameters, block, results, origin)
         )
-        State(*self._roots).replace(
-            {id(self._handles[p]): self._handle(r) for p, r in zip(parameters, results, strict=True)}
+        is_counted = self._count is not None and self._condition is True and again is True
+        finals = [self._closed_form(p) if is_counted else None for p in parameters]
+        handles = (
+            self._handle(result if final is None else final) for result, final in zip(results, finals, strict=True)
         )
+        State(*self._roots).replace(
+            {id(self._handles[p]): handle for p, handle in zip(parameters, handles, strict=True)}
+        )
+
+    def _closed_form(self, parameter: Variable | Expr) -> Any:
+        """The last value of a counter, such as the length of a list that each round appends to."""
+        if not isinstance(parameter, Expr) or parameter.kind is not int:
+            return None
+        step = ex.subtract(self._next.get(parameter, parameter), parameter)
+        return ex.add(self._initial[parameter], step * self._count) if self.is_outer(step) else None
 
     def _trace_body(self, block: Block) -> tuple[Expr, Condition]:
         tracer = self.tracer
@@ -173,6 +193,7 @@ class _Loop(Merger):
                 self._body(None if self._sequence is None else self._sequence.item(tracer.wrapped(index)))
                 return index, _next_round(self.site, self._test or (lambda: True), self._stop)
             except Exception as error:
+                tracer.conditions.convert_after(error)
                 tracer.give_up(self.site, f"its body raises {summary_of(error)}")
 
     def tensors(self, first: Variable, second: Variable, original: Any) -> Any:

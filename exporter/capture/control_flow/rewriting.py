@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 from exporter.capture.control_flow import exits
 from exporter.capture.control_flow.exits import load, placed
-from exporter.capture.control_flow.scopes import Liveness, bound_names, captured_names, own_nodes
+from exporter.capture.control_flow.scopes import FUNCTIONS, Liveness, blocks_of, bound_names, captured_names, own_nodes
 
 HELPERS = "<the helpers of onnx-ops>"  # a constant that is replaced in the compiled code
 BLOCK = "_flow_block"  # how the names of the closures start
@@ -43,16 +44,40 @@ def _is_movable(*nodes: ast.AST) -> bool:
     return not any(isinstance(part, _UNMOVABLE) for node in nodes for part in ast.walk(node))
 
 
-def _only_logs(block: Sequence[ast.stmt]) -> bool:
+def _with_if_statements(block: list[ast.stmt]) -> list[ast.stmt]:
+    """`a = b if c else d` as an `if`, which can take the statements after it into its sides."""
+    for place, statement in enumerate(block):
+        if isinstance(statement, ast.Assign) and isinstance(choice := statement.value, ast.IfExp):
+            sides = (
+                placed(ast.Assign(copy.deepcopy(statement.targets), one), one) for one in (choice.body, choice.orelse)
+            )
+            block[place] = statement = placed(ast.If(choice.test, *([side] for side in sides)), choice.test)
+        for inner in () if isinstance(statement, (*FUNCTIONS, ast.ClassDef)) else blocks_of(statement):
+            _with_if_statements(inner)
+    return block
+
+
+def _is_a_branch(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and not any(map(_only_raises, (node.body, node.orelse))) and not _only_logs(node)
+
+
+def _only_raises(side: Sequence[ast.stmt]) -> bool:
+    return exits.only_raises(side) and not exits.sets_flags(side)
+
+
+def _only_logs(node: ast.If) -> bool:
+    block = node.body
     calls = [one.value.func if isinstance(one, ast.Expr) and isinstance(one.value, ast.Call) else one for one in block]
-    return all((getattr(call, "attr", None) or getattr(call, "id", None)) in _LOGGING for call in calls)
+    return not node.orelse and all(
+        (getattr(call, "attr", None) or getattr(call, "id", None)) in _LOGGING for call in calls
+    )
 
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, function: ast.FunctionDef | ast.Lambda, file: str) -> None:
         self._file, self._arguments = file, function.args
         self._globals: set[str] = set()
-        self._needed: dict[ast.AST, set[str]] | None = None  # None where statements stay as they are
+        self._liveness: Liveness | None = None  # None where statements stay as they are
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
         nodes = list(own_nodes(body))
@@ -61,18 +86,35 @@ class _Rewriter(ast.NodeTransformer):
         declarations = [node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
         outer = {name for node in declarations for name in node.names}
         self._globals = {name for node in declarations if isinstance(node, ast.Global) for name in node.names}
-        body = exits.without_exits(body)
-        self._needed = Liveness(body, captured_names(body) | outer).needed
+        body = exits.without_exits(_with_if_statements(body))
+        self._liveness = Liveness(body, captured_names(body) | outer)
         # An annotation makes a name local without binding it, so that the closures can.
         names = sorted(bound_names(body) - outer)
         own = [
             placed(ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1), body[0]) for name in names
         ]
-        return [*declarations, *own, *self._statements(body)]
+        return [*declarations, *own, *self._statements(body[:-1]), body[-1]]
 
     def _statements(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
-        visited = (self.visit(statement) for statement in block)
-        return [one for result in visited for one in (result if isinstance(result, list) else [result])]
+        rewritten: list[ast.stmt] = []
+        for place, statement in enumerate(block):
+            if self._liveness is not None and _is_a_branch(statement):
+                return [*rewritten, *self._branch(statement, list(block[place + 1 :]))]  # type: ignore[arg-type]
+            result = self.visit(statement)
+            rewritten += result if isinstance(result, list) else [result]
+        return rewritten
+
+    def _branch(self, node: ast.If, rest: list[ast.stmt]) -> list[ast.stmt]:
+        assert self._liveness is not None
+        dead, finally_dead = self._dead(node), bound_names([node, *rest]) - self._liveness.needed_at_end[node]
+        blocks = {"then": node.body, "else": node.orelse, "rest": rest}
+        closures = [self._closure(role, block, node) for role, block in blocks.items()]
+        then, otherwise, after = (load(closure.name) for closure in closures)
+        names: Any = tuple(sorted(finally_dead))
+        call = _helper(
+            "if_statement", self._site(node), self._test(node.test), then, otherwise, dead, after, ast.Constant(names)
+        )
+        return [*closures, placed(ast.Expr(call), node)]
 
     def _site(self, node: Any) -> ast.expr:
         return ast.Constant((self._file, node.lineno, node.col_offset))  # type: ignore[arg-type]
@@ -85,8 +127,8 @@ class _Rewriter(ast.NodeTransformer):
         return placed(ast.FunctionDef(f"{BLOCK}_{role}", _parameters(*parameters), body, [], **fields), at)
 
     def _dead(self, node: ast.stmt) -> ast.expr:
-        assert self._needed is not None
-        return ast.Constant(tuple(sorted(bound_names([node]) - self._needed[node])))  # type: ignore[arg-type]
+        assert self._liveness is not None
+        return ast.Constant(tuple(sorted(bound_names([node]) - self._liveness.needed[node])))  # type: ignore[arg-type]
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth counts."""
@@ -113,7 +155,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef
 
     def visit_Global(self, node: ast.stmt) -> ast.stmt:
-        return node if self._needed is None else placed(ast.Pass(), node)
+        return node if self._liveness is None else placed(ast.Pass(), node)
 
     visit_Nonlocal = visit_Global
 
@@ -124,25 +166,34 @@ class _Rewriter(ast.NodeTransformer):
         node.test = placed(_helper("passes", self._test(node.test), ast.Constant(True)), node.test)
         return node
 
-    def visit_If(self, node: ast.If) -> Any:
-        raises = [exits.only_raises(side) and not exits.sets_flags(side) for side in (node.body, node.orelse)]
-        logs = not node.orelse and _only_logs(node.body)
-        if self._needed is None or logs or any(raises):
-            test = self._test(node.test)
-            decision = _helper("passes", test, ast.Constant(not raises[0])) if any(raises) else test
-            node.test = placed(_helper("is_certain", test) if logs else decision, node.test)
-            node.body, node.orelse = self._statements(node.body), self._statements(node.orelse)
-            return node
-        dead = self._dead(node)
-        sides = [self._closure(role, side, node) for role, side in (("then", node.body), ("else", node.orelse))]
-        call = _helper("branch", self._site(node), self._test(node.test), *(load(side.name) for side in sides), dead)
-        return [*sides, placed(ast.Expr(call), node)]
+    def visit_If(self, node: ast.If) -> ast.AST:
+        """One that stays an `if`."""
+        test = self._test(node.test)
+        if _only_logs(node):
+            test = _helper("is_certain", test)
+        elif not _is_a_branch(node):
+            test = _helper("passes", test, ast.Constant(not _only_raises(node.body)))
+        node.test, node.body, node.orelse = (
+            placed(test, node.test),
+            self._statements(node.body),
+            self._statements(node.orelse),
+        )
+        return node
+
+    def visit_Try(self, node: Any) -> ast.AST:
+        for block in blocks_of(node):
+            block[:] = self._statements(block)
+        for item in getattr(node, "items", ()):
+            self.visit(item)
+        return node
+
+    visit_With = visit_Match = visit_Try
 
     def _stop(self, node: ast.stmt) -> ast.expr:
         return _thunk(ast.Tuple(list(map(load, node.stops)), ast.Load()))  # type: ignore[attr-defined]
 
     def visit_While(self, node: ast.While) -> Any:
-        if self._needed is None:
+        if self._liveness is None:
             return self.generic_visit(node)
         dead, value = self._dead(node), ast.Return(node.test)
         test, body = self._closure("test", [value], node), self._closure("body", node.body, node)
@@ -154,7 +205,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Return(self._test(node.value)) if is_test and node.value else self.generic_visit(node)
 
     def visit_For(self, node: ast.For) -> Any:
-        if self._needed is None:
+        if self._liveness is None:
             return self.generic_visit(node)
         dead, start = self._dead(node), placed(ast.Assign([node.target], load("_flow_item")), node)
         body = self._closure("body", [start, *node.body], node, "_flow_item")
@@ -193,6 +244,24 @@ class _Rewriter(ast.NodeTransformer):
         if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, (ast.Constant, ast.Slice, ast.Tuple)):
             return node
         return placed(_helper("item", node.value, node.slice), node)
+
+    def visit_List(self, node: ast.List) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load) or not any(isinstance(one, ast.Starred) for one in node.elts):
+            return node
+        parts = (one.value if isinstance(one, ast.Starred) else ast.List([one], ast.Load()) for one in node.elts)
+        return placed(_helper("concatenate", *parts), node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        for target in node.targets:
+            if (
+                isinstance(target, ast.Subscript)
+                and isinstance(target.slice, ast.Name)
+                and isinstance(target.value, (ast.Name, ast.Attribute))
+            ):
+                target.slice = placed(_helper("key_in", copy.deepcopy(target.value), target.slice), target)
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = getattr(node.func, "id", None)

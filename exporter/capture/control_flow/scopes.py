@@ -51,13 +51,15 @@ def captured_names(body: Sequence[ast.stmt]) -> set[str]:
 
 
 class Liveness:
-    """For statements without `break`, `continue` or an early `return`."""
+    """For statements without `break`, `continue` or a `return` before the last."""
 
     def __init__(self, body: Sequence[ast.stmt], always: set[str]) -> None:
         self.needed: dict[ast.AST, set[str]] = {}  # after each `if`; at the start of each round of a loop
-        self._before(body, set(), always)
+        self.needed_at_end: dict[ast.AST, set[str]] = {}  # of the block that each statement is in
+        self._before(body[:-1], read_names(body[-1]), always)
 
     def _before(self, statements: Sequence[ast.stmt], live: set[str], always: set[str]) -> set[str]:
+        self.needed_at_end |= dict.fromkeys(statements, live | always)
         for statement in reversed(statements):
             live = self._step(statement, live | always, always)
         return live

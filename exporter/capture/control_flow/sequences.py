@@ -64,6 +64,12 @@ class DynamicSequence(list[Any]):
         count = (maximum(stop - start, 0) + tracer.operand(step) - 1) // tracer.operand(step)
         return DynamicSequence(tracer.wrapped(count), lambda index: whole.item(first + index * step))
 
+    def __add__(self, items: list[Any]) -> TensorList:  # type: ignore[override]
+        return TensorList(self).__iadd__(items)
+
+    def __radd__(self, items: list[Any]) -> TensorList:
+        return TensorList(items).__iadd__(self)
+
     def __repr__(self) -> str:
         return f"[{self.length} items]"
 
@@ -92,23 +98,38 @@ class TensorList(DynamicSequence):
         self.length = 0
         self.variable: ListVariable = UNDEFINED
         self.last = UNDEFINED  # kept apart, as loops often read it
+        self.has_last = True
         self.holds = UNDEFINED  # the items' type, with `int` for any number
         self.columns: list[TensorList] = UNDEFINED  # for items such as tuples, a list of each member
         self.extend(items)
 
     def append(self, item: Any) -> None:
+        self._add(item, at_front=False)
+
+    def insert(self, index: Any, item: Any) -> None:
+        if type(index) is not int or index:
+            raise TypeError("a list with a dynamic length takes new items only at its ends")
+        self._add(item, at_front=True)
+
+    def reverse(self) -> None:
+        vars(self).update(vars(TensorList(reversed(self))))
+
+    def _add(self, item: Any, at_front: bool) -> None:
         holds = torch.Tensor if isinstance(item, torch.Tensor) else int if isinstance(item, NUMBERS) else type(item)
         if self.holds not in (UNDEFINED, holds):
             raise TypeError("the items of a list with a dynamic length must be of one kind")
         if holds in (torch.Tensor, int):
-            self._append_tensor(item if holds is torch.Tensor else as_tensor(item))
+            self._append_tensor(item if holds is torch.Tensor else as_tensor(item), at_front)
         else:
             members = _members(item)
             self.columns = [TensorList() for _ in members] if self.columns is UNDEFINED else self.columns
-            self.columns = [column.plus(member) for column, member in zip(self.columns, members, strict=True)]
-        self.holds, self.last, self.length = holds, item, self.length + 1
+            self.columns = [column.copy() for column in self.columns]
+            for column, member in zip(self.columns, members, strict=True):
+                column._add(member, at_front)
+        self.holds, self.last, self.length = holds, UNDEFINED if at_front else item, self.length + 1
+        self.has_last = not at_front
 
-    def _append_tensor(self, tensor: torch.Tensor) -> None:
+    def _append_tensor(self, tensor: torch.Tensor, at_front: bool) -> None:
         tracer = current_tracer()
         element = tracer.variable(tensor)
         if self.variable is UNDEFINED:
@@ -125,11 +146,12 @@ class TensorList(DynamicSequence):
         tracer.sites.setdefault(
             self.variable.storage, tracer.sites.get(tracer.block) or tracer.sites.get(before.storage)
         )  # type: ignore[arg-type]
-        tracer.emit(lists.list_append, [before, element], {}, self.variable)
+        tracer.emit(lists.list_append, [before, element, at_front], {}, self.variable)
 
     def extend(self, items: Iterable[Any]) -> None:
-        for item in items:
-            self.append(item)
+        from exporter.capture.control_flow.loops import for_loop  # which needs this class
+
+        for_loop(None, items, lambda item: self.append(item))
 
     def __iadd__(self, items: Iterable[Any]) -> TensorList:  # type: ignore[misc]
         self.extend(items)
@@ -137,9 +159,6 @@ class TensorList(DynamicSequence):
 
     def __add__(self, items: list[Any]) -> TensorList:  # type: ignore[override]
         return self.copy().__iadd__(items)
-
-    def plus(self, item: Any) -> TensorList:
-        return self.copy().__iadd__([item])
 
     def copy(self) -> TensorList:
         twin = TensorList()
@@ -151,7 +170,7 @@ class TensorList(DynamicSequence):
         return DynamicSequence(twin.length, twin._item)
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is int and key == -1 and self.last is not UNDEFINED:
+        if type(key) is int and key == -1 and self.last is not UNDEFINED and self.has_last is True:
             return self.last
         return super().__getitem__(key)
 

@@ -23,7 +23,10 @@ _NOT_REPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outp
 
 
 @functools.cache
-def can_be_run(target: OpOverload) -> bool:
+def can_be_run(target: OpOverload, *, at_other_sizes: bool) -> bool:
+    name = target.overloadpacket.__name__
+    if at_other_sizes and (name.startswith(("_", "native_", "cudnn_", "mkldnn_")) or "batch_norm" in name):
+        return False  # these trust their callers to have checked the sizes
     if any("pivots" in argument.name for argument in schema_of(target).arguments):
         return False  # on made-up pivots, LAPACK writes out of bounds
     return target.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in target.tags
@@ -60,7 +63,8 @@ def correct_strides(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str
         return
     storages = {operand.storage for operand in operands}
     fresh = [result for result in variables_in(results) if result.storage not in storages]
-    is_pure = can_be_run(target) and not schema_of(target).is_mutable and _NOT_REPEATABLE.isdisjoint(target.tags)
+    is_safe = can_be_run(target, at_other_sizes=not all(operand.type.is_static for operand in operands))
+    is_pure = is_safe and not schema_of(target).is_mutable and _NOT_REPEATABLE.isdisjoint(target.tags)
     if not fresh or not is_pure or largest([operands, fresh], sample) > _LARGEST_PROBE:
         return
     try:

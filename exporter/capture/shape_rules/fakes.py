@@ -20,6 +20,7 @@ from exporter.torch_internals import (
     FakeTensor,
     FakeTensorMode,
     computing_fakes,
+    eager_decomposition,
     fake_view,
     meta_memory,
     set_signs,
@@ -80,13 +81,22 @@ class Fakes(FakeTensorMode):
             view = views.RULES[func](Variable(_type_of(self_)), *map(unwrapped, others))
             return self._over(self_, view.type, self._numbers.wrapped)
         if str(func) not in FAKE_KERNELS or func in self._replaced:
-            return super().dispatch(func, types, args, kwargs or {})
+            return self._usual(func, types, args, kwargs or {})
         self._replaced.add(func)
         try:
             with self:
                 return FAKE_KERNELS[str(func)](*args, **(kwargs or {}))
         finally:
             self._replaced.remove(func)
+
+    def _usual(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return super().dispatch(func, types, args, kwargs)
+        except (ValueError, TypeError):  # the Python version of a composite op may take other arguments than the op
+            if (parts := eager_decomposition(func)) is None:
+                raise
+        with self:
+            return parts(*args, **kwargs)
 
     def _over(self, memory: torch.Tensor, tensor: TensorType, number: Callable[..., Any]) -> FakeTensor:
         with answered_by(BY_SAMPLE):

@@ -138,9 +138,7 @@ class _Call:
                 results = self.fakes.results(self.target, self.args, self.kwargs, number)
             return _sizes(leaves(results))
         except Exception:
-            if "batch_norm" in str(self.target):  # its kernels trust the lengths of the statistics, and write past them
-                raise
-            if not can_be_run(self.target) or largest([self.args, self.kwargs], number) > _SMALL:
+            if not can_be_run(self.target, at_other_sizes=True) or largest([self.args, self.kwargs], number) > _SMALL:
                 raise
         return _sizes(run_concrete(self.target, self.args, self.kwargs, number))
 

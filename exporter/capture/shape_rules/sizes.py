@@ -226,6 +226,14 @@ def _gather(named: Named) -> Shape | None:
     return index.shape
 
 
+def _take_along(named: Named) -> Shape | None:
+    self, indices = named["self"], named["indices"]
+    if named["dim"] is None or not self.rank or self.rank != indices.rank:
+        return None
+    along = axis_of(named["dim"], self.rank)
+    return broadcast_shapes([[1 if axis == along else size for axis, size in enumerate(self.shape)], indices.shape])
+
+
 def _index(named: Named) -> Shape | None:
     self, indices = named["self"], named["indices"]
     given = [axis for axis, index in enumerate(indices) if index is not None]
@@ -259,7 +267,7 @@ def _arange(named: Named) -> Shape | None:
 
 def _pad(named: Named) -> Shape | None:
     shape, pad = list(named["self"].shape), named["pad"]
-    if named.get("mode", "constant") != "constant" or len(pad) % 2 or len(pad) > 2 * len(shape):
+    if len(pad) % 2 or len(pad) > 2 * len(shape):
         return None
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
         shape[-axis] += before + after
@@ -312,5 +320,6 @@ _RULES: dict[Any, Rule] = {
     aten.linear: _linear,
     aten.repeat: _repeat,
     aten.scaled_dot_product_attention: _attention,
+    aten.take_along_dim: _take_along,
     aten.stack: _stack,
 }

@@ -2,7 +2,7 @@
 
 import functools
 
-from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, expand, flatten, full_like, lowers, op, reshape
+from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, expand, flatten, full_like, largest, lowers, op, reshape
 
 
 def at_least_1d(value: Value) -> Value:
@@ -55,4 +55,4 @@ def take_along_dim(self: Value, indices: Value, dim: int | None) -> Value:
     axis = axis_of(self, dim)
     sizes = broadcast_sizes(self, indices)  # but for the axis itself
     source, places = (expand(part, [*sizes[:axis], part.size(axis), *sizes[axis + 1 :]]) for part in (self, indices))
-    return gather(source, axis, places)
+    return gather(source, axis, places % largest(self.size(axis), 1))  # eager wraps an index that is out of range

@@ -1,5 +1,6 @@
 """Python's own branches and loops, on inputs that take other paths than the example."""
 
+import functools
 import math
 
 import pytest
@@ -105,6 +106,44 @@ def alias_on_one_path(x):
     return x + 0
 
 
+def optional_value(x):
+    mask = None
+    if x.sum() > 0:
+        mask = x > 0
+    side = "reflect" if len(x) > 3 else "replicate"
+    return F.pad((x if mask is None else x * mask).T[None], (2, 2), mode=side)
+
+
+def built_backwards(x):
+    front, back = [], []
+    for row in x:
+        front.insert(0, row)
+        back.append(row * 2)
+    back.reverse()
+    return torch.stack([x[0], *front]), torch.cat([x[0]] + back)  # noqa: RUF005
+
+
+def early_exit_from_fixed_steps(x):
+    for step in (torch.sin, torch.exp, torch.neg):
+        x = step(x)
+        if x.sum() > 3:
+            break
+    return x
+
+
+@functools.lru_cache
+def positions(length):
+    return torch.arange(length)[:, None]
+
+
+def caches_by_size(x):
+    grids = {5: torch.zeros(5, 1)}
+    length = len(x)
+    if length not in grids:
+        grids[length] = torch.ones(length, 1)
+    return x + grids[length] + positions(length)
+
+
 def tensor_as_a_list_of_numbers(x):
     return x.new_zeros(sum(int(value) % 3 for value in x[:, 0].tolist()))
 
@@ -123,6 +162,10 @@ def tensor_as_a_list_of_numbers(x):
         shapes_compared,
         numbers,
         alias_on_one_path,
+        optional_value,
+        built_backwards,
+        early_exit_from_fixed_steps,
+        caches_by_size,
         tensor_as_a_list_of_numbers,
     ],
 )
