@@ -115,11 +115,12 @@ def export(
     _warn_if_training(model)
     with ONE_AT_A_TIME:
         compiled = compile_model(model, args, kwargs, options)
-        quantization = request and plan_quantization(compiled.model, request, target, model, args, kwargs)
+        quantization = plan_quantization(compiled.model, request, target, model, args, kwargs) if request else None
         onnx_model = quantization.model() if quantization else compiled.model
         if not source_metadata:
             remove_source_metadata(onnx_model)
-        validation, seconds, quantized = None, 0.0, quantization and QuantizationReport.of(quantization)
+        quantized = QuantizationReport.of(quantization) if quantization else None
+        validation, seconds = None, 0.0
 
         def check(eager: Any, graph: ir.Model, saved: Source, context: ExportContext | None) -> ValidationReport:
             if serving:

@@ -29,7 +29,8 @@ def reduce(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bo
 def add_up(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bool = False) -> Value:
     """A Reduce op that adds. ONNX Runtime adds one term after another, which in float32 drifts over a long axis."""
     sizes = [value.dims[axis] for axis in axes_of(value, dim)]
-    is_short = all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= _MOST_FLOAT32_TERMS  # type: ignore[arg-type]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    is_short = len(fixed) == len(sizes) and math.prod(fixed) <= _MOST_FLOAT32_TERMS
     if value.dtype != FLOAT or is_short:
         return reduce(operation, value, dim, keepdim)
     return reduce(operation, value.to(DOUBLE), dim, keepdim).to(FLOAT)
