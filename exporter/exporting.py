@@ -112,9 +112,10 @@ def export(
         check_destination(f, external_data)
     args, kwargs = example_arguments(model, args, kwargs)
     more = verdict.calls_in(more_inputs, args, kwargs)
-    _warn_if_training(model)
     with ONE_AT_A_TIME:
         compiled = compile_model(model, args, kwargs, options)
+        if not compiled.captured.tracer.plan.trains:
+            _warn_if_training(model)
         quantization = plan_quantization(compiled.model, request, target, model, args, kwargs) if request else None
         onnx_model = quantization.model() if quantization else compiled.model
         if not source_metadata:

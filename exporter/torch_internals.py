@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -48,7 +49,6 @@ _AUTOCAST = torch._C.DispatchKeySet(DispatchKey.AutocastCPU) | torch._C.Dispatch
 
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView  # a dispatch mode then sees composite ops whole
 is_autocasting = torch._C._is_any_autocast_enabled
-any_requires_grad = torch._C._any_requires_grad
 without_torch_function = torch._C.DisableTorchFunction
 redispatching = torch.overrides.enable_reentrant_dispatch  # undoes what entering a dispatch mode's handler excludes
 
@@ -132,9 +132,26 @@ def is_differentiating() -> bool:
     return any(level.key().name in ("Grad", "Jvp") for level in stack)
 
 
+def is_storing_gradient() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name().endswith("AccumulateGrad")
+
+
 def is_transformed() -> bool:
     """Whether `vmap`, `grad` or `functionalize` is running."""
     return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+@contextlib.contextmanager
+def step_counts_as_numbers() -> Iterator[None]:
+    """As in eager. In an export, optimizers would compute their bias correction in float32."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch.optim.")]
+    with contextlib.ExitStack() as undo:
+        for module in modules:
+            if "_get_value" in vars(module):
+                undo.callback(setattr, module, "_get_value", module._get_value)
+                vars(module)["_get_value"] = lambda x: x.item() if isinstance(x, torch.Tensor) else x
+        yield
 
 
 def lazy_signs_kept() -> contextlib.AbstractContextManager[Any]:

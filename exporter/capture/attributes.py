@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,20 +21,6 @@ class Update:
     name: str
     old: Variable
     new: Variable
-
-
-def modules_of(function: Any) -> torch.nn.Module:
-    """The model; for a function, the modules that it can reach, so that their weights have names."""
-    for candidate in (function, getattr(function, "__self__", None)):
-        if isinstance(candidate, torch.nn.Module):
-            return candidate
-    holder = torch.nn.Module().eval()
-    with contextlib.suppress(TypeError, ValueError):
-        variables = inspect.getclosurevars(function)
-        for name, member in {**variables.globals, **variables.nonlocals}.items():
-            if isinstance(member, torch.nn.Module):
-                holder._modules[name] = member
-    return holder
 
 
 def assignments(tracer: Tracer, now: Mapping[str, Any]) -> tuple[list[Update], list[str]]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from exporter.caches import PRESENT, CacheKey
-from exporter.capture.attributes import Update, assignments, modules_of
+from exporter.capture.attributes import Update, assignments
 from exporter.capture.control_flow.conversion import Conversions
 from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.failures import explain
@@ -22,12 +22,13 @@ from exporter.capture.inputs.examples import ExampleCall, Input, port_names
 from exporter.capture.inputs.models import function_of
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
+from exporter.capture.names import attributes_of, modules_of, trained_outside
 from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
 from exporter.capture.signals import Plan, Signal
 from exporter.capture.sources import enter_model
 from exporter.capture.tracer import Tracer
-from exporter.capture.weights import attributes_of
+from exporter.capture.training.step import state_lent, training_watched
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
 from exporter.interface import Tree
 from exporter.interrupts import deferred
@@ -90,7 +91,7 @@ def capture(
     _make_static(call, fixed)
     plan = Plan()
     with ONE_AT_A_TIME, deferred(), private_randomness(), Conversions(plan) as conversions:
-        while (captured := _Attempt(function, call, plan).run(output_names or (), dynamic_axes or {})) is None:
+        while (captured := _attempt(function, call, plan, output_names or (), dynamic_axes or {})) is None:
             if plan.to_convert:
                 conversions.convert_pending()
         return captured
@@ -113,9 +114,21 @@ def _make_static(call: ExampleCall, axes: Iterable[FixedAxis]) -> None:
         by_name[axis.input.name].axes.pop(axis.index, None)
 
 
+def _attempt(
+    function: Callable[..., Any],
+    call: ExampleCall,
+    plan: Plan,
+    output_names: Sequence[str],
+    dynamic_axes: Mapping[str, Any],
+) -> Captured | None:
+    root = modules_of(function)
+    with state_lent(plan):
+        return _Attempt(function, root, call, plan).run(output_names, dynamic_axes)
+
+
 class _Attempt:
-    def __init__(self, function: Callable[..., Any], call: ExampleCall, plan: Plan) -> None:
-        self._function, self._call, self._plan, self._root = function, call, plan, modules_of(function)
+    def __init__(self, function: Callable[..., Any], root: torch.nn.Module, call: ExampleCall, plan: Plan) -> None:
+        self._function, self._call, self._plan, self._root = function, call, plan, root
         self._tracer = Tracer(self._root, plan, OVERRIDES)
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
         for operand, one in zip(self._symbols.operands, call.inputs, strict=True):
@@ -125,7 +138,7 @@ class _Attempt:
         """None if the plan has changed."""
         tracer = self._tracer
         try:
-            with Snapshot(self._root), tracer.cleanup, patched(), tracing(tracer):
+            with Snapshot(self._root, trained_outside(self._root)), tracer.cleanup, patched(), tracing(tracer):
                 return self._finish(*self._trace(), output_names, dynamic_axes)
         except (Exception, Signal) as error:
             tracer.conditions.convert_after(error)
@@ -140,7 +153,8 @@ class _Attempt:
     def _trace(self) -> tuple[Tree, list[Path], list[Update], list[str]]:
         tracer, call = self._tracer, self._call
         given = {one.path: tracer.wrapped(op) for one, op in zip(call.inputs, self._symbols.operands, strict=True)}
-        results = PyTree.of(enter_model(self._function, *call.pytree.filled(given)))
+        with training_watched(tracer, self._function, self._root):
+            results = PyTree.of(enter_model(self._function, *call.pytree.filled(given)))
         outputs = {path: leaf for path, leaf in results.leaves() if isinstance(leaf, (torch.Tensor, *NUMBERS))}
         if any(map(is_traceable_wrapper_subclass, outputs.values())):
             raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")

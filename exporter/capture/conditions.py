@@ -16,6 +16,7 @@ from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr
 from exporter.program.statements import Require
 from exporter.program.symbols import decide, sample
+from exporter.torch_internals import is_storing_gradient
 
 if TYPE_CHECKING:
     from exporter.capture.tracer import Tracer
@@ -47,6 +48,8 @@ class Conditions:
             # PyTorch's own code turns a broadcast that it cannot decide into a check for equal sizes.
             is_suspect = condition.op == "zero" and (question is Question.NATIVE_CHECK or self._tracer.is_decomposing)
             return self.follow(condition, True) if is_suspect else self.assume(condition)
+        if question is Question.NATIVE and is_storing_gradient():  # it only chooses the layout of a `.grad`
+            return bool(sample(condition))
         if question is Question.NATIVE or frame is None:
             return self.follow(condition, bool(sample(condition)))
         if (answer := shortcut_answer(condition, frame)) is not None:

@@ -96,7 +96,7 @@ class _FunctionMode(TorchFunctionMode):
             with self:
                 return tracer.overrides[func.name()](*args, **kwargs)
         if not tracer.plan.differentiates:
-            if func in _DIFFERENTIATING or (internals.is_transformed() and internals.is_differentiating()):
+            if _needs_autograd(func, args, kwargs):
                 tracer.plan.differentiates = True
                 tracer.retrace()
         elif _is_plain_call(func, args, kwargs):
@@ -113,8 +113,24 @@ class _FunctionMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _needs_autograd(func: Any, args: Any, kwargs: Any) -> bool:
+    if func in _DIFFERENTIATING or (internals.is_transformed() and internals.is_differentiating()):
+        return True
+    return _is_recorded(args, kwargs)  # under `enable_grad`
+
+
 def _is_plain_call(func: Any, args: Any, kwargs: Any) -> bool:
     """Whether autograd has nothing to record of it."""
     if func in _DIFFERENTIATING or internals.is_transformed():
         return False
-    return not (torch.is_grad_enabled() and internals.any_requires_grad(*args, **kwargs))
+    return not _is_recorded(args, kwargs)
+
+
+def _is_recorded(args: Any, kwargs: Any) -> bool:
+    return torch.is_grad_enabled() and _may_need_gradient([args, list(kwargs.values())])
+
+
+def _may_need_gradient(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return isinstance(value, DynamicSequence) or any(map(_may_need_gradient, value))
+    return isinstance(value, torch.Tensor) and value.requires_grad

@@ -6,6 +6,8 @@ import dataclasses
 from types import CodeType
 from typing import NamedTuple
 
+import torch
+
 
 class Site(NamedTuple):
     """A branch or a loop in the source."""
@@ -41,3 +43,10 @@ class Plan:
     setbacks: dict[Site, Setback] = dataclasses.field(default_factory=dict)
     mutable: set[int] = dataclasses.field(default_factory=set)  # storages of weights whose values are not known
     differentiates: bool = False
+    trains: bool = False
+    has_counter: bool = False  # the next trace looks for its line
+    gradients: dict[torch.Tensor, torch.Tensor] = dataclasses.field(default_factory=dict)  # zeros, for None
+    # By optimizer, id of the parameter and key: the parameter, and the value that the first step starts from.
+    optimizer_state: dict[tuple[torch.optim.Optimizer, int, str], tuple[torch.Tensor, object]] = dataclasses.field(
+        default_factory=dict
+    )

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from exporter.capture.conditions import Conditions
+from exporter.capture.names import attributes_of
 from exporter.capture.scalars import Scalars
 from exporter.capture.shape_rules.inference import Inference, may_change_geometry
 from exporter.capture.signals import Plan, Retrace, Setback, Signal, Site
@@ -19,7 +20,7 @@ from exporter.capture.sources import Locator
 from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by
 from exporter.capture.traced import Traced
 from exporter.capture.values import ExampleValues, KnownValues
-from exporter.capture.weights import Weights, attributes_of
+from exporter.capture.weights import Weights
 from exporter.interrupts import checkpoint
 from exporter.origin import Origin
 from exporter.program.expressions import Expr, Size
@@ -32,6 +33,7 @@ from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
 _READING_A_VALUE = (aten.item.default, aten._local_scalar_dense.default)
+_NO_GRADIENT = "gradients would have to flow through it"
 
 active: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
 
@@ -63,6 +65,8 @@ class Tracer:
         self._inference = Inference(self.numbers, self.conditions, self.example)
         self._scalars = Scalars()
         self._steps: collections.Counter[str] = collections.Counter()
+        self._latest_site: Site | None = None
+        self._bypasses_autograd = False  # since the last op, a tensor that needs a gradient was used outside of one
         self._handed_out: list[weakref.ref[Traced]] = []
 
     @property
@@ -92,6 +96,9 @@ class Tracer:
             return simplified(leaf.node.value) if isinstance(leaf, SYMBOLIC) else leaf
 
         operands, named = map_leaves(operand, args), map_leaves(operand, kwargs) if kwargs else {}
+        self._bypasses_autograd = False
+        if self.is_at_top:
+            self._latest_site = None
         if target in _READING_A_VALUE and (value := self.known.of(operands[0], self.open_blocks)) is not None:
             with untraced():
                 return value.item()
@@ -128,6 +135,10 @@ class Tracer:
         return self.overrides[function](function, *args)
 
     def variable(self, tensor: torch.Tensor) -> Variable:
+        if self.plan.differentiates and torch.is_grad_enabled() and tensor.requires_grad:
+            if not self.is_at_top:
+                self.give_up_block(_NO_GRADIENT)
+            self._bypasses_autograd = True
         if not isinstance(tensor, Traced):
             return self.weights.variable(tensor)
         if tensor.tracer is not self:
@@ -148,6 +159,10 @@ class Tracer:
         """A variable or a number as the model handles it."""
         if not isinstance(operand, Variable):
             return self.numbers.wrapped(operand)
+        if self._bypasses_autograd and self.plan.differentiates:
+            if self._latest_site is not None:
+                self.give_up(self._latest_site, _NO_GRADIENT)
+            raise RuntimeError("this call has no gradient where one of its sizes is dynamic")
         tensor = self._wrapper(operand)
         tensor.tracer, tensor.variable, tensor.block = self, operand, self.block
         self._handed_out.append(weakref.ref(tensor))
@@ -176,7 +191,7 @@ class Tracer:
 
     def new_block(self, site: Site) -> Block:
         block = Block(self.symbols.scope.child())
-        self.sites[block] = site
+        self.sites[block] = self._latest_site = site
         return block
 
     def send(self, signal: Signal) -> NoReturn:

@@ -16,6 +16,9 @@ from exporter.randomness import private_randomness
 from exporter.torch_internals import storage_id, untraced
 from onnx_ops.core.arguments import leaves
 
+aten = torch.ops.aten
+_FILLED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full)
+
 
 class KnownValues:
     """What follows from constants, and from weights that the model does not change."""
@@ -44,6 +47,23 @@ class KnownValues:
             interpreter.run(ops)
         self.trusted |= leaves
         return interpreter.value(variable)
+
+    def when_made(self, variable: Variable) -> torch.Tensor | None:
+        """Its value before any write. That of `zeros_like` is known, whatever it is like."""
+        history = self.history
+        place = next((at for at, (op, _) in enumerate(history) if op.results is variable), None)
+        if place is None or not variable.type.is_static:
+            return None
+        op, block = history[place]
+        if getattr(op.target, "overloadpacket", None) in _FILLED_LIKE and _is_repeatable(op):
+            with untraced():
+                like = torch.empty(variable.shape, dtype=variable.dtype, device=variable.type.device)  # type: ignore[arg-type]
+                return op.target(like, *op.args[1:], **op.kwargs)
+        earlier = KnownValues(self._weights, set())
+        earlier.history, earlier.shared = history[: place + 1], self.shared
+        with untraced():
+            value = earlier.of(variable, [block])
+            return None if value is None else value.clone()
 
     def _slice(self, variable: Variable, open_blocks: Sequence[Block]) -> tuple[list[Op], set[Variable]] | None:
         """The ops that a variable's value comes from, and the variables that none of them makes."""

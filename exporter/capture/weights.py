@@ -9,7 +9,7 @@ import torch
 
 from exporter.program.statements import Weight
 from exporter.program.tensors import Storage, TensorType, Variable
-from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id, tensor_tables
+from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
 
 
 class NotDense(TypeError):
@@ -49,25 +49,6 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 def type_of(tensor: torch.Tensor) -> TensorType:
     geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     return TensorType(*geometry, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())  # type: ignore[arg-type]
-
-
-def attributes_of(root: torch.nn.Module) -> dict[str, Any]:
-    """What each module holds, and the members of its lists and dicts."""
-    found: dict[str, Any] = {}
-    for path, module in root.named_modules():
-        prefix = f"{path}." if path else ""
-        for table in tensor_tables(module):
-            found |= {prefix + name: member for name, member in table.items()}
-        for name, member in vars(module).items():
-            if name not in _OF_EVERY_MODULE:
-                found[prefix + name] = member
-                if type(member) in (list, tuple, dict):
-                    entries = member.items() if isinstance(member, dict) else enumerate(member)
-                    found |= {f"{prefix}{name}.{key}": entry for key, entry in entries}
-    return found
-
-
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def _plain_tensors(attributes: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:

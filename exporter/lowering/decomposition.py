@@ -13,12 +13,15 @@ from onnx_ops.torch_internals import OpOverload
 
 def ways_to_decompose(target: OpOverload) -> list[Callable[..., Any]]:
     name = target.overloadpacket.__name__.removeprefix("_foreach_")
+    name = "linalg_vector_norm" if target.overloadpacket is torch.ops.aten._foreach_norm else name
     if name == target.overloadpacket.__name__ or not hasattr(torch.ops.aten, name):
         return decompositions_of(target)
 
     def one_by_one(*args: Any, **kwargs: Any) -> list[Any]:
         count = len(next(argument for argument in args if isinstance(argument, list)))
         columns = [argument if isinstance(argument, list) else [argument] * count for argument in args]
+        if name == "linalg_vector_norm":  # its dtype goes by keyword
+            columns, kwargs = columns[:2], kwargs | dict(zip(["dtype"], args[2:], strict=False))
         return [getattr(torch.ops.aten, name)(*row, **kwargs) for row in zip(*columns, strict=True)]
 
     return [one_by_one]

@@ -109,6 +109,8 @@ class Perturbed:
         self._computed.update(storages_of(result))
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
+        elif _APPROXIMATED.fullmatch(name_of(op).removesuffix("_backward")) and result.shape == args[0].shape:
+            self._nudge(result, args[0])
         elif name_of(op) in _UP_TO_SIGN:
             self._flip_signs(*(result[place] for place in _UP_TO_SIGN[name_of(op)]))
         else:
@@ -130,12 +132,12 @@ class Perturbed:
         rounded = ((bits + threshold) & ~mask).view(tensor.dtype)
         return torch.where(rounded.isfinite() & tensor.isfinite(), rounded, tensor)
 
-    def _nudge(self, result: torch.Tensor) -> None:
+    def _nudge(self, result: torch.Tensor, factor: torch.Tensor | int = 1) -> None:
         if result.dtype not in _BITS:
             return
         as_float32 = result.dtype != torch.float64 or self._dropped[torch.float64] > _BITS_BEYOND_FLOAT32
         step = torch.finfo(torch.float32 if as_float32 else torch.float64).eps
-        result.add_(self._signs(result), alpha=2 * step)
+        result.add_(self._signs(result) * factor, alpha=2 * step)
 
     def _signs(self, like: torch.Tensor) -> torch.Tensor:
         signs = torch.empty(like.shape, dtype=torch.int8, device="cpu").random_(2, generator=self._generator)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,8 @@ import numpy as np
 import torch
 
 from exporter import interrupts
-from exporter.capture.attributes import modules_of
 from exporter.capture.capturing import ONE_AT_A_TIME
+from exporter.capture.names import attributes_of, holds_optimizer, modules_of, trained_outside
 from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
 from exporter.pytree import Path, PyTree
@@ -27,7 +26,8 @@ from exporter.validation.inputs import Inputs, plain
 from exporter.validation.isolation import AttentionAsWritten, plain_eager
 from exporter.validation.mutation_tracker import EndlessRun, MutationTracker, Work
 from exporter.validation.ops import Arithmetic, as_written
-from exporter.validation.python_state import changed_numbers, global_random_state
+from exporter.validation.python_state import global_random_state
+from exporter.variables import changed_numbers
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
 
@@ -71,6 +71,7 @@ class Eager:
         self.modules = modules_of(model)
         self.draws: Mode = "free"
         self.calls_twice = False
+        self.differentiates = bool(interface.state) and holds_optimizer(attributes_of(self.modules))
         self.most_ops = math.inf
 
     def run(
@@ -85,8 +86,15 @@ class Eager:
         """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
         tracker = MutationTracker(arithmetic, Draws(self.draws, seed), filler, self.most_ops)
         outcome, attention = Outcome(work=tracker.work), None if fast_paths else AttentionAsWritten()
-        with ONE_AT_A_TIME, interrupts.deferred(), private_randomness(), warnings_ignored(), plain_eager():
-            snapshot, random_state = Snapshot(self.modules, self.model, *inputs.leaves.values()), global_random_state()
+        with (
+            ONE_AT_A_TIME,
+            interrupts.deferred(),
+            private_randomness(),
+            warnings_ignored(),
+            plain_eager(self.differentiates),
+        ):
+            snapshot = Snapshot(self.modules, self.model, trained_outside(self.modules), *inputs.leaves.values())
+            random_state = global_random_state()
             try:
                 self._call(inputs, tracker, attention, outcome)
                 outcome.changed_numbers = changed_numbers(snapshot.assignments())
@@ -108,6 +116,9 @@ class Eager:
         try:
             return self.run(example)
         except Exception as error:
+            if not self.differentiates and "require grad" in str(error):
+                self.differentiates = True
+                return self.run_example(example, what)
             cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             raise InvalidInputError(f"the model does not run on {what} in eager PyTorch: {cause}") from error
 
@@ -131,8 +142,9 @@ class Eager:
         for (name, before), after in zip(inputs.tensors.items(), own.tensors.values(), strict=True):
             if name in self.interface.mutated_inputs or not identical(plain(before, False), plain(after, False)):
                 results[name + UPDATED] = after
+        attributes = attributes_of(self.modules) if self.interface.state else {}
         for port in self.interface.state:
-            buffer = functools.reduce(_member, port.name.split("."), self.modules)
+            buffer = attributes.get(port.name)
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():
@@ -161,10 +173,3 @@ def _holds_data(leaf: object) -> bool:
     slots = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
     members = PyTree.of([leaf, slots, dict(getattr(leaf, "__dict__", {}))]).leaves()
     return any(isinstance(member, torch.Tensor | np.ndarray | np.generic) for _, member in members)
-
-
-def _member(owner: object, name: str) -> Any:
-    if isinstance(owner, list | dict):
-        members = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return next((member for key, member in members if str(key) == name), None)
-    return getattr(owner, name, None)

@@ -25,9 +25,14 @@ class AttentionAsWritten(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def plain_eager() -> Iterator[None]:
-    """Eager PyTorch without gradients, compilation or TF32."""
-    with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"), full_float32():
+def plain_eager(differentiates: bool = False) -> Iterator[None]:
+    """Eager PyTorch without compilation or TF32, and with gradients only for a model that needs them."""
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(differentiates),
+        torch.compiler.set_stance("force_eager"),
+        full_float32(),
+    ):
         yield
 
 

@@ -1,4 +1,4 @@
-"""What a model keeps in Python from call to call, and a file cannot: counters, and NumPy's or `random`'s draws."""
+"""A model's draws from NumPy or `random`, which a file cannot repeat."""
 
 from __future__ import annotations
 
@@ -10,52 +10,17 @@ import linecache
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
-import torch
 
-from exporter.snapshot import GENERATORS, Assignment, Snapshot
+from exporter.snapshot import GENERATORS
+from exporter.variables import is_library
 
 _RANDOM_MODULES = ("random", "secrets", "numpy.random")
-_LIBRARIES = ("exporter", "numpy", "random", "secrets", "torch")
-
-
-class Variables:
-    """The closures, globals and class attributes that a model's code names. They are watched, and never restored."""
-
-    def __init__(self, model: Callable[..., Any], modules: torch.nn.Module) -> None:
-        kinds = dict.fromkeys(map(type, (model, *modules.modules())))
-        self._classes = [kind for kind in kinds if not _is_library(kind.__module__)]
-        functions = [model, *(getattr(kind, name, None) for kind in self._classes for name in ("forward", "__call__"))]
-        self._functions = [inspect.unwrap(one) for one in functions if inspect.isfunction(one) or inspect.ismethod(one)]
-        self._before = self._values()
-        self._snapshot = Snapshot(self._before)
-
-    def changed_numbers(self) -> list[str]:
-        rebound = (Assignment(name, self._before.get(name), value) for name, value in self._values().items())
-        return changed_numbers([*rebound, *self._snapshot.assignments()])
-
-    def drew(self) -> bool:
-        return self._snapshot.drew()
-
-    def _values(self) -> dict[str, object]:
-        values = {f"{kind.__name__}.{name}": value for kind in self._classes for name, value in vars(kind).items()}
-        for function in self._functions:
-            if not _is_library(getattr(function, "__module__", None) or ""):
-                with contextlib.suppress(TypeError, ValueError):  # a builtin, or a cell that is still empty
-                    variables = inspect.getclosurevars(function)
-                    values |= {**variables.globals, **variables.nonlocals}
-        return {name: value for name, value in values.items() if not isinstance(value, torch.nn.Module)}
-
-
-def changed_numbers(assignments: Iterable[Assignment]) -> list[str]:
-    """Each as "'steps' from 0 to 1"."""
-    numbers = (one for one in assignments if all(isinstance(side, int | float | np.number) for side in one[1:]))
-    return [f"{name!r} from {before} to {after}" for name, before, after in numbers if str(before) != str(after)]
 
 
 def global_random_state() -> bytes:
@@ -68,7 +33,7 @@ def lines_that_draw() -> Iterator[list[str]]:
     found: list[str] = []
 
     def on_call(frame: FrameType, *_: object) -> Any:
-        return None if _is_library(frame.f_globals.get("__name__", "")) else on_line
+        return None if is_library(frame.f_globals.get("__name__", "")) else on_line
 
     def on_line(frame: FrameType, event: str, _: object) -> Any:
         chains = _names_by_line(frame.f_code).get(frame.f_lineno, ()) if event == "line" else ()
@@ -118,7 +83,3 @@ def _is_generator(value: object) -> bool:
         owner, home = getattr(value, "__self__", None), getattr(value, "__module__", None) or ""
         return isinstance(owner, GENERATORS) or home.startswith("numpy.random")
     return isinstance(value, GENERATORS)
-
-
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in (*_LIBRARIES, *sys.stdlib_module_names) and module != "__main__"

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from exporter.capture.attributes import modules_of
+from exporter.capture.names import modules_of
 from exporter.graph.derived import SCALED_FROM
 from exporter.passes.quantize.quantizing import Quantization
 from exporter.passes.quantize.rounding import Rounded

@@ -23,10 +23,11 @@ from exporter.validation.cases import Cases
 from exporter.validation.comparison import Tolerance
 from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
-from exporter.validation.python_state import Variables, lines_that_draw
+from exporter.validation.python_state import lines_that_draw
 from exporter.validation.reference import Reference
 from exporter.validation.report import THE_RUN, Trial, ValidationReport
 from exporter.validation.sizes import LARGE_INPUT, Budget, DynamicAxes, Sizes
+from exporter.variables import Variables
 
 _PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
 _OUT_OF_RANGE = re.compile(r"out of (data bounds|range)", re.IGNORECASE)

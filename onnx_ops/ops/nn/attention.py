@@ -47,14 +47,14 @@ def attention(
     plain = not dropout_p and not isinstance(scale, Value) and (attn_mask is None or attn_mask.dtype == BOOL)
     native = plain and _fits_native(query, key, value, enable_gqa)
     dtype = query.dtype if native else widened(query.dtype)
-    bias, sighted = _bias(query, key, attn_mask, is_causal and not (native and attn_mask is None), dtype)
+    bias, sighted = bias_of(query, key, attn_mask, is_causal and not (native and attn_mask is None), dtype)
     if native:
         rows = bias and expand(bias, [*unsqueeze(bias, range(4 - bias.rank)).sizes()[:2], query.size(2), key.size(2)])
         result = op.Attention(query, key, value, rows, is_causal=int(is_causal and bias is None), scale=scale)[0]
     else:
-        weights = op.Softmax(_scores(query.to(dtype), key.to(dtype), bias, scale, enable_gqa), axis=-1)
+        weights = op.Softmax(scores_of(query.to(dtype), key.to(dtype), bias, scale, enable_gqa), axis=-1)
         weights = op.Dropout(weights, dropout_p, True)[0] if dropout_p else weights
-        result = _product(weights, value.to(dtype), enable_gqa)
+        result = grouped_product(weights, value.to(dtype), enable_gqa)
     return (result if sighted is None else result * sighted).to(query.dtype)
 
 
@@ -65,8 +65,8 @@ def flash_attention(
     """The result, and the log-sum-exp of each query's scores."""
     result = attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
     dtype = widened(query.dtype)
-    bias, sighted = _bias(query, key, attn_mask, is_causal, dtype)
-    scores = _scores(query.to(dtype), key.to(dtype), bias, scale, grouped=True)
+    bias, sighted = bias_of(query, key, attn_mask, is_causal, dtype)
+    scores = scores_of(query.to(dtype), key.to(dtype), bias, scale, grouped=True)
     peak = op.ReduceMax(scores, [3])
     total = op.Log(op.ReduceSum(op.Exp(scores - peak), [3])) + peak
     return result, op.Squeeze(total if sighted is None else total * sighted, [3])
@@ -80,7 +80,7 @@ def _fits_native(query: Value, key: Value, value: Value, grouped: bool) -> bool:
     return same_heads and query.dims[0] == key.dims[0] == value.dims[0]
 
 
-def _bias(query: Value, key: Value, mask: Value | None, causal: bool, dtype: DType) -> tuple[Any, Value | None]:
+def bias_of(query: Value, key: Value, mask: Value | None, causal: bool, dtype: DType) -> tuple[Any, Value | None]:
     """What to add to the scores, and for each query a 1, or a 0 if it may see nothing. Either may be None."""
     zero, hidden = constant(0, dtype), constant(-math.inf, dtype)
     if causal:
@@ -96,15 +96,15 @@ def _bias(query: Value, key: Value, mask: Value | None, causal: bool, dtype: DTy
     return op.Where(sighted, mask.to(dtype), zero), sighted.to(dtype)
 
 
-def _scores(query: Value, key: Value, bias: Value | None, scale: float | Value | None, grouped: bool) -> Value:
+def scores_of(query: Value, key: Value, bias: Value | None, scale: float | Value | None, grouped: bool) -> Value:
     if scale is None:
         width = largest(query.size(-1), 1)
         scale = width**-0.5 if isinstance(width, int) else op.Reciprocal(op.Sqrt(width.to(query.dtype)))
-    scores = _product(query if scale == 1 else query * scale, move_axis(key, -1, -2), grouped)
+    scores = grouped_product(query if scale == 1 else query * scale, move_axis(key, -1, -2), grouped)
     return scores if bias is None else scores + bias
 
 
-def _product(rows: Value, shared: Value, grouped: bool) -> Value:
+def grouped_product(rows: Value, shared: Value, grouped: bool) -> Value:
     """Where several heads share one of `shared`, their rows are stacked, so that it need not be copied."""
     if not grouped or rows.dims[-3] == shared.dims[-3]:
         return matmul(rows, shared)

@@ -54,7 +54,7 @@ def _planes(value: Value, rank: int) -> Value:
     return reshape(value, [*sizes[:-rank], volume(sizes[-rank:])])
 
 
-def _write_at(source: Value, indices: Value, lengths: Sizes, reduction: str) -> Value:
+def write_at(source: Value, indices: Value, lengths: Sizes, reduction: str) -> Value:
     leading, rank = source.sizes()[: -len(lengths)], len(lengths)
     blank = full([*leading, volume(lengths)], 0, source.dtype)
     written = scatter_elements(blank, len(leading), _planes(indices, rank), _planes(source, rank), reduction)
@@ -73,7 +73,7 @@ def _register(rank: int) -> None:
 
     @lowers(f"aten.max_pool{rank}d_with_indices_backward")
     def max_pool_backward(grad_output: Value, self: Value, *geometry_and_indices: Any) -> Value:
-        return _write_at(grad_output, geometry_and_indices[-1], self.sizes()[-rank:], "add")
+        return write_at(grad_output, geometry_and_indices[-1], self.sizes()[-rank:], "add")
 
     @lowers(f"aten.adaptive_max_pool{rank}d")
     def adaptive_max_pool(self: Value, output_size: Sizes) -> tuple[Value, Value]:
@@ -91,7 +91,7 @@ for _rank in (1, 2, 3):
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
 def max_unpool(self: Value, indices: Value, output_size: Sizes, *geometry: Any) -> Value:
-    return _write_at(self, indices, output_size, "none")
+    return write_at(self, indices, output_size, "none")
 
 
 @lowers(aten.fractional_max_pool2d, aten.fractional_max_pool3d)

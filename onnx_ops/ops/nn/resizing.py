@@ -131,7 +131,7 @@ def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter
         if same_size(image, index, axis.size) and (kept or axis.is_proportional):
             continue
         step = axis.step_or_ratio(dtype, align_corners, kept)
-        places, weights = _smoothing_taps(axis, step, filter) if antialias else _taps(axis, step, filter, align_corners)
+        places, weights = smoothing_taps(axis, step, filter) if antialias else taps(axis, step, filter, align_corners)
         taken = op.Gather(result, places.to(INT64), axis=index)
         weights = _in_fixed_point(places, weights) if image.dtype == UINT8 else weights
         result = op.ReduceSum(taken * along(weights, index, taken), [index + 1], keepdims=0)
@@ -153,13 +153,13 @@ def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool, anti
     return None
 
 
-def _taps(axis: Axis, step: Value, filter: Filter, align_corners: bool) -> tuple[Value, Value]:
+def taps(axis: Axis, step: Value, filter: Filter, align_corners: bool) -> tuple[Value, Value]:
     counting, wide = arange(axis.size).to(DOUBLE), step.to(DOUBLE)  # eager multiplies and adds with one rounding
     places, weights = filter.taps((counting * wide if align_corners else (counting + 0.5) * wide - 0.5).to(step.dtype))
     return op.Clip(places, 0, axis.length - 1), weights
 
 
-def _smoothing_taps(axis: Axis, step: Value, filter: Filter) -> tuple[Value, Value]:
+def smoothing_taps(axis: Axis, step: Value, filter: Filter) -> tuple[Value, Value]:
     """When shrinking, the filter widens to cover every pixel."""
     dtype = step.dtype
     widening = op.Max(step, 1)

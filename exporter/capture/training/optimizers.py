@@ -1,0 +1,102 @@
+"""Optimizers. The state that one makes in its first step is found in one trace, and is there before the next."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from exporter.capture.sources import current_source
+from exporter.capture.traced import Traced
+from exporter.capture.tracer import Tracer, active
+from exporter.capture.training.gradients import Gradients
+from exporter.errors import CaptureError
+from exporter.torch_internals import step_counts_as_numbers, storage_id, untraced
+
+_FORMS = ("foreach", "fused", "capturable")  # they choose among kernels for one formula
+_STEP_FIRST = "Take one step in PyTorch before the export."
+
+
+class Optimizers:
+    def __init__(self, tracer: Tracer, gradients: Gradients) -> None:
+        self._tracer, self._gradients = tracer, gradients
+        self._entries: set[tuple[int, str]] = set()  # of the state, before the running step
+        self._in_step = contextlib.ExitStack()
+        self.has_stepped = False
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+            step_counts_as_numbers(),
+            self._in_step,
+        ):
+            yield
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        tracer = self._tracer
+        if active.get() is not tracer:
+            return
+        if not tracer.plan.differentiates:  # backward() may be under `if loss.requires_grad`
+            tracer.plan.differentiates = True
+            tracer.retrace()
+        if not any(member is optimizer for member in tracer.attributes.values()):
+            raise _refusal("the optimizer's state has no name", "Make the optimizer an attribute of the module.")
+        self.has_stepped = True
+        self._entries = {(id(weight), key) for weight, key, _ in _state_of(optimizer)}
+        for group in optimizer.param_groups:
+            forms = {form: group[form] for form in _FORMS if form in group}
+            self._in_step.callback(group.update, forms)
+            group.update(dict.fromkeys(forms, False))
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        with untraced():
+            tensors = filter(_is_real, [*rates, *(value for *_, value in _state_of(optimizer))])
+            tracer.plan.mutable.update(map(storage_id, tensors))
+        for rate in filter(_is_real, rates):
+            rate.detach().copy_(rate.detach())  # makes it state, so that it can be set between calls
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        tracer = self._tracer
+        if active.get() is not tracer:
+            return
+        self._in_step.close()
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                self._gradients.check_computed(weight)
+        new = [entry for entry in _state_of(optimizer) if (id(entry[0]), entry[1]) not in self._entries]
+        if new := [entry for entry in new if isinstance(entry[2], (torch.Tensor, int, float))]:
+            if any((optimizer, id(weight), key) in tracer.plan.optimizer_state for weight, key, _ in new):
+                raise _refusal("the optimizer's state is made anew in every call", "Let it keep its state.")
+            for weight, key, value in new:
+                initial = self._initial(optimizer, weight, key, value) if isinstance(value, Traced) else value
+                tracer.plan.optimizer_state[optimizer, id(weight), key] = weight, initial
+            self._gradients.plan_zeros()
+            tracer.retrace()
+
+    def _initial(self, optimizer: Optimizer, weight: torch.Tensor, key: str, value: Traced) -> torch.Tensor:
+        if (initial := self._tracer.known.when_made(value.variable)) is not None:
+            return initial
+        # SGD starts its momentum from the first gradient, as it would from zeros unless it is damped.
+        group = next(group for group in optimizer.param_groups if any(one is weight for one in group["params"]))
+        if isinstance(optimizer, torch.optim.SGD) and key == "momentum_buffer" and not group["dampening"]:
+            with untraced():
+                return torch.zeros_like(weight)
+        raise _refusal(f"{type(optimizer).__name__} starts its {key!r} from the first gradient", _STEP_FIRST)
+
+
+def _state_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, str, Any]]:
+    states = ((weight, state) for weight, state in optimizer.state.items() if isinstance(state, dict))
+    return [(weight, key, value) for weight, state in states for key, value in state.items() if value is not None]
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, Traced)
+
+
+def _refusal(cause: str, remedy: str) -> CaptureError:
+    return CaptureError(f"cannot capture the training step: {cause}\n    at {current_source()}\n{remedy}")

@@ -1,0 +1,240 @@
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+import exporter
+
+
+class Step(nn.Module):
+    def __init__(self, optimizer, model=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.model = model or nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3, bias=False))
+        self.optimizer = optimizer(self.model.parameters())
+
+    def loss(self, x):
+        return self.model(x).sin().mean()
+
+    def forward(self, x):
+        self.optimizer.zero_grad()
+        loss = self.loss(x)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+
+def sgd(parameters):
+    return optim.SGD(parameters, lr=0.1, momentum=0.9)
+
+
+def exported(step, tmp_path, shape=(4,), **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*training mode")
+        exporter.export(step, (torch.randn(3, *shape),), tmp_path / "step.onnx", dynamic_shapes=[{0: "n"}], **options)
+    return exporter.load(tmp_path / "step.onnx", "cpu")
+
+
+def assert_trains(step, tmp_path, shape=(4,), batches=(2, 1, 5, 3, 4), **options):
+    """The export comes first, so eager would also show any trace that it left."""
+    eager = copy.deepcopy(step)
+    for ours, theirs in zip(eager.parameters(), step.parameters(), strict=True):
+        ours.grad = None if theirs.grad is None else theirs.grad.clone()
+    runner = exported(step, tmp_path, shape, **{"verify": False} | options)
+    for batch in batches:
+        x = torch.randn(batch, *shape)
+        expected = eager(x)
+        assert torch.equal(step(x), expected)
+        torch.testing.assert_close(runner(x), expected, rtol=1e-4, atol=1e-5)
+    for name, parameter in eager.named_parameters():
+        if parameter.requires_grad:
+            torch.testing.assert_close(runner.state[name], parameter.detach(), rtol=1e-4, atol=1e-5)
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "foreach": True}),
+        (optim.SGD, {"momentum": 0.9, "fused": True}),
+        (optim.Adam, {"amsgrad": True, "foreach": True}),
+        (optim.AdamW, {"fused": True}),
+        (optim.RMSprop, {"momentum": 0.5, "centered": True}),
+        (optim.Adagrad, {"lr_decay": 0.1}),
+        (optim.Adadelta, {}),
+        (optim.Adamax, {}),
+        (optim.NAdam, {}),
+        (optim.RAdam, {"betas": (0.9, 0.8)}),
+        (optim.Rprop, {}),
+        (optim.ASGD, {}),
+        (optim.Adafactor, {}),
+    ],
+)
+def test_optimizers(kind, options, tmp_path):
+    assert_trains(Step(lambda parameters: kind(parameters, lr=0.01, **options)), tmp_path, batches=(2, 1, 5, 3, 4) * 2)
+
+
+def test_state_is_named_and_validation_leaves_no_trace(tmp_path):
+    step = Step(optim.Adam, nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4)))
+    step.model[1].weight = step.model[0].weight
+    step.model[1].bias.requires_grad_(False)
+    step.model[0].weight.grad = stale = torch.ones(4, 4)
+    runner = exported(step, tmp_path)
+    moments = {f"optimizer.state.model.0.weight.{key}" for key in ("step", "exp_avg", "exp_avg_sq")}
+    assert runner.state.keys() == {"model.0.weight", *moments}
+    assert not step.optimizer.state and step.model[0].weight.grad is stale and stale.eq(1).all()
+
+
+def test_damped_momentum_needs_a_first_step(tmp_path):
+    step = Step(lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9, dampening=0.5))
+    with pytest.raises(exporter.CaptureError, match="Take one step"):
+        exported(step, tmp_path)
+    step(torch.randn(2, 4))
+    assert_trains(step, tmp_path)
+
+
+class NeverZeroes(Step):
+    def forward(self, x):
+        (loss := self.loss(x)).backward()
+        nn.utils.clip_grad_norm_(self.parameters(), 0.3)
+        self.optimizer.step()
+        return loss.detach()
+
+
+class ZeroesLast(NeverZeroes):
+    def forward(self, x):
+        loss = super().forward(x)
+        self.optimizer.zero_grad()
+        return loss
+
+
+class StepsEverySecondCall(Step):
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        (loss := self.loss(x)).backward()
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss.detach()
+
+
+class Penalized(Step):
+    def loss(self, x):
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(self.model(x).sum(), x, create_graph=True)
+        return (slope.norm(dim=1) - 1).square().mean()
+
+
+class WithClosure(Step):
+    def forward(self, x):
+        def closure():
+            self.optimizer.zero_grad(set_to_none=False)
+            (loss := self.loss(x)).backward()
+            return loss
+
+        return self.optimizer.step(closure).detach()
+
+
+class JoinsATuple(Step):
+    def loss(self, x):
+        y = self.model(x)
+        return (torch.cat((-y[:, 1:], y[:, :1]), 1) * y).mean()
+
+
+@pytest.mark.parametrize("kind", [NeverZeroes, ZeroesLast, StepsEverySecondCall, Penalized, WithClosure, JoinsATuple])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_ways_to_write_a_step(kind, has_gradients, tmp_path):
+    step = kind(optim.Adam if kind is StepsEverySecondCall else sgd)
+    if has_gradients:
+        step.loss(torch.randn(2, 4)).backward()
+    assert_trains(step, tmp_path, verify=True)
+
+
+class Branches(Step):
+    def loss(self, x):
+        y = self.model(x)
+        doubled = y * 2
+        return (doubled if x.abs().sum() > 0.1 else y).mean() + y.sin().mean()
+
+
+def test_a_branch_that_gradients_flow_through_is_required(tmp_path):
+    runner = assert_trains(Branches(sgd), tmp_path)
+    with pytest.raises(exporter.InvalidInputError, match="requires"):
+        runner(torch.zeros(2, 4))
+
+
+class Scheduled(Step):
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.scheduler = optim.lr_scheduler.StepLR(self.optimizer, 100)
+
+    def forward(self, x):
+        loss = super().forward(x)
+        self.scheduler.step()
+        return loss
+
+
+class Counts(Step):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("kind", "line"), [(Scheduled, r"self.scheduler.step\(\)"), (Counts, r"self.calls \+= 1")])
+def test_a_python_counter_is_refused_with_its_line(kind, line, tmp_path):
+    step = kind(sgd)
+    with pytest.raises(exporter.CaptureError, match=rf"(?s)in Python\n +at \S+ {line}.*lr=torch.tensor"):
+        exported(step, tmp_path, verify=False)
+    assert not step.optimizer.state and not getattr(step, "calls", 0)
+
+
+class Decays(Step):
+    def forward(self, x):
+        self.optimizer.param_groups[0]["lr"].mul_(0.5)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
+def test_a_learning_rate_in_a_tensor(kind, tmp_path):
+    runner = assert_trains(Decays(lambda parameters: kind(parameters, lr=torch.tensor(0.1))), tmp_path)
+    assert runner.state["optimizer.param_groups.0.lr"] == torch.tensor(0.1) / 32
+
+
+def test_a_function_trains_what_it_closes_over(tmp_path):
+    model = nn.Linear(4, 2)
+    optimizer = optim.Adam(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), x[:, :2])).backward()
+        optimizer.step()
+        return loss.item()
+
+    holder = nn.Module()
+    holder.forward = step
+    for runner in [exported(step, tmp_path), exported(holder, tmp_path)]:
+        assert not optimizer.state and model.weight.grad is None
+        assert "optimizer.state.model.weight.exp_avg" in runner.state
+    for x in torch.randn(3, 2, 4):
+        assert runner(x) == pytest.approx(step(x), rel=1e-5)
+
+
+def test_a_saliency_map_has_no_state(tmp_path):
+    model = nn.Linear(4, 2).eval()
+
+    def saliency(x):
+        x = x.detach().requires_grad_()
+        model(x).tanh().sum().backward()
+        return x.grad
+
+    assert not exported(saliency, tmp_path).state
+    assert model.weight.grad is None
