@@ -17,6 +17,7 @@ ORDER = [
 MAY_USE_PRIVATE_NAMES = {
     "onnx_ops.torch_internals",
     "exporter.torch_internals",
+    "exporter.capture.overrides.torch_internals",
     "exporter.capture.patches",
     "exporter.capture.symbolic",
 }

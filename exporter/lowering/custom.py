@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from exporter.capture.overrides.symbolics import SYMBOLIC_CALL, lower_symbolic
 from exporter.errors import InvalidInputError
 from exporter.lowering.tensors import as_real
 from exporter.program.tensors import Variable
@@ -22,7 +23,7 @@ Table = Mapping[Any, Sequence[Callable[..., Any]]]
 def read_table(table: Mapping[Any, Any] | None) -> Table:
     if not isinstance(table or {}, Mapping):
         raise InvalidInputError("custom_translation_table must be a dict from ops to functions")
-    found: dict[Any, Sequence[Callable[..., Any]]] = {}
+    found: dict[Any, Sequence[Callable[..., Any]]] = {SYMBOLIC_CALL: [lower_symbolic]}
     for target, entry in (table or {}).items():
         functions = list(entry) if isinstance(entry, (list, tuple)) else [entry]
         if not callable(target) or not functions or not all(map(callable, functions)):

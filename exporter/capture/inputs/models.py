@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +17,32 @@ from exporter.torch_internals import uncompiled
 def function_of(model: Any) -> Callable[..., Any]:
     if isinstance(model, torch.export.ExportedProgram):
         return programs.Replay(model)
-    parts = model.modules() if isinstance(model, torch.nn.Module) else [model]
-    if any(isinstance(part, (torch.jit.ScriptModule, torch.jit.ScriptFunction)) for part in parts):
-        raise InvalidInputError("TorchScript cannot be captured; use the nn.Module that it was made from")
+    script = getattr(model, "forward", None) if isinstance(model, torch.jit.ScriptModule) else model
+    if isinstance(script, (torch.ScriptMethod, torch.jit.ScriptFunction)):
+        return _Script(model, script)
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {given}")
     if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         return model.module
     return uncompiled(model)
+
+
+class _Script:
+    """TorchScript with a signature, which names the inputs."""
+
+    def __init__(self, model: Any, script: torch.ScriptMethod | torch.jit.ScriptFunction) -> None:
+        self.__self__ = model
+        self.__signature__ = inspect.Signature(
+            [
+                inspect.Parameter(
+                    re.sub(r"\W", "_", formal.name),
+                    inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                    default=formal.default_value if formal.has_default_value() else inspect.Parameter.empty,
+                )
+                for formal in script.schema.arguments[isinstance(script, torch.ScriptMethod) :]
+            ]
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__self__(*args, **kwargs)

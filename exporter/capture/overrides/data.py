@@ -9,6 +9,7 @@ import torch
 
 from exporter.capture.control_flow.loops import as_tensor_list
 from exporter.capture.control_flow.sequences import DynamicSequence
+from exporter.capture.overrides.arrays import TracedArray, needs_elements
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
@@ -37,6 +38,8 @@ def tensor_from(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tens
 def _element(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
     if isinstance(data, (list, tuple)):
         return tensor_from(data, dtype, device)
+    if type(data) is TracedArray:
+        return data.tensor.to(device, dtype)
     if isinstance(data, torch.Tensor):
         return data.detach().reshape(()).to(device, dtype) if data.numel() == 1 else data.detach().to(device, dtype)
     return torch.full((), data, dtype=dtype, device=device)
@@ -47,14 +50,15 @@ def needs_tracing(data: Any) -> bool:
         return isinstance(data, DynamicSequence) or any(
             isinstance(item, torch.Tensor) or needs_tracing(item) for item in data
         )
-    return isinstance(data, SYMBOLIC)
+    return isinstance(data, SYMBOLIC) or type(data) is TracedArray
 
 
 def _tensor(function: Callable[..., Any], data: Any, *args: Any, **options: Any) -> torch.Tensor:
     if not needs_tracing(data):
         return function(data, *args, **options)
     options = dict(zip(("dtype", "device"), args, strict=False)) | options
-    return tensor_from(data, options.get("dtype"), options.get("device"))
+    result = tensor_from(data, options.get("dtype"), options.get("device"))
+    return result.clone() if type(data) is TracedArray and function is torch.tensor else result
 
 
 def _new_tensor(function: Callable[..., Any], self: torch.Tensor, data: Any, **options: Any) -> torch.Tensor:
@@ -80,7 +84,7 @@ def _items(self: torch.Tensor) -> Any:
 
 def _to_numpy(function: Callable[..., Any], self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if (value := known_value(self)) is None:
-        raise RuntimeError(".numpy() of a tensor that depends on the inputs")
+        return TracedArray(self) if function is torch.Tensor.numpy else needs_elements()
     with untraced():
         array = function(value.clone(), *args, **kwargs)
     array.flags.writeable = False  # a write would not reach the tensor

@@ -10,6 +10,7 @@ import torch
 from exporter.capture.control_flow.branches import choose
 from exporter.capture.control_flow.loops import for_loop, while_loop
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.overrides.attention import flex_attention
 from exporter.torch_internals import pytree
 
 Function = Callable[..., Any]
@@ -63,5 +64,6 @@ HIGHER_ORDER: dict[Any, Function] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
+    "flex_attention": flex_attention,
     "map_impl": lambda body, sequences, more, **_: _steps(lambda rows: body(*rows, *more), sequences),
 }

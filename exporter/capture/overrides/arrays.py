@@ -1,0 +1,194 @@
+"""NumPy on tensors that depend on the inputs. PyTorch's mirror of NumPy turns each call into ops."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from exporter.capture.overrides.torch_internals import numpy_mirror
+from exporter.capture.sources import EXPORTER, TORCH, model_frames
+from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.tracer import current_tracer
+from exporter.program.symbols import sample
+from exporter.torch_internals import untraced
+from onnx_ops.core.arguments import leaves
+
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+class TracedArray(NDArrayOperatorsMixin):
+    """What `.numpy()` gives in a trace. It shares its tensor's memory, as the array would."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    @property
+    def __class__(self) -> type:  # type: ignore[override]
+        """For the model's own `isinstance`."""
+        return np.ndarray
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(str(self.tensor.dtype).removeprefix("torch."))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "reduce" and ufunc.__name__ in _REDUCTIONS:
+            return _call(_mirrored(_REDUCTIONS[ufunc.__name__]), *args, **{"axis": 0, **kwargs})
+        if "out" in kwargs:
+            (out,) = kwargs.pop("out")
+            if type(out) is not TracedArray:
+                _refuse("an array that was not made from a tensor is updated in place")
+            out.tensor.copy_(self.__array_ufunc__(ufunc, method, *args, **kwargs).tensor)
+            return out
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _in_dtype_of(ufunc, args, kwargs, _call(_mirrored(name), *args, **kwargs))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        package, _, module = function.__module__.partition(".")
+        name = f"{module}.{function.__name__}" if module in ("fft", "linalg") else function.__name__
+        result = _call(_mirrored(name if package == "numpy" else f"{package}.{name}"), *args, **kwargs)
+        return _in_dtype_of(function, args, kwargs, result)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        if (member := getattr(_to_mirror(self), name, None)) is None:
+            _refuse(f"PyTorch has no mirror of ndarray.{name}")
+        return functools.partial(_call, member) if callable(member) else _from_mirror(member)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _call(operator.getitem, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _call(operator.setitem, self, key, value)
+
+    def __iter__(self) -> Iterator[TracedArray]:
+        return map(TracedArray, self.tensor)
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __int__(self) -> int:
+        return int(self.tensor)
+
+    __index__ = __int__
+
+    def __float__(self) -> float:
+        return float(self.tensor)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        needs_elements()
+
+    def item(self) -> Any:
+        return self.tensor.item()
+
+    def tolist(self) -> Any:
+        return self.tensor.tolist()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Beside a tensor, a NumPy scalar counts as a number."""
+        args, kwargs = _mapped(_as_operand, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _in_dtype_of(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
+    """The mirror departs from NumPy's promotion in places, so NumPy is asked, on ones."""
+
+    def ones(leaf: Any) -> Any:
+        if type(leaf) is TracedArray:
+            return np.ones([sample(unwrapped(size)) for size in leaf.tensor.shape], leaf.dtype)
+        return sample(unwrapped(leaf)) if isinstance(leaf, SYMBOLIC) else leaf
+
+    if type(result) is not TracedArray or "out" in kwargs:
+        return result
+    args, kwargs = _mapped(ones, (args, kwargs))
+    try:
+        with np.errstate(all="ignore"):
+            dtype = np.asarray(function(*args, **kwargs)).dtype
+    except (ValueError, IndexError, TypeError):  # such as of a singular matrix
+        return result
+    return result if dtype == result.dtype else result.astype(dtype)
+
+
+def tensor_of(value: Any) -> Any:
+    """Anything but a traced array stays as it is."""
+    return value.tensor if type(value) is TracedArray else value
+
+
+def _as_operand(leaf: Any) -> Any:
+    if type(leaf) is not TracedArray:
+        return leaf
+    return leaf.tensor if leaf.tensor.ndim else leaf.item()
+
+
+def needs_elements() -> NoReturn:
+    """`np.asarray` asks no protocol, but once its caller is converted, an override takes its place."""
+    tracer = current_tracer()
+    frame = next(frame for frame in model_frames() if not frame.f_code.co_filename.startswith((EXPORTER, TORCH)))
+    if frame.f_code not in tracer.plan.converted:
+        tracer.plan.to_convert[frame.f_code] = frame.f_globals
+        tracer.retrace()
+    _refuse("its elements are needed")
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise RuntimeError(f".numpy() of a tensor that depends on the inputs cannot be followed here: {cause}")
+
+
+def _mirrored(name: str) -> Callable[..., Any]:
+    try:
+        return operator.attrgetter(name)(numpy_mirror())
+    except AttributeError:
+        _refuse(f"PyTorch has no mirror of {name}")
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _mapped(_to_mirror, (args, kwargs))
+    return _mapped(_from_mirror, function(*args, **kwargs))
+
+
+def _mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    if type(nested) in (list, tuple):
+        return type(nested)(_mapped(function, member) for member in nested)
+    if type(nested) is dict:
+        return {key: _mapped(function, member) for key, member in nested.items()}
+    return function(nested)
+
+
+def _to_mirror(leaf: Any) -> Any:
+    if type(leaf) is TracedArray:
+        return numpy_mirror().ndarray(leaf.tensor)
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        with untraced():
+            return numpy_mirror().ndarray(torch.from_numpy(np.array(leaf)))
+    if isinstance(leaf, np.dtype) or (isinstance(leaf, type) and issubclass(leaf, np.generic)):
+        return np.dtype(leaf).name
+    return leaf
+
+
+def _from_mirror(leaf: Any) -> Any:
+    return TracedArray(leaf.tensor) if isinstance(leaf, numpy_mirror().ndarray) else leaf
+
+
+def _creation(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def is_traced(leaf: Any) -> bool:
+        return type(leaf) is TracedArray or isinstance(leaf, SYMBOLIC) or hasattr(leaf, "tracer")
+
+    if any(map(is_traced, leaves([args, kwargs]))):
+        return _call(_mirrored(function.__name__.replace("asany", "as")), *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+ARRAYS: dict[Any, Callable[..., Any]] = dict.fromkeys(
+    (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.arange, np.zeros, np.empty), _creation
+)

@@ -1,0 +1,1 @@
+"""TorchScript, whose own interpreter would fix every size that it reads."""
