@@ -16,6 +16,7 @@ from exporter.graph.guards import tie_guards
 from exporter.lowering.model import Lowered, lower
 from exporter.passes.fusion.targets import FUSIONS
 from exporter.passes.legalize.legalization import default_opset, legalize, raise_opset_if_it_gains
+from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
 from exporter.passes.optimize import optimize
 from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
 from exporter.validation.verdict import check_example
@@ -38,12 +39,17 @@ class Options:
     optimize: bool = True
     guards: bool = True
     serving: bool = False
+    custom_opsets: Mapping[str, int] | None = None
 
     def opset(self) -> int:
+        """The one to lower to. An older one is written at the end."""
         default, requested = default_opset(self.target), self.opset_version
-        if requested is not None and (type(requested) is not int or requested not in OPSETS):
-            raise InvalidInputError(f"opset {requested!r} is not supported; choose from {OPSETS[0]} to {OPSETS[-1]}")
-        return requested or default
+        if requested is not None and (type(requested) is not int or requested not in (*OLDER_OPSETS, *OPSETS)):
+            choices = f"{OLDER_OPSETS[0]} to {OPSETS[-1]}"
+            raise InvalidInputError(f"opset {requested!r} is not supported; choose from {choices}")
+        if self.serving and requested in OLDER_OPSETS:
+            raise InvalidInputError(f"serving=True needs opset {OPSETS[0]} or later")
+        return max(requested or default, OPSETS[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +63,11 @@ class Compiled:
     @property
     def model(self) -> ir.Model:
         return self.lowered.model
+
+    @property
+    def weight_names(self) -> set[str]:
+        """The initializers that are the model's parameters and buffers."""
+        return self.model.graph.initializers.keys() & self.captured.tracer.attributes.keys()
 
     def unoptimized(self) -> ir.Model:
         model = lower(self.captured, self.options.opset(), self.options.custom_translation_table).model
@@ -119,7 +130,13 @@ def _run_passes(model: ir.Model, options: Options) -> list[str]:
     tie_guards(model)
     if options.opset_version is None:
         raise_opset_if_it_gains(model, options.target)
-    return legalize(model, options.target)
+    notes = legalize(model, options.target)
+    for domain, version in (options.custom_opsets or {}).items():
+        if domain and domain in model.opset_imports:
+            model.opset_imports[domain] = version
+    if options.opset_version in OLDER_OPSETS:
+        convert_to_opset(model, options.opset_version)
+    return notes
 
 
 def _feed_gaps(graph: ir.Graph) -> None:

@@ -16,7 +16,7 @@ from models import zoo
 from tests.support import assert_exports, assert_same, ramp
 
 
-@pytest.mark.parametrize("opset", range(18, 25))
+@pytest.mark.parametrize("opset", range(11, 25))
 def test_each_opset_is_honoured(opset):
     model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.RMSNorm(4), nn.GroupNorm(1, 3))
     assert assert_exports(model, torch.randn(2, 3, 4), opset_version=opset).model.opset_imports[""] == opset
@@ -25,7 +25,7 @@ def test_each_opset_is_honoured(opset):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"opset_version": 17}, "opset 17"),
+        ({"opset_version": 10}, "opset 10"),
         ({"opset_version": "21"}, "opset '21'"),
         ({"target": "tpu"}, "tpu"),
         ({"export_params": False}, "export_params"),
