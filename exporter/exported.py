@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from exporter.files.saving import Destination, save_model
+from exporter.files.weight_inputs import with_weights_as_inputs
 from exporter.reports.export_report import ExportReport
 from exporter.runtime.runner import Runner
 
@@ -16,17 +18,39 @@ from exporter.runtime.runner import Runner
 class ExportedModel:
     """An ONNX model in memory. Its weights are views of the PyTorch model's, so save it before training on."""
 
-    def __init__(self, model: ir.Model, report: ExportReport) -> None:
+    def __init__(self, model: ir.Model, report: ExportReport, weights: Collection[str] = ()) -> None:
         self.model = model
         self.report = report
+        self._weights = weights
 
     @property
     def model_proto(self) -> onnx.ModelProto:
         return ir.to_proto(self.model)
 
-    def save(self, f: Destination, *, external_data: bool | None = None) -> None:
-        """Write to a path, atomically, or to a binary file."""
-        save_model(self.model, f, external_data)
+    def save(
+        self,
+        f: Destination,
+        *,
+        external_data: bool | None = None,
+        include_initializers: bool = True,
+        keep_initializers_as_inputs: bool = False,
+    ) -> None:
+        """Write to a path, atomically, or to a binary file. The last two options make inputs of the weights."""
+        model = self.model
+        if keep_initializers_as_inputs or not include_initializers:
+            model = with_weights_as_inputs(model, self._weights, keep_values=include_initializers)
+        save_model(model, f, external_data)
+
+    def optimize(self) -> None:
+        """For code written for `torch.onnx.export`. The export has optimized the graph, before it validated it."""
+
+    def initialize_inference_session(self) -> None:
+        """Load the model into ONNX Runtime now, and not at the first call."""
+        _ = self._runner
+
+    def release(self) -> None:
+        """Let go of the ONNX Runtime session, and with it the state of mutated buffers."""
+        vars(self).pop("_runner", None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on ONNX Runtime, as the callable from `exporter.load` does."""

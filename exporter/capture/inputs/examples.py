@@ -58,6 +58,8 @@ class ExampleCall:
                 raise InvalidInputError(f"input {name!r} is a NumPy array; pass a tensor, with torch.from_numpy")
         dynamic = dict(_dynamic_leaves(dynamic_shapes, parameters, pytree))
         leaves = {path: leaf for path, leaf in pytree.leaves() if isinstance(leaf, torch.Tensor) or path in dynamic}
+        # PyTorch's tutorials go on with names for the weights, which keep their own here.
+        input_names = input_names[: len(leaves)] if isinstance(input_names, (list, tuple)) else input_names
         names = port_names((_default_name(path, parameters) for path in leaves), input_names, "input_names")
         inputs = [
             Input(name, path, leaves[path], dynamic.get(path, {})) for name, path in zip(names, leaves, strict=True)

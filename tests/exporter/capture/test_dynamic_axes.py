@@ -112,7 +112,7 @@ def test_a_branch_on_a_size_is_an_if_unless_the_range_settles_it():
         ({"dynamic_shapes": [None, {0: 2 * Dim("n")}]}, "size of 3 cannot be"),
         ({"dynamic_axes": {"z": [0]}}, "'z'"),
         ({"input_names": ["a", "a"]}, "already has"),
-        ({"input_names": ["a", "b", "c"]}, "3 names"),
+        ({"output_names": ["c", "d", "e"]}, "3 names"),
         ({"output_names": "out"}, "list of names"),
     ],
 )
