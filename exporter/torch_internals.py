@@ -132,9 +132,10 @@ def is_differentiating() -> bool:
     return any(level.key().name in ("Grad", "Jvp") for level in stack)
 
 
-def is_storing_gradient() -> bool:
+def running_backward() -> str:
+    """The name of the node that autograd is running, if any."""
     node = torch._C._current_autograd_node()
-    return node is not None and node.name().endswith("AccumulateGrad")
+    return "" if node is None else node.name().rpartition(":")[2]
 
 
 def is_transformed() -> bool:

@@ -16,12 +16,14 @@ from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr
 from exporter.program.statements import Require
 from exporter.program.symbols import decide, sample
-from exporter.torch_internals import is_storing_gradient
+from exporter.torch_internals import running_backward
 
 if TYPE_CHECKING:
     from exporter.capture.tracer import Tracer
 
 OP_ERRORS = ("BaseException", "Exception", "RuntimeError", "IndexError")
+# These ask only to choose a layout or a shortcut, and the way for large sizes is right for all.
+_RIGHT_EITHER_WAY = ("AccumulateGrad", "CumsumBackward0", "RepeatBackward0")
 _MOST_GUESSES = 200
 _RELAYS = (EXPORTER, *(os.path.join(TORCH, name) for name in ("__init__.py", "fx", "_tensor.py", "overrides.py")))
 _OPS_IN_PYTHON = os.path.join(TORCH, "_")
@@ -48,7 +50,7 @@ class Conditions:
             # PyTorch's own code turns a broadcast that it cannot decide into a check for equal sizes.
             is_suspect = condition.op == "zero" and (question is Question.NATIVE_CHECK or self._tracer.is_decomposing)
             return self.follow(condition, True) if is_suspect else self.assume(condition)
-        if question is Question.NATIVE and is_storing_gradient():  # it only chooses the layout of a `.grad`
+        if question is Question.NATIVE and running_backward() in _RIGHT_EITHER_WAY:
             return bool(sample(condition))
         if question is Question.NATIVE or frame is None:
             return self.follow(condition, bool(sample(condition)))

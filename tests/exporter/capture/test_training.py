@@ -238,3 +238,37 @@ def test_a_saliency_map_has_no_state(tmp_path):
 
     assert not exported(saliency, tmp_path).state
     assert model.weight.grad is None
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        steps, state = self.layer(x)
+        return steps.mean() + state[-1].mean()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(4, 3, batch_first=True, bidirectional=True),
+        lambda: nn.GRU(4, 3, 2, bias=False),
+        lambda: nn.RNN(4, 3, nonlinearity="relu"),
+    ],
+)
+def test_a_recurrent_layer_trains_at_any_length(layer, tmp_path):
+    step = Step(sgd, Recurrent(layer()))
+    shapes = [{0: "n", 1: "t"}]
+    exporter.export(step, (torch.randn(3, 5, 4),), tmp_path / "step.onnx", dynamic_shapes=shapes, verify=False)
+    runner = exporter.load(tmp_path / "step.onnx", "cpu")
+    for x in [torch.randn(2, 7, 4), torch.randn(1, 1, 4), torch.randn(4, 2, 4)]:
+        torch.testing.assert_close(runner(x), step(x))
+    for name, parameter in step.named_parameters():
+        torch.testing.assert_close(runner.state[name], parameter.detach())
+
+
+def test_image_layers_take_any_batch(tmp_path):
+    layers = nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, affine=True), nn.Upsample(scale_factor=2), nn.BatchNorm2d(4)
+    assert_trains(Step(sgd, nn.Sequential(*layers)), tmp_path, (2, 5, 5))

@@ -1,0 +1,53 @@
+"""Layers that autograd would take apart in C++, at fixed sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from exporter.capture.training import recurrent
+from exporter.torch_internals import below_autograd
+from onnx_ops.core.arguments import leaves
+
+_UPSAMPLERS = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
+
+
+def _interpolate(
+    function: Callable[..., Any], input: torch.Tensor, size: Any = None, scale_factor: Any = None, **options: Any
+) -> torch.Tensor:
+    mode, rank = options["mode"], input.ndim - 2
+    if mode == "area":
+        return function(input, size, scale_factor, **options)
+    with below_autograd():
+        sizes = function(input, size, scale_factor, **options).shape[2:]
+    factor = None if options["recompute_scale_factor"] else scale_factor
+    factors = factor if isinstance(factor, (list, tuple)) else [factor] * rank
+    if mode in _UPSAMPLERS:
+        return getattr(torch.ops.aten, f"{_UPSAMPLERS[mode]}{rank}d").default(input, sizes, *factors)
+    name = f"_upsample_{mode}{rank}d_aa" if options["antialias"] else f"upsample_{mode}{rank}d"
+    return getattr(torch.ops.aten, name).default(input, sizes, bool(options["align_corners"]), *factors)
+
+
+def _where_differentiated(override: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_needed = torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves(args))
+        return override(function, *args, **kwargs) if is_needed else function(*args, **kwargs)
+
+    return choose
+
+
+DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {
+    function: _where_differentiated(override)
+    for function, override in {
+        F.interpolate: _interpolate,
+        **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()},
+        **{
+            getattr(torch, f"{name}_cell"): functools.partial(recurrent.one_step, cell)
+            for name, cell in recurrent.CELLS.items()
+        },
+    }.items()
+}
