@@ -155,6 +155,12 @@ def step_counts_as_numbers() -> Iterator[None]:
         yield
 
 
+def beneath_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def lazy_signs_kept() -> contextlib.AbstractContextManager[Any]:
     """Ops get lazily conjugated or negated tensors as they are."""
     return torch._C._ExcludeDispatchKeyGuard(_LAZY_SIGNS)

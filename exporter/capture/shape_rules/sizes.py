@@ -212,6 +212,11 @@ def _stack(named: Named) -> Shape | None:
     return shape
 
 
+def _singular_values(named: Named) -> Shape | None:
+    shape = named["A"].shape
+    return [*shape[:-2], minimum(*shape[-2:])] if len(shape) > 1 else None
+
+
 def _embedding(named: Named) -> Shape:
     return [*named["indices"].shape, *named["weight"].shape[1:]]
 
@@ -317,6 +322,7 @@ _RULES: dict[Any, Rule] = {
     aten.embedding: _embedding,
     aten.gather: _gather,
     aten.index.Tensor: _index,
+    aten.linalg_svdvals: _singular_values,
     aten.linear: _linear,
     aten.repeat: _repeat,
     aten.scaled_dot_product_attention: _attention,
