@@ -38,8 +38,10 @@ _LARGE = 1 << 16  # elements
 # Runtimes approximate these to an absolute error, which near a zero of the function is a large relative one.
 _APPROXIMATED = re.compile(
     r"(a?(sin|cos|tan)h?|elu|celu|gelu|glu|silu|erfc?|erfinv|expm1|log1p|logit|(di|l)gamma|mish|sigmoid|sinc|softplus"
-    r"|log_sigmoid_forward|mkldnn_rnn_layer|_log_softmax)_?"
+    r"|special_\w+|log_sigmoid_forward|mkldnn_rnn_layer|_log_softmax)_?"
 )
+# Their inner sums cancel, so a small gradient has the rounding of a large one.
+_SUMS_INSIDE = re.compile(r"(mkldnn_rnn_layer|_scaled_dot_product_.*|_ctc_loss)_backward")
 # These round nothing themselves, so on the user's own numbers they have one right answer.
 _EXACT = re.compile(
     r"(eq|ne|lt|le|gt|ge|floor|ceil|round|trunc|frac|sign|fmod|remainder|floor_divide|_to_copy|sort|topk|mode|kthvalue"
@@ -73,7 +75,11 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return operand.to(narrow) if operand.dtype == _WIDE[narrow] else operand
         return operand.to(_WIDE.get(operand.dtype, operand.dtype))
 
-    return _call_with(convert, _stably(op), args, kwargs)
+    result = _call_with(convert, _stably(op), args, kwargs)
+    if torch.Tag.pointwise in op.tags and not written and getattr(result, "dtype", None) in _WIDE:
+        # Its operands are integers, as in `log` of a count, and it chose the default dtype itself.
+        return _call_with(lambda one: one.double() if isinstance(one, torch.Tensor) else one, op, args, kwargs)
+    return result
 
 
 class Perturbed:
@@ -109,6 +115,9 @@ class Perturbed:
         self._computed.update(storages_of(result))
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
+        elif _SUMS_INSIDE.fullmatch(name_of(op)):
+            for gradient in filter(torch.numel, tensors_in(result)):
+                self._nudge(gradient, gradient.nan_to_num(0, 0, 0).abs().amax())
         elif _APPROXIMATED.fullmatch(name_of(op).removesuffix("_backward")) and result.shape == args[0].shape:
             self._nudge(result, args[0])
         elif name_of(op) in _UP_TO_SIGN:

@@ -115,6 +115,11 @@ RIGHT = {
     "an overflow on the way": lambda: (lambda x: F.soft_margin_loss(x, -x), torch.tensor([4.0, 1.0]).half()),
     "indices that wrap": lambda: (lambda x, at: x.take_along_dim(at, 1), torch.randn(2, 3), torch.zeros(2, 3).long()),
     "the largest integer": lambda: (lambda x: x - 1, torch.full((3,), 2**63 - 1)),
+    "a root of a polynomial": lambda: (
+        torch.special.chebyshev_polynomial_t,
+        torch.tensor([0, 0, 5]),
+        torch.tensor([7, 9, 9]),
+    ),
     "a spectrum": lambda: (lambda x: torch.fft.fft(x + x.flip(0).roll(1)), torch.randn(12)),
 }
 
