@@ -101,7 +101,9 @@ class _FunctionMode(TorchFunctionMode):
                 tracer.retrace()
         elif _is_plain_call(func, args, kwargs):
             with internals.below_autograd():
-                return self._call(func, args, kwargs)
+                result = self._call(func, args, kwargs)
+            if not (torch.is_grad_enabled() and _is_new_view(tracer, result, [*args, *kwargs.values()])):
+                return result  # a view is taken again, as a write to it may give its base a gradient
         return self._call(func, args, kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -114,16 +116,27 @@ class _FunctionMode(TorchFunctionMode):
 
 
 def _needs_autograd(func: Any, args: Any, kwargs: Any) -> bool:
-    if func in _DIFFERENTIATING or (internals.is_transformed() and internals.is_differentiating()):
+    if func in _DIFFERENTIATING or func in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
+        return True
+    if internals.is_transformed() and internals.is_differentiating():
         return True
     return _is_recorded(args, kwargs)  # under `enable_grad`
 
 
 def _is_plain_call(func: Any, args: Any, kwargs: Any) -> bool:
     """Whether autograd has nothing to record of it."""
-    if func in _DIFFERENTIATING or internals.is_transformed():
+    if func in _DIFFERENTIATING or (internals.is_transformed() and internals.is_differentiating()):
         return False
     return not _is_recorded(args, kwargs)
+
+
+def _is_new_view(tracer: Tracer, result: Any, args: Any) -> bool:
+    view = result[0] if type(result) in (list, tuple) and result else result
+    if not isinstance(view, Traced) or not (view.is_floating_point() or view.is_complex()):
+        return False
+    bases = [arg for arg in args if isinstance(arg, Traced) or (type(arg) is torch.Tensor and arg in tracer.weights)]
+    is_new = not any(base is view for base in bases)
+    return is_new and any(tracer.variable(base).storage is view.variable.storage for base in bases)
 
 
 def _is_recorded(args: Any, kwargs: Any) -> bool:
@@ -133,4 +146,4 @@ def _is_recorded(args: Any, kwargs: Any) -> bool:
 def _may_need_gradient(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return isinstance(value, DynamicSequence) or any(map(_may_need_gradient, value))
-    return isinstance(value, torch.Tensor) and value.requires_grad
+    return isinstance(value, torch.Tensor) and internals.beneath_transforms(value).requires_grad

@@ -148,7 +148,17 @@ class JoinsATuple(Step):
         return (torch.cat((-y[:, 1:], y[:, :1]), 1) * y).mean()
 
 
-@pytest.mark.parametrize("kind", [NeverZeroes, ZeroesLast, StepsEverySecondCall, Penalized, WithClosure, JoinsATuple])
+class FillsABlank(Step):
+    def loss(self, x):
+        y, blank = self.model(x), x.new_zeros(x.shape[0], 6)
+        blank[:, :3] = y
+        blank.narrow(1, 3, 3).add_(y.cos())
+        return blank.sin().mean() + y.mean()
+
+
+@pytest.mark.parametrize(
+    "kind", [FillsABlank, NeverZeroes, ZeroesLast, StepsEverySecondCall, Penalized, WithClosure, JoinsATuple]
+)
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_ways_to_write_a_step(kind, has_gradients, tmp_path):
     step = kind(optim.Adam if kind is StepsEverySecondCall else sgd)
