@@ -223,7 +223,8 @@ def fake_view(mode: FakeTensorMode, memory: torch.Tensor, *geometry: Any, device
 
 def new_wrapper(kind: type[Kind], *geometry: Any, dtype: torch.dtype, device: torch.device) -> Kind:
     """A tensor with these sizes, strides and offset, and no elements."""
-    return torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=dtype, device=device, storage_size=0)  # type: ignore[return-value]
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(kind, *geometry, dtype=dtype, device=device, storage_size=0)
 
 
 def set_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:

@@ -101,7 +101,9 @@ def _measure_here(who: str, name: str, options: Mapping[str, Any]) -> Cost:
 
 
 def measure(who: str, name: str, **options: Any) -> Cost:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["models.zoo", "transformers.modeling_utils", "exporter.exporting"])
+    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
         return process.submit(_measure_here, who, name, options).result()
 
 

@@ -78,10 +78,10 @@ def expect(condition: Condition, message: str) -> None:
 
 
 def unwrapped(number: Any) -> Any:
-    return number.node.value if isinstance(number, SYMBOLIC) else number
+    return number.node.value if isinstance(number, SYMBOLIC) else number  # type: ignore[attr-defined]
 
 
-def _method(function: Callable[..., Number]) -> Callable[..., Node]:
+def _method(function: Any) -> Callable[..., Node]:
     """For a result that is the same whatever the facts."""
 
     def method(self: Node, *others: Node) -> Node:
@@ -115,7 +115,7 @@ class Node(SymNode):
     shape_env: Any
     fx_node = None
 
-    def __init__(self, environment: Environment, value: Number) -> None:
+    def __init__(self, environment: Environment, value: Any) -> None:
         self.shape_env, self.value, self.pytype = environment, value, ex.kind_of(value)
         self.constant = None if isinstance(value, Expr) else value
 
@@ -124,7 +124,7 @@ class Node(SymNode):
         """PyTorch looks at a number's sympy form only to see if it is constant, and to hand it back to us."""
         if self.constant is not None:
             return sympy.sympify(self.constant)
-        symbol = sympy.Symbol(f"s{self.value.serial}", integer=self.pytype is int or None)  # type: ignore[union-attr]
+        symbol = sympy.Symbol(f"s{self.value.serial}", integer=self.pytype is int or None)
         self.shape_env.behind[symbol] = self.value
         return symbol
 
@@ -152,26 +152,26 @@ class Node(SymNode):
     wrap_float = wrap_bool = wrap_int
 
     def bool_(self) -> bool:
-        return ask(self.value, Question.PYTHON)  # type: ignore[arg-type]
+        return ask(self.value, Question.PYTHON)
 
     def guard_bool(self, file: Any, line: int) -> bool:
         if _LAYOUT_CODE.search(file):
             return bool(sample(self.value))
-        return ask(self.value, Question.NATIVE)  # type: ignore[arg-type]
+        return ask(self.value, Question.NATIVE)
 
     guard_size_oblivious = guard_bool
 
     def expect_true(self, file: Any, line: int) -> bool:
-        return ask(self.value, Question.CHECK if file.endswith(".py") else Question.NATIVE_CHECK)  # type: ignore[arg-type]
+        return ask(self.value, Question.CHECK if file.endswith(".py") else Question.NATIVE_CHECK)
 
     def guard_or_false(self, file: Any, line: int) -> bool:
-        return ask(self.value, Question.OR_FALSE)  # type: ignore[arg-type]
+        return ask(self.value, Question.OR_FALSE)
 
     def guard_or_true(self, file: Any, line: int) -> bool:
-        return ask(self.value, Question.OR_TRUE)  # type: ignore[arg-type]
+        return ask(self.value, Question.OR_TRUE)
 
     def statically_known_true(self, file: Any, line: int) -> bool:
-        return bool(sample(self.value)) and decide(self.value) is True  # type: ignore[arg-type]
+        return bool(sample(self.value)) and decide(self.value) is True
 
     def guard_int(self, file: Any, line: int) -> Any:
         value = self.shape_env.symbols.scope.facts.simplified(self.value)
@@ -189,7 +189,7 @@ class Node(SymNode):
         return self.shape_env.node(minimum(self.value, other.value))
 
     def sym_ite(self, then_val: Any, else_val: Any) -> Node:
-        return self.shape_env.node(choose(self.value, then_val.value, else_val.value))  # type: ignore[arg-type]
+        return self.shape_env.node(choose(self.value, then_val.value, else_val.value))
 
     def sym_sum(self, args: Any) -> Node:
         return self.shape_env.node(sum(node.value for node in args))
@@ -269,7 +269,7 @@ class Environment(ShapeEnv):
         questions = {None: Question.NATIVE, False: Question.OR_FALSE, True: Question.OR_TRUE}
         return ask(sym_node.value, questions[fallback_value])
 
-    def _maybe_evaluate_static(self, expr: Any, **_: Any) -> Any:
+    def _maybe_evaluate_static(self, expr: Any, *_: Any, **__: Any) -> Any:
         value = self.behind.get(expr)
         return expr if value is None else decide(value) if value.kind is bool else None
 

@@ -17,7 +17,7 @@ from exporter.capture.scalars import Scalars
 from exporter.capture.shape_rules.inference import Inference, may_change_geometry
 from exporter.capture.signals import Plan, Retrace, Setback, Signal, Site
 from exporter.capture.sources import Locator
-from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by
+from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.values import ExampleValues, KnownValues
 from exporter.capture.weights import Weights
@@ -57,7 +57,7 @@ class Tracer:
         self.conditions = Conditions(self)
         self.locate: Callable[[], tuple[str, str]] = Locator(root)
         self.open_blocks = [self.body]
-        self.sites: dict[Block | Storage, Site] = {}  # the branch or loop that a block or a merged tensor belongs to
+        self.sites: dict[Block | Storage, Any] = {}  # the branch or loop that a block or a merged tensor belongs to
         self.states: list[Any] = []  # what `control_flow` saved on entering each open branch or loop
         self.signal: Signal | None = None  # one that is on its way up
         self.cleanup = contextlib.ExitStack()
@@ -93,7 +93,7 @@ class Tracer:
             if isinstance(leaf, torch.Tensor):
                 tensors[variable := self.variable(leaf)] = leaf
                 return variable
-            return simplified(leaf.node.value) if isinstance(leaf, SYMBOLIC) else leaf
+            return simplified(unwrapped(leaf)) if isinstance(leaf, SYMBOLIC) else leaf
 
         operands, named = map_leaves(operand, args), map_leaves(operand, kwargs) if kwargs else {}
         self._bypasses_autograd = False
@@ -153,7 +153,7 @@ class Tracer:
     def operand(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return self.variable(leaf)
-        return simplified(leaf.node.value) if isinstance(leaf, SYMBOLIC) else leaf
+        return simplified(unwrapped(leaf)) if isinstance(leaf, SYMBOLIC) else leaf
 
     def wrapped(self, operand: Any) -> Any:
         """A variable or a number as the model handles it."""

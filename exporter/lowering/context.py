@@ -147,7 +147,8 @@ class LoweringContext:
                 if not (isinstance(part, Op) and isinstance(part.target, OpOverload)):
                     raise Unsupported("PyTorch's decomposition of it has a dynamic number of steps")
                 try:
-                    results = self.lower(part.target, *map_leaves(resolved, [part.args, part.kwargs]), part.results)
+                    inner_args, inner_kwargs = map_leaves(resolved, [part.args, part.kwargs])
+                    results = self.lower(part.target, inner_args, inner_kwargs, part.results)
                 except Unsupported as error:
                     raise Unsupported(f"it decomposes to {part.target}: {error}") from error
                 pairs = zip(leaves(part.results), leaves(results), strict=False)

@@ -36,7 +36,7 @@ class _Crossing:
             if isinstance(alias := bound.get(variable), Alias):
                 alias.read()
         written = [variable for one in inner if isinstance(one, Op) for variable in one.written]
-        outer = {variable.storage: bound[variable] for variable in used if isinstance(bound.get(variable), Alias)}
+        outer = {one.storage: alias for one in used if isinstance(alias := bound.get(one), Alias)}
         storages = [outer[variable.storage].storage for variable in written if variable.storage in outer]
         heaps = [heap.root.storage for variable in used if (heap := self.context.heap_of(variable))]
         self.storages: list[Storage] = list(dict.fromkeys([*storages, *heaps]))

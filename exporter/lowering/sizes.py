@@ -157,7 +157,9 @@ class Sizes:
         if expression.op == "symbol":
             raise Unsupported(f"the size {self._symbols.label(expression)} cannot be read from any tensor")
         if expression.op == "sum":
-            return sum(math.prod(map(self.number, monomial)) * c for monomial, c in expression.args)
+            return functools.reduce(
+                operator.add, (math.prod(map(self.number, atoms)) * c for atoms, c in expression.args)
+            )
         operands = list(map(self.number, expression.args))
         if expression.op == "floordiv" and expression.kind is int and self._is_never_negative(*expression.args):
             return op.Div(*operands).as_number()

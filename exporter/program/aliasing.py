@@ -173,10 +173,10 @@ def _targets(flow: _Flow) -> dict[Storage, set[tuple[Storage, int | None]]]:
     size = -1
     while size != (size := sum(map(len, targets.values()))):
         for to, source, loop in flow.edges:
-            is_round = loop is not None
+            born = flow.born
             targets[to] |= {
-                (one, loop if is_round and flow.born[one] > loop else made) for one, made in targets[source]
-            }  # type: ignore[operator]
+                (one, loop if loop is not None and born[one] > loop else made) for one, made in targets[source]
+            }
     return targets
 
 

@@ -72,5 +72,5 @@ def _sign_change(number: Expr, symbol: Expr, base: Sample) -> list[int]:
     if math.isnan(first) or math.isnan(last) or first * last > 0:
         return []
     sign = 1 if last > first else -1
-    searches = bisect.bisect_left, bisect.bisect_right
+    searches: tuple[Any, ...] = bisect.bisect_left, bisect.bisect_right
     return [search(range(_LARGEST), 0, lo=1, key=lambda value: sign * at(value)) for search in searches]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,11 @@ class TensorType(NamedTuple):
     @property
     def is_static(self) -> bool:
         return not any(isinstance(number, Expr) for number in self.numbers)
+
+    def mapped(self, function: Callable[[Size], Any]) -> TensorType:
+        """With each size and stride, and the offset, replaced."""
+        shape, strides = tuple(map(function, self.shape)), tuple(map(function, self.strides))
+        return self._replace(shape=shape, strides=strides, offset=function(self.offset))
 
     def memory_order(self) -> list[int]:
         """The axes, from the outermost in memory to the innermost."""

@@ -119,7 +119,7 @@ class _Branch(Merger):
         self._if = If(
             self._condition, tracer.new_block(self.site), tracer.new_block(self.site), [], tracer.origin("cond")
         )
-        blocks, changes, returned = (self._if.then, self._if.otherwise), [], None
+        blocks, changes, unread = (self._if.then, self._if.otherwise), [], {}
         for side, (block, function) in enumerate(zip(blocks, self._functions, strict=True)):
             with tracer.inside(block):
                 tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
@@ -130,11 +130,10 @@ class _Branch(Merger):
                     tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
             unbind(cells, self._dead)
             if RETURNED in cells and contents_of(cells[RETURNED])[0] is True:
-                returned = side
+                unread = {id(cell): side for name, cell in cells.items() if name != RESULT}
             changes.append(state.changes())
             state.restore()
-        self.results_of_function = [id(cells.get(RESULT))]
-        state.write(self.merged(state, (changes[0], changes[1]), blocks, returned))
+        state.write(self.merged(state, (changes[0], changes[1]), blocks, unread))
         if self._if.results or any(block.statements for block in blocks):
             tracer.block.statements.append(self._if)
 

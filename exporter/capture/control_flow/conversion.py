@@ -81,7 +81,7 @@ class _Rewritten:
             elif isinstance(node, Function) and outermost is None and _contains(_span(node), code):
                 outermost = node
         try:
-            return outermost and cls(module, outermost, code.co_filename, code.co_flags & _FUTURE)
+            return None if outermost is None else cls(module, outermost, code.co_filename, code.co_flags & _FUTURE)
         except SyntaxError:
             return None
 

@@ -211,16 +211,13 @@ class _Loop(Merger):
             for size, keeps, value in zip(first.shape, kept, samples, strict=True)
         ]
         with self.tracer.symbols.within(self._blocks[1].scope):
-            second = Variable(second.type, second.storage) if is_list else second
-            layouts = second.type._replace(
-                **{name: tuple(map(sample, getattr(second.type, name))) for name in ("shape", "strides")}
-            )
-        parameter = self.merged_variable(first, Variable(layouts, second.storage), shape)
+            at_sample = Variable(second.type.mapped(sample), second.storage)
+        parameter = self.merged_variable(first, at_sample, shape)
         if not keeps_layout:
             parameter.storage.is_layout_known = False
         return self._add_parameter(parameter, first)
 
-    def numbers(self, first: ex.Number, second: ex.Number, original: Any) -> Any:
+    def numbers(self, first: Any, second: Any, original: Any) -> Any:
         held = unwrapped(original)
         with self.tracer.symbols.within(self._blocks[1].scope):
             kind, value = ex.kind_of(first), sample(second)
@@ -233,7 +230,7 @@ class _Loop(Merger):
                 return original
         is_size = kind is int and decide(first >= 0) is True
         if held is first and self._is_free(first) and (stays_a_size or not is_size):
-            self._next[first] = second  # type: ignore[index]
+            self._next[first] = second
             return original
         bounds = [SIZE] if is_size and stays_a_size else []
         parameter = self.tracer.symbols.new(

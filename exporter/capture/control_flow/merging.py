@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CellType
 from typing import Any
 
@@ -49,9 +49,13 @@ class Merger(abc.ABC):
     def numbers(self, first: ex.Number, second: ex.Number, original: Any) -> Any: ...
 
     def merged(
-        self, state: State, sides: tuple[Changes, Changes], blocks: tuple[Block, Block], returned: int | None = None
+        self,
+        state: State,
+        sides: tuple[Changes, Changes],
+        blocks: tuple[Block, Block],
+        unread: Mapping[int, int] | None = None,
     ) -> Changes:
-        """`returned` is the side, if any, whose variables nothing will read."""
+        """`unread` has the cells that nothing reads after one side, which has returned, with that side."""
         self._state, self._sides, self._blocks = state, sides, blocks
         self._containers: dict[tuple[int, int], Any] = {}
         merged: Changes = {}
@@ -65,14 +69,12 @@ class Merger(abc.ABC):
             try:
                 merged[key] = self._contents(first, second)
             except Unmergeable:
-                if returned is None or not isinstance(holder, CellType) or key in self.results_of_function:
+                if (returned := (unread or {}).get(key)) is None:
                     raise
                 merged[key] = self._contents(
                     *([UNDEFINED] if at == returned else one for at, one in enumerate((first, second)))
                 )
         return merged
-
-    results_of_function: Iterable[int] = ()
 
     def is_outer(self, number: Any) -> bool:
         """Whether it can be computed outside the block."""
@@ -128,7 +130,8 @@ class Merger(abc.ABC):
         if all(isinstance(one, NUMBERS) for one in pair):
             kinds = {ex.kind_of(first), ex.kind_of(second)}
             convert: Callable[[Any], Any] = ex.to_float if float in kinds else lambda number: ex.add(number, 0)
-            return self.numbers(*(operands if len(kinds) == 1 else map(convert, operands)), pair[0])
+            first, second = operands if len(kinds) == 1 else map(convert, operands)
+            return self.numbers(first, second, pair[0])
         if type(first) is not type(second):
             raise Unmergeable(f"a value is {_described(pair[0])} on one path and {_described(pair[1])} on another")
         for what in ("rank", "dtype"):
@@ -214,7 +217,7 @@ class Merger(abc.ABC):
     def _members(self, pair: list[Any], members: Callable[[Any, int], Any]) -> Any:
         first, second = (None if one is UNDEFINED else members(one, side) for side, one in enumerate(pair))
         if first is None or second is None:
-            given = second if first is None else first
+            given: Any = second if first is None else first
             unbound = dict.fromkeys(given, UNDEFINED) if isinstance(given, dict) else [UNDEFINED] * len(given)
             first, second = (unbound, given) if first is None else (given, unbound)
         return self._contents(first, second)

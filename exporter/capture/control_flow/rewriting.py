@@ -48,10 +48,11 @@ def _with_if_statements(block: list[ast.stmt]) -> list[ast.stmt]:
     """`a = b if c else d` as an `if`, which can take the statements after it into its sides."""
     for place, statement in enumerate(block):
         if isinstance(statement, ast.Assign) and isinstance(choice := statement.value, ast.IfExp):
-            sides = (
-                placed(ast.Assign(copy.deepcopy(statement.targets), one), one) for one in (choice.body, choice.orelse)
+            targets = statement.targets
+            first, second = (
+                placed(ast.Assign(copy.deepcopy(targets), one), one) for one in (choice.body, choice.orelse)
             )
-            block[place] = statement = placed(ast.If(choice.test, *([side] for side in sides)), choice.test)
+            block[place] = statement = placed(ast.If(choice.test, [first], [second]), choice.test)
         for inner in () if isinstance(statement, (*FUNCTIONS, ast.ClassDef)) else blocks_of(statement):
             _with_if_statements(inner)
     return block

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -20,7 +20,8 @@ from exporter.program.symbols import Symbols
 from exporter.program.tensors import Variable
 
 
-class FixedAxis(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FixedAxis:
     input: Input
     index: int
     source: str  # the line that fixed it
@@ -40,7 +41,7 @@ class InputSymbols:
 
     def fixed_axes(self, stated: Mapping[Expr, str]) -> list[FixedAxis]:
         """The dynamic axes that these conditions leave just one size."""
-        facts, fixed = Facts(self._symbols.scope.facts.declared), {}
+        facts, fixed = Facts(self._symbols.scope.facts.declared), dict[tuple[str, int], FixedAxis]()
         for condition, source in stated.items():
             facts.assume(condition)
             for one, index, size in self._dynamic() if condition.op in ("zero", "eq") or facts.replacements else ():

@@ -34,7 +34,7 @@ def _while_loop(test: Function, body: Function, carried: Sequence[Any], more: Se
 def _steps(step: Function, sequences: Sequence[torch.Tensor]) -> Any:
     """What `step` returns for each row of the sequences, stacked."""
     columns: dict[int, TensorList] = {}
-    structure = []
+    structure: list[Any] = []
 
     def run(rows: Sequence[torch.Tensor]) -> None:
         results, spec = pytree.tree_flatten(step(rows))
@@ -47,7 +47,7 @@ def _steps(step: Function, sequences: Sequence[torch.Tensor]) -> Any:
 
 
 def _scan(combine: Function, initial: Sequence[Any], sequences: Sequence[Any], more: Sequence[Any], **_: Any) -> Any:
-    state, splits = list(initial), []
+    state, splits = list(initial), list[Any]()
 
     def step(rows: Sequence[torch.Tensor]) -> Any:
         nonlocal state

@@ -30,6 +30,17 @@ def _parameters_per_token(input: torch.Tensor, dtype: torch.dtype) -> tuple[torc
     return scales, torch.empty_like(scales)
 
 
+def _svd(A: torch.Tensor, full_matrices: bool = False, compute_uv: bool = True, **_: Any) -> tuple[torch.Tensor, ...]:
+    """torch 2.11 settles on the shorter of the two sides."""
+    *batch, rows, columns = A.shape
+    rank = torch.sym_min(rows, columns)
+    values = A.new_empty((*batch, rank), dtype=A.dtype.to_real())
+    if not compute_uv:
+        return A.new_empty(0), values, A.new_empty(0)
+    left, right = (rows, columns) if full_matrices else (rank, rank)
+    return A.new_empty((*batch, left, rows)).mT, values, A.new_empty((*batch, columns, right)).mT
+
+
 def _istft(*args: Any, **kwargs: Any) -> torch.Tensor:
     """Shapes alone. PyTorch's version loops over a frame's samples, for half a minute, and fails on an odd `n_fft`."""
     spectra, n_fft, hop, _, _, center, _, _, length, return_complex = bind(aten.istft.default, args, kwargs).values()
@@ -48,6 +59,7 @@ FAKE_KERNELS: dict[str, Callable[..., Any]] = {
         **LAYER_SHAPES,
         **dict.fromkeys(_LIKE_THEIR_INPUT, lambda self, *_, **__: torch.empty_like(self)),
         aten.dropout.default: _dropout,
+        aten._linalg_svd.default: _svd,
         aten.istft.default: _istft,
         aten.mean.default: aten.sum.default,  # that of a complex tensor would fix its size
         aten.mean.dim: aten.sum.dim_IntList,

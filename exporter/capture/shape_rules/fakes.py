@@ -62,7 +62,7 @@ class Fakes(FakeTensorMode):
                 return unwrapped(result)
             found = _type_of(result)
             for tensor, _, argument in given:
-                if result is tensor and found == _mapped(argument.type, lambda size: unwrapped(number(size))):
+                if result is tensor and found == argument.type.mapped(lambda size: unwrapped(number(size))):
                     return argument
                 if result is tensor and torch.Tag.inplace_view not in target.tags:  # `out=` has resized it
                     return Variable(_plain_strides(found))
@@ -100,24 +100,19 @@ class Fakes(FakeTensorMode):
 
     def _over(self, memory: torch.Tensor, tensor: TensorType, number: Callable[..., Any]) -> FakeTensor:
         with answered_by(BY_SAMPLE):
-            fake = fake_view(self, memory, *_mapped(tensor, number)[:3], device=tensor.device)
+            fake = fake_view(self, memory, *tensor.mapped(number)[:3], device=tensor.device)
         set_signs(fake, tensor.is_conj, tensor.is_neg)
         return fake
 
 
-def _mapped(tensor: TensorType, function: Callable[..., Any]) -> TensorType:
-    shape, strides = (tuple(map(function, numbers)) for numbers in (tensor.shape, tensor.strides))
-    return tensor._replace(shape=shape, strides=strides, offset=function(tensor.offset))
-
-
 def _type_of(fake: torch.Tensor) -> TensorType:
     geometry = dense(fake).shape, fake.stride(), fake.storage_offset()
-    return _mapped(TensorType(*geometry, fake.dtype, fake.device, fake.is_conj(), fake.is_neg()), unwrapped)  # type: ignore[arg-type]
+    return TensorType(*geometry, fake.dtype, fake.device, fake.is_conj(), fake.is_neg()).mapped(unwrapped)  # type: ignore[arg-type]
 
 
 def _plain_strides(tensor: TensorType) -> TensorType:
     """A dense result's strides as plain products of its sizes, so that it can be seen to be dense."""
-    if tensor.is_static or not _mapped(tensor, sample).is_dense():
+    if tensor.is_static or not tensor.mapped(sample).is_dense():
         return _without_floors(tensor)
     return tensor._replace(strides=dense_strides(tensor.shape, tensor.memory_order()))
 

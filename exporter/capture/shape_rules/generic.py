@@ -95,9 +95,10 @@ class Generic:
             if not condition.symbols.isdisjoint(born):  # a bound on a size that depends on data
                 assumed += [condition] * is_check
                 continue
+            opposite: Any = ex.negate(condition)
             verdicts: set[bool | None] = set()
             for facts in (outer.facts, symbols.declared_facts):  # the search may find nothing that meets every fact
-                others = itertools.islice(satisfying(ex.negate(condition), inner.sample, facts), _MOST_TRIALS)
+                others = itertools.islice(satisfying(opposite, inner.sample, facts), _MOST_TRIALS)
                 verdicts = verdicts or {call.agrees(results, other, born) for other in others}
             if False in verdicts or not (verdicts or is_check):
                 required.append(condition)

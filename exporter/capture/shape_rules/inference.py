@@ -12,9 +12,8 @@ from exporter.capture.shape_rules import sizes, views
 from exporter.capture.shape_rules.generic import Generic
 from exporter.capture.symbolic import Environment, expect
 from exporter.program.expressions import equal, symbols_in
-from exporter.program.statements import variables_in
 from exporter.program.symbols import simplified
-from exporter.program.tensors import TensorType, Variable
+from exporter.program.tensors import Variable
 from exporter.torch_internals import written_formals
 from onnx_ops.core.arguments import bind, formals_of, leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
@@ -35,8 +34,7 @@ class Inference:
 
     def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         symbols, tensors = self._numbers.symbols, list[Variable]()
-        key = target, _key(args, tensors), (kwargs and (*kwargs, _key(list(kwargs.values()), tensors))) or None
-        key += (torch.get_default_dtype(),)
+        key = target, _key([*args, *kwargs.values()], tensors), tuple(kwargs), torch.get_default_dtype()
         if (template := symbols.scope.memo.get(key)) is None:
             first_new = symbols.next_serial
             self._numbers.name_of_next = target.overloadpacket.__name__.strip("_")
@@ -79,7 +77,7 @@ def _returns_self(target: OpOverload) -> bool:
 
 
 def _key(nested: Sequence[Any], tensors: list[Variable]) -> Hashable:
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for item in nested:
         if isinstance(item, Variable):
             tensors.append(item)
@@ -100,11 +98,6 @@ def _template(results: Any, tensors: Sequence[Variable]) -> Template:
     if results in tensors:
         place = tensors.index(results)
         return lambda given: given[place]
-    result = _simplified(results.type)
-    source = next((at for at, tensor in enumerate(variables_in(tensors)) if tensor.storage is results.storage), None)
+    result = results.type.mapped(simplified)
+    source = next((at for at, tensor in enumerate(tensors) if tensor.storage is results.storage), None)
     return (lambda _: Variable(result)) if source is None else lambda given: Variable(result, given[source].storage)
-
-
-def _simplified(tensor: TensorType) -> TensorType:
-    shape, strides = (tuple(map(simplified, numbers)) for numbers in (tensor.shape, tensor.strides))
-    return tensor._replace(shape=shape, strides=strides)
