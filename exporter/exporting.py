@@ -12,18 +12,21 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter import torch_onnx_arguments
 from exporter.capture.capturing import ONE_AT_A_TIME, example_arguments
 from exporter.errors import InvalidInputError, ModelFileError, ValidationError
 from exporter.exported import ExportedModel
+from exporter.files import atomic
 from exporter.files.saving import Destination, check_destination, save_model, save_rejected
 from exporter.files.source_metadata import remove_source_metadata
+from exporter.files.weight_inputs import with_weights_as_inputs
+from exporter.passes.older_opsets.converting import OLDER_OPSETS
 from exporter.passes.quantize.quantizing import Request, plan_quantization
 from exporter.passes.serving.rewriting import check_serving_target
 from exporter.pipeline import Options, compile_model, progress
 from exporter.reports.export_report import ExportReport
 from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.session import Source
+from exporter.torch_onnx_arguments import TorchOnnxArguments, with_trailing_keywords
 from exporter.validation import verdict
 from exporter.validation.blame.finding import ExportContext
 from exporter.validation.loss import measure_loss
@@ -67,7 +70,7 @@ def export(
         dynamic_axes: The same by input and output name.
         input_names: Names for the first inputs; by default, those of the parameters.
         output_names: Names for the first outputs; by default, the keys of a dict that the model returns.
-        opset_version: From 18 to 24; by default 21, or 22 where target="cuda" gains from it.
+        opset_version: From 11 to 24; by default 21, or 22 where target="cuda" gains from it.
         custom_translation_table: An onnxscript function for each op that should be lowered your way.
         external_data: Whether the weights go to a data file; by default only if one file cannot hold them.
         optimize: Whether to clean up the graph.
@@ -88,7 +91,7 @@ def export(
         ValidationError: The result departs from eager. It is saved for inspection, but never over an existing file.
     """
     started = time.perf_counter()
-    torch_onnx_arguments.check(others)
+    theirs = TorchOnnxArguments.of(others)
     options = Options(
         dynamic_shapes=dynamic_shapes,
         dynamic_axes=dynamic_axes,
@@ -97,9 +100,10 @@ def export(
         opset_version=opset_version,
         custom_translation_table=custom_translation_table,
         target=target,
-        optimize=optimize,
+        optimize=optimize and not theirs.exposes_weights,
         serving=serving,
         guards=guards,
+        custom_opsets=theirs.custom_opsets,
     )
     if serving:
         check_serving_target(target)
@@ -108,13 +112,15 @@ def export(
                 "more_inputs cannot go with serving=True, whose file takes other inputs than the model"
             )
     request = Request.of(quantize, calibration)
+    if request and (opset_version in OLDER_OPSETS or theirs.exposes_weights):
+        raise InvalidInputError("quantize needs opset 18 or later, and weights that are not inputs")
     if f is not None:
         check_destination(f, external_data)
-    args, kwargs = example_arguments(model, args, kwargs)
+    args, kwargs = with_trailing_keywords(model, *example_arguments(model, args, kwargs))
     more = verdict.calls_in(more_inputs, args, kwargs)
-    with ONE_AT_A_TIME:
+    with ONE_AT_A_TIME, theirs.mode_of(model):
         compiled = compile_model(model, args, kwargs, options)
-        if not compiled.captured.tracer.plan.trains:
+        if theirs.training is None and not compiled.captured.tracer.plan.trains:
             _warn_if_training(model)
         quantization = plan_quantization(compiled.model, request, target, model, args, kwargs) if request else None
         onnx_model = quantization.model() if quantization else compiled.model
@@ -141,11 +147,18 @@ def export(
                 context = ExportContext(compiled.captured, target, compiled.unoptimized)
                 validation = check(model, onnx_model, saved, context)
 
-        size = _save_and_validate(onnx_model, f, external_data, validate)
+        if theirs.exposes_weights:
+            validate(onnx_model)
+            exposed = with_weights_as_inputs(onnx_model, compiled.weight_names, keep_values=theirs.export_params)
+            size = None if f is None else save_model(exposed, f, external_data)
+        else:
+            size = _save_and_validate(onnx_model, f, external_data, validate)
     report = ExportReport(
         onnx_model, target, size, seconds, compiled.lowered.dropped, compiled.notes, validation, quantized
     )
-    return ExportedModel(onnx_model, report)
+    if theirs.report:
+        atomic.write_text(theirs.report_path(f), f"```text\n{report}\n```\n")
+    return ExportedModel(onnx_model, report, compiled.weight_names)
 
 
 def _save_and_validate(
@@ -168,6 +181,10 @@ def _save_and_validate(
 
 
 def _warn_if_training(model: Any) -> None:
-    if isinstance(model, torch.nn.Module) and model.training and not isinstance(model, torch.fx.GraphModule):
+    if (
+        isinstance(model, torch.nn.Module)
+        and getattr(model, "training", False)
+        and not isinstance(model, torch.fx.GraphModule)
+    ):
         message = "the model is in training mode, and is exported as it is; call model.eval() first for inference"
         warnings.warn(message, stacklevel=3)

@@ -1,34 +1,102 @@
-"""The arguments of `torch.onnx.export` that `export` does not have itself: each is accepted, or refused by name."""
+"""The arguments of `torch.onnx.export` that `export` does not have itself, and its ways of passing the others."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from exporter.errors import InvalidInputError
 
 # These choose among ways of exporting or of telling about it, and change nothing that the model computes.
-_IGNORED = {"artifacts_dir", "autograd_inlining", "do_constant_folding", "dynamo", "fallback", "verbose"}
+_IGNORED = {"autograd_inlining", "do_constant_folding", "dynamo", "fallback", "verbose"}
 
 # The values that mean what we do anyway, and why another cannot be had.
 _RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "export_params": ((True,), "a model without its weights cannot be validated; external_data=True keeps them apart"),
-    "keep_initializers_as_inputs": ((False, None), "an initializer that is an input marks a mutated buffer here"),
-    "training": (("EVAL", "PRESERVE", None), "the model's mode is never changed; call model.train() yourself"),
-    "operator_export_type": (("ONNX", None), "ATen fallback ops do not run on ONNX Runtime"),
-    "custom_opsets": ((None, {}), "a custom domain takes its version from the opset in custom_translation_table"),
+    "operator_export_type": (("ONNX", "ONNX_FALLTHROUGH", None), "ATen fallback ops do not run on ONNX Runtime"),
     "export_modules_as_functions": ((False, None), "the graph is flat; each node names its module in its metadata"),
-    "report": ((False,), "the report is `exported.report`, and `exporter.coverage` tells what would not export"),
     "profile": ((False,), "run the export under a profiler of your own"),
     "dump_exported_program": ((False,), "use torch.export.export and torch.export.save"),
 }
+_MODES = {"EVAL": False, False: False, "TRAINING": True, True: True, "PRESERVE": None, None: None}
 
 
-def check(arguments: Mapping[str, Any]) -> None:
-    for name, value in arguments.items():
-        if name in _RESTRICTED:
-            accepted, reason = _RESTRICTED[name]
-            if getattr(value, "name", value) not in accepted:
-                raise InvalidInputError(f"{name}={value!r} is not supported: {reason}")
-        elif name not in _IGNORED:
-            raise InvalidInputError(f"export has no argument {name!r}")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TorchOnnxArguments:
+    training: Any = None
+    export_params: bool = True
+    keep_initializers_as_inputs: bool | None = False
+    custom_opsets: Mapping[str, int] | None = None
+    report: bool = False
+    artifacts_dir: str | Path = "."
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> TorchOnnxArguments:
+        honoured = {field.name for field in dataclasses.fields(cls)}
+        for name, value in arguments.items():
+            if name in _RESTRICTED:
+                accepted, reason = _RESTRICTED[name]
+                if getattr(value, "name", value) not in accepted:
+                    raise InvalidInputError(f"{name}={value!r} is not supported: {reason}")
+            elif name not in _IGNORED | honoured:
+                raise InvalidInputError(f"export has no argument {name!r}")
+        return cls(**{name: value for name, value in arguments.items() if name in honoured})
+
+    def __post_init__(self) -> None:
+        if getattr(self.training, "name", self.training) not in list(_MODES):
+            raise InvalidInputError(f"training must be a torch.onnx.TrainingMode or a bool, not {self.training!r}")
+        versions = self.custom_opsets or {}
+        if not isinstance(versions, Mapping) or not all(type(one) is int and one > 0 for one in versions.values()):
+            raise InvalidInputError(f"custom_opsets must be a dict from domains to versions, not {versions!r}")
+
+    @property
+    def exposes_weights(self) -> bool:
+        """If so, no pass may fold one weight into another."""
+        return not self.export_params or bool(self.keep_initializers_as_inputs)
+
+    @contextlib.contextmanager
+    def mode_of(self, model: object) -> Iterator[None]:
+        """The model in the mode that `training` asks for, and then each module back in its own."""
+        mode = _MODES[getattr(self.training, "name", self.training)]
+        if mode is None or not isinstance(model, torch.nn.Module):
+            yield
+            return
+        before = {module: module.training for module in model.modules() if hasattr(module, "training")}
+        try:
+            with contextlib.suppress(NotImplementedError):  # from the module of an ExportedProgram, which has no mode
+                model.train(mode)
+            yield
+        finally:
+            for module, training in before.items():
+                module.training = training
+
+    def report_path(self, f: object) -> Path:
+        """Makes its folder."""
+        Path(self.artifacts_dir).mkdir(parents=True, exist_ok=True)
+        return Path(self.artifacts_dir, f"{Path(f).stem if isinstance(f, str | Path) else 'model'}.report.md")
+
+
+def with_trailing_keywords(
+    model: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A dict at the end of `args` holds keyword arguments if its keys name parameters that are still unfilled."""
+    if kwargs or not args or type(args[-1]) is not dict:
+        return args, kwargs
+    try:
+        signature = inspect.signature(getattr(model, "forward", model))  # type: ignore[arg-type]
+        signature.bind(*args[:-1], **args[-1])
+    except (TypeError, ValueError):
+        return args, kwargs
+    try:
+        slot = signature.parameters[list(signature.bind(*args).arguments)[-1]]
+    except TypeError:
+        return args[:-1], args[-1]
+    names_parameters = bool(args[-1].keys() & signature.parameters.keys())
+    ends_a_dict = not args[-1] and len(args) > 1 and isinstance(args[-2], dict)  # which is so kept positional
+    takes_dict = any(word in str(slot.annotation).lower() for word in ("dict", "mapping"))
+    return (args[:-1], args[-1]) if (names_parameters or ends_a_dict) and not takes_dict else (args, kwargs)

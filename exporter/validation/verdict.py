@@ -110,7 +110,9 @@ def verify(
             trials = Trials(Eager(function, interface), File(onnx_model, path, provider, settled), example, tolerance)
         except OutdatedRuntimeError:
             raise
-        except ProviderError:
+        except ProviderError as error:
+            if (foreign := _foreign_op(onnx_model)) and "is not a registered function/op" in str(error):
+                return ValidationReport("not run", notes=(f"ONNX Runtime does not have the custom op {foreign}",))
             is_for_cuda = context is None or context.target == "cuda"
             if is_for_cuda and provider == "auto" and cuda_obstacle() and placement(onnx_model).loads:
                 return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
@@ -130,6 +132,12 @@ def check_example(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], 
         function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
         interface = Interface.of(lowered.model)
         Eager(function, interface).run_example(Inputs.of(args, kwargs, interface))
+
+
+def _foreign_op(model: ir.Model) -> str | None:
+    """One of a domain that is neither ONNX's nor ONNX Runtime's."""
+    nodes = (node for node in model.graph.all_nodes() if node.op_identifier() not in model.functions)
+    return next((f"{n.domain}::{n.op_type}" for n in nodes if n.domain not in ("", "com.microsoft")), None)
 
 
 def _narrows_float64(model: ir.Model) -> bool:
