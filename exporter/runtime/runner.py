@@ -16,7 +16,7 @@ from exporter.interface import UPDATED, Interface, Port
 from exporter.requirements import unmet_requirement
 from exporter.runtime.providers import choose_provider
 from exporter.runtime.session import Session, Source
-from exporter.runtime.signature import Signature
+from exporter.runtime.signature import Signature, listed
 from exporter.runtime.trees import bind_arguments, build_results, check_trees
 
 
@@ -79,6 +79,22 @@ class Runner:
     def state(self) -> dict[str, torch.Tensor]:
         """A copy of the mutated buffers, as the next call will see them."""
         return {port.name: _from_port(port, self._state[port.name].clone()) for port in self.interface.state}
+
+    @state.setter
+    def state(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Copies these in, and leaves the rest as it is."""
+        if unknown := [name for name in tensors if name not in self._state]:
+            raise InvalidInputError(f"the model has no state {listed(unknown, 3)}; it has {listed(self._state, 3)}")
+        given = {name: torch.as_tensor(tensor).detach() for name, tensor in tensors.items()}
+        given = {
+            name: torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for name, one in given.items()
+        }
+        for name, new in given.items():
+            old = self._state[name]
+            if new.shape != old.shape or not torch.can_cast(new.dtype, old.dtype):
+                forms = [f"{one.dtype} of shape {list(one.shape)}" for one in (old, new)]
+                raise InvalidInputError(f"state {name!r} must be {forms[0]}, not {forms[1]}")
+        self._state |= {name: torch.empty_like(self._state[name]).copy_(new) for name, new in given.items()}
 
     def reset(self) -> None:
         """Put the mutated buffers back to their values at the time of the export."""
