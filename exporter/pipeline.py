@@ -18,6 +18,7 @@ from exporter.passes.fusion.targets import FUSIONS
 from exporter.passes.legalize.legalization import default_opset, legalize, raise_opset_if_it_gains
 from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
 from exporter.passes.optimize import optimize
+from exporter.passes.ort_workarounds.symbolic_inference import help_symbolic_inference
 from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
 from exporter.validation.verdict import check_example
 from onnx_ops.core.recorder import OPSETS
@@ -127,6 +128,8 @@ def _run_passes(model: ir.Model, options: Options) -> list[str]:
     if options.optimize:
         progress("optimizing")
         optimize(model, FUSIONS[options.target])
+        if options.target == "portable":
+            help_symbolic_inference(model)
     tie_guards(model)
     if options.opset_version is None:
         raise_opset_if_it_gains(model, options.target)
