@@ -50,6 +50,9 @@ class Traced(torch.Tensor):
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.override(torch.Tensor.__setitem__, self, index, value)
 
+    def tolist(self) -> Any:
+        return self.tracer.override(torch.Tensor.tolist, self)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of a 0-d tensor")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from exporter.capture.inputs import programs
+from exporter.capture.overrides.torch_internals import SCRIPTS, Script
 from exporter.errors import InvalidInputError
 from exporter.torch_internals import uncompiled
 
@@ -18,7 +19,7 @@ def function_of(model: Any) -> Callable[..., Any]:
     if isinstance(model, torch.export.ExportedProgram):
         return programs.Replay(model)
     script = getattr(model, "forward", None) if isinstance(model, torch.jit.ScriptModule) else model
-    if isinstance(script, (torch.ScriptMethod, torch.jit.ScriptFunction)):
+    if isinstance(script, SCRIPTS):
         return _Script(model, script)
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
@@ -31,7 +32,7 @@ def function_of(model: Any) -> Callable[..., Any]:
 class _Script:
     """TorchScript with a signature, which names the inputs."""
 
-    def __init__(self, model: Any, script: torch.ScriptMethod | torch.jit.ScriptFunction) -> None:
+    def __init__(self, model: Any, script: Script) -> None:
         self.__self__ = model
         self.__signature__ = inspect.Signature(
             [

@@ -136,14 +136,14 @@ def _linear(input: torch.Tensor, packed: Any) -> torch.Tensor:
     return F.linear(input, *_unpacked(torch.ops.quantized.linear_unpack, packed))
 
 
-def _dynamic_linear(input: torch.Tensor, packed: Any, reduce_range: bool = False) -> torch.Tensor:
+def dynamic_linear(input: torch.Tensor, packed: Any, reduce_range: bool = False) -> torch.Tensor:
     ops, limits = quantized_decomposed(), (0, 255, torch.uint8)
     scale, zero_point = choose_grid(input.min(), input.max(), 0, 127 if reduce_range else 255)
     codes = ops.quantize_per_tensor.tensor(input, scale, zero_point, *limits)
     return _linear(ops.dequantize_per_tensor.tensor(codes, scale, zero_point, *limits), packed)
 
 
-def _half_linear(input: torch.Tensor, packed: Any) -> torch.Tensor:
+def half_linear(input: torch.Tensor, packed: Any) -> torch.Tensor:
     return F.linear(input, *_unpacked(torch.ops.quantized.linear_unpack_fp16, packed))
 
 
@@ -178,10 +178,10 @@ _STATIC: dict[str, Function] = {
     "instance_norm": lambda input, weight, bias, eps: F.instance_norm(input, weight=weight, bias=bias, eps=eps),
 }
 _FLOAT_RESULTS: dict[str, Function] = {
-    "linear_dynamic": _dynamic_linear,
-    "linear_dynamic_fp16": _half_linear,
-    "linear_relu_dynamic": lambda *args, **kwargs: _dynamic_linear(*args, **kwargs).relu(),
-    "linear_relu_dynamic_fp16": lambda *args: _half_linear(*args).relu(),
+    "linear_dynamic": dynamic_linear,
+    "linear_dynamic_fp16": half_linear,
+    "linear_relu_dynamic": lambda *args, **kwargs: dynamic_linear(*args, **kwargs).relu(),
+    "linear_relu_dynamic_fp16": lambda *args: half_linear(*args).relu(),
     "embedding_byte": _embedding,
 }
 
@@ -210,8 +210,9 @@ def _overrides() -> dict[Any, Function]:
     return table
 
 
-_QUANTIZE = torch.ops.aten.quantize_per_tensor
+_QUANTIZE, _RELU6 = torch.ops.aten.quantize_per_tensor, torch.ops.quantized.relu6
 QUANTIZED: dict[Any, Function] = {
     **_overrides(),
+    **dict.fromkeys((_RELU6, _RELU6.default), lambda _, input, inplace=False: F.relu6(input, inplace)),
     **dict.fromkeys((torch.quantize_per_tensor, _QUANTIZE.default, _QUANTIZE.tensor_qparams), _quantize),
 }

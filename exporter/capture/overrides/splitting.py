@@ -56,6 +56,9 @@ def _chunk(function: Callable[..., Any], input: torch.Tensor, chunks: int, dim: 
 
 def _tensor_split(function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     sections, dim = [*args, *(kwargs[name] for name in sorted(kwargs, key="dim".__eq__)), 0][:2]
+    if isinstance(sections, torch.Tensor):
+        sections = sections.tolist() if sections.ndim else int(sections)
+        args, kwargs = (sections, dim), {}
     if type(sections) is not int or sections < 1 or not _has_dynamic(input, dim):
         return function(input, *args, **kwargs)
     length = input.shape[dim]
@@ -70,6 +73,17 @@ def _join(stack: bool, function: Callable[..., Any], tensors: Any, *args: Any, *
     return as_tensor_list(tensors).joined(dim, stack=stack)
 
 
+def _join_with_axes(least: Callable[..., Any], function: Callable[..., Any], tensors: Any, **kwargs: Any) -> Any:
+    """`vstack` and its like give each tensor some axes, and then concatenate."""
+    if not isinstance(tensors, DynamicSequence) or kwargs:
+        return function(list(tensors), **kwargs)
+    whole = tensors.frozen()
+    items = as_tensor_list(DynamicSequence(whole.length, lambda index: least(whole.item(index))))
+    if function is torch.hstack:
+        return items.joined(min(items.variable.rank - 1, 1), stack=False)
+    return items.joined(2 if function is torch.dstack else 0, stack=False)
+
+
 SPLITTING: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.unbind, torch.Tensor.unbind), _unbind),
     **dict.fromkeys((torch.split, torch.Tensor.split), _split),
@@ -77,4 +91,7 @@ SPLITTING: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), functools.partial(_join, False)),
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     torch.stack: functools.partial(_join, True),
+    torch.hstack: functools.partial(_join_with_axes, torch.atleast_1d),
+    torch.vstack: functools.partial(_join_with_axes, torch.atleast_2d),
+    torch.dstack: functools.partial(_join_with_axes, torch.atleast_3d),
 }

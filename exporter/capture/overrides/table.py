@@ -12,6 +12,19 @@ from exporter.capture.overrides.layers import LAYERS
 from exporter.capture.overrides.numerics import NUMERICS
 from exporter.capture.overrides.observers import OBSERVERS
 from exporter.capture.overrides.quantized import QUANTIZED
+from exporter.capture.overrides.quantized_recurrent import QUANTIZED_RECURRENT
 from exporter.capture.overrides.splitting import SPLITTING
 
-OVERRIDES = ARRAYS | DATA | FUNCTIONS | HIGHER_ORDER | INDEXING | LAYERS | NUMERICS | OBSERVERS | QUANTIZED | SPLITTING
+OVERRIDES = (
+    ARRAYS
+    | DATA
+    | FUNCTIONS
+    | HIGHER_ORDER
+    | INDEXING
+    | LAYERS
+    | NUMERICS
+    | OBSERVERS
+    | QUANTIZED
+    | QUANTIZED_RECURRENT
+    | SPLITTING
+)

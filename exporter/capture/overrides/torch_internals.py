@@ -6,16 +6,22 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-ScriptBlock, ScriptNode, ScriptSchema = torch._C.Block, torch._C.Node, torch._C.FunctionSchema
+# PyTorch's stubs for these lack most of their methods.
+Script: TypeAlias = Any  # a method or a function
+ScriptBlock: TypeAlias = Any
+ScriptNode: TypeAlias = Any
+ScriptSchema: TypeAlias = Any
+
+SCRIPTS = torch._C.ScriptMethod, torch._C.ScriptFunction
 parse_schema = torch._C.parse_schema
 _SYMBOLIC_REGISTRY = "torch.onnx._internal.torchscript_exporter.registration"
 
 
-def script_method(owner: Any, name: str) -> torch.ScriptMethod:
+def script_method(owner: Any, name: str) -> Script:
     return owner._get_method(name)
 
 

@@ -16,12 +16,11 @@ from exporter.capture.control_flow.builtins import callee
 from exporter.capture.control_flow.helpers import negate, passes
 from exporter.capture.control_flow.loops import for_loop, while_loop
 from exporter.capture.control_flow.sequences import UNDEFINED
-from exporter.capture.overrides.torch_internals import ScriptBlock, ScriptNode, ScriptSchema, script_method
+from exporter.capture.overrides.torch_internals import Script, ScriptBlock, ScriptNode, ScriptSchema, script_method
 from exporter.capture.sources import current_source, replayed, source_of
 from exporter.capture.torchscript.operators import call_operator, is_instance
 
 Scope = collections.ChainMap[int, Any]  # by the number of each value
-Script = torch.ScriptMethod | torch.jit.ScriptFunction
 
 _ONLY_TELLING = ("prim::Print", "aten::warn")
 _LOCATION = re.compile(r'File "(.*)", line (\d+)|^(.*)\((\d+)\): ', re.MULTILINE)  # of a script; of a trace

@@ -18,6 +18,7 @@ from exporter.capture.symbolic import SYMBOLIC
 from onnx_ops.torch_internals import is_dispatched
 
 Function = Callable[..., Any]
+_SPLITTING = ("unbind", "split", "chunk", "tensor_split")
 _PYTHON_TYPES: dict[str, Any] = {
     "TensorType": torch.Tensor,
     "IntType": int,
@@ -62,8 +63,9 @@ def call_operator(node: ScriptNode, args: list[Any]) -> Any:
         return callee(_PYTHON[name])(*args)
     count = len(args) - sum(formal.kwarg_only for formal in schema.arguments)
     keywords = {formal.name: arg for formal, arg in zip(schema.arguments[count:], args[count:], strict=False)}
-    if any(isinstance(arg, DynamicSequence) for arg in args):  # the public function knows these
-        return getattr(torch, name)(*args[:count], **keywords)
+    if name in _SPLITTING or any(isinstance(arg, DynamicSequence) for arg in args):  # these have overrides
+        result = getattr(torch, name)(*args[:count], **keywords)
+        return list(result) if isinstance(result, tuple) else result
     return target(*args[:count], **keywords)
 
 

@@ -8,6 +8,8 @@ from torch import nn
 import exporter
 from tests.support import assert_exports, op_counts
 
+if not hasattr(torch.jit, "script"):
+    pytest.skip("this PyTorch cannot make TorchScript", allow_module_level=True)
 pytestmark = pytest.mark.filterwarnings("ignore")
 R = torch.randn
 
@@ -96,3 +98,17 @@ class Counting(nn.Module):
 def test_an_assignment_is_refused():
     with pytest.raises(exporter.CaptureError, match="assigns to the attribute 'total'"):
         exporter.export(torch.jit.script(Counting().eval()), R(2))
+
+
+def over_rows(x: torch.Tensor, cuts: torch.Tensor):
+    state, states = torch.zeros(x.size(1), dtype=x.dtype, device=x.device), []
+    for row in x.unbind(0):
+        state = (state + row).tanh()
+        states += [state]
+    return torch.vstack(states), torch.hstack(states), x.tensor_split(cuts)[1]
+
+
+@pytest.mark.parametrize("convert", [lambda function: function, torch.jit.script], ids=["python", "scripted"])
+def test_a_dynamic_number_of_pieces(convert):
+    more = [(R(7, 2), torch.tensor([1, 6]))]
+    assert_exports(convert(over_rows), R(5, 2), torch.tensor([2, 3]), dynamic=[[0], None], more=more)
