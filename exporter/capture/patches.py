@@ -46,8 +46,7 @@ def patched() -> Iterator[None]:
     here = _TrueInThisThread()
     with (
         # Libraries read these three to choose a path that can be exported.
-        mock.patch.object(torch.compiler, "_is_compiling_flag", here),
-        mock.patch.object(torch.compiler, "_is_exporting_flag", here),
+        _compiling_and_exporting(here),
         mock.patch.object(_flags, "_is_onnx_exporting", here),
         # Compiled functions run as written, and `torch.cond` hands over its branches as they are.
         torch.compiler.set_stance("force_eager"),
@@ -61,6 +60,13 @@ def patched() -> Iterator[None]:
         mock.patch.dict(OVERRIDES, ops_with_symbolics()),
     ):
         yield
+
+
+def _compiling_and_exporting(flag: _TrueInThisThread) -> contextlib.AbstractContextManager[object]:
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_session_flags"):  # newer releases keep these for each thread themselves
+        return compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING)
+    return mock.patch.multiple(compiler, _is_compiling_flag=flag, _is_exporting_flag=flag)
 
 
 def _is_tracing() -> bool:
