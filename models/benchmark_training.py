@@ -63,14 +63,14 @@ def step_of(name: str, dropout: bool, path: Path | None) -> Callable[..., torch.
     return Step(name, dropout) if path is None else exporter.load(path, "cpu")
 
 
-def take_step(name: str, dropout: bool, path: Path | None, threads: int) -> tuple[float, float, float]:
-    """The loss, the seconds, and this process's peak of memory in GiB."""
+def take_step(name: str, dropout: bool, path: Path | None, threads: int) -> tuple[float, ...]:
+    """The loss, the seconds by the clock and on the CPU, and this process's peak of memory in GiB."""
     torch.set_num_threads(threads)
     step, batch = step_of(name, dropout, path), batch_for(name)
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     loss = float(step(*batch))
-    seconds = time.perf_counter() - started
-    return loss, seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+    seconds = time.perf_counter() - started, time.process_time() - used
+    return loss, *seconds, int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
 def main() -> None:
@@ -88,17 +88,17 @@ def main() -> None:
         starting = [worker.submit(torch.get_num_threads) for worker in workers.values()]
         export(options.model, options.dropout, Path(folder, "step.onnx"), options.target)
         concurrent.futures.wait(starting)
-        results: dict[str, list[tuple[float, float, float]]] = {side: [] for side in paths}
+        results: dict[str, list[tuple[float, ...]]] = {side: [] for side in paths}
         for _ in range(options.steps):
             for side, path in paths.items():
                 task = workers[side].submit(take_step, options.model, options.dropout, path, options.threads)
                 results[side].append(task.result())
     rows = []
     for side, steps in results.items():
-        losses, seconds, peaks = zip(*steps, strict=True)
-        mean = statistics.mean(seconds[WARM_UP:])
-        rows.append([side, f"{mean:.3f}", f"{max(peaks):.1f}", " ".join(f"{loss:.5f}" for loss in losses)])
-    print_table(["", "seconds a step", "peak GiB", "losses"], rows)
+        losses, *times, peaks = zip(*steps, strict=True)
+        means = [f"{statistics.mean(seconds[WARM_UP:]):.3f}" for seconds in times]
+        rows.append([side, *means, f"{max(peaks):.1f}", " ".join(f"{loss:.5f}" for loss in losses)])
+    print_table(["", "seconds a step", "CPU seconds", "peak GiB", "losses"], rows)
 
 
 if __name__ == "__main__":

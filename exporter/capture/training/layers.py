@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from exporter.capture.training import recurrent
+from exporter.capture.training import ctc, recurrent
 from exporter.torch_internals import below_autograd
 from onnx_ops.core.arguments import leaves
 
@@ -44,6 +44,7 @@ DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {
     function: _where_differentiated(override)
     for function, override in {
         F.interpolate: _interpolate,
+        F.ctc_loss: ctc.ctc_loss,
         **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()},
         **{
             getattr(torch, f"{name}_cell"): functools.partial(recurrent.one_step, cell)

@@ -88,7 +88,7 @@ class _Recurrence(torch.autograd.Function):
             state = cell(rows[0], F.linear(state[0], weight, bias), *state)
             return state
 
-        states = _stacked(step, [gates])
+        states = stacked(step, [gates])
         before = [
             torch.cat([first[None], after]).narrow(0, 0, gates.shape[0])
             for first, after in zip(initial, states, strict=True)
@@ -114,13 +114,13 @@ class _Recurrence(torch.autograd.Function):
             carried = [for_state[0] + for_hidden @ weight, *for_state[1:]]
             return [for_input, for_hidden]
 
-        backwards = _stacked(step, [whole.flip(0) for whole in (*for_states, *slopes)])
+        backwards = stacked(step, [whole.flip(0) for whole in (*for_states, *slopes)])
         for_input, for_hidden = (whole.flip(0) for whole in backwards)
         for_weight = for_hidden.flatten(0, 1).T @ before[0].flatten(0, 1)
         return None, for_input, for_weight, for_hidden.sum((0, 1)), *carried
 
 
-def _stacked(step: Callable[[Sequence[Tensor]], list[Tensor]], sequences: Sequence[Tensor]) -> list[Tensor]:
+def stacked(step: Callable[[Sequence[Tensor]], list[Tensor]], sequences: Sequence[Tensor]) -> list[Tensor]:
     """What `step` returns for each row of the sequences."""
     return HIGHER_ORDER["map_impl"](lambda *rows: step(rows), sequences, ())
 

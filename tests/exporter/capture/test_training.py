@@ -282,3 +282,32 @@ def test_a_recurrent_layer_trains_at_any_length(layer, tmp_path):
 def test_image_layers_take_any_batch(tmp_path):
     layers = nn.Conv2d(2, 4, 3), nn.InstanceNorm2d(4, affine=True), nn.Upsample(scale_factor=2), nn.BatchNorm2d(4)
     assert_trains(Step(sgd, nn.Sequential(*layers)), tmp_path, (2, 5, 5))
+
+
+class Transcribes(Step):
+    def loss(self, x):
+        frames, count = self.model(x).log_softmax(-1), x.shape[0]
+        return F.ctc_loss(
+            frames,
+            torch.tensor([[1, 1, 2], [2, 1, 0]]),
+            count - torch.arange(2),
+            torch.tensor([3, 1]),
+            zero_infinity=True,
+        )
+
+
+def test_ctc_loss_trains_at_any_length(tmp_path):
+    assert_trains(Transcribes(sgd), tmp_path, (2, 4), batches=(6, 3, 4, 9))
+
+
+def test_training_resumes_from_a_state_that_is_set(tmp_path):
+    step, x = Step(lambda parameters: optim.Adam(parameters, lr=torch.tensor(0.1))), torch.randn(2, 4)
+    first, second = exported(step, tmp_path, verify=False), exporter.load(tmp_path / "step.onnx", "cpu")
+    first(x)
+    second.state = first.state
+    assert [first(x), first(x)] == [second(x), second(x)]
+    second.state = {"optimizer.param_groups.0.lr": 0.0}
+    assert second(x) == second(x)
+    for wrong in [{"lr": torch.tensor(0.1)}, {"model.0.bias": torch.zeros(2)}]:
+        with pytest.raises(exporter.InvalidInputError, match="state"):
+            second.state = wrong
