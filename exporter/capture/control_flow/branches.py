@@ -13,6 +13,7 @@ from exporter.capture.control_flow.merging import Merger, with_saved_state
 from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
 from exporter.capture.control_flow.state import State, cells_of, contents_of, unbind
 from exporter.capture.failures import summary_of
+from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Site
 from exporter.capture.sources import user_location
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
@@ -32,7 +33,7 @@ def condition_of(value: Any) -> Condition:
     """A value's truth: a plain bool wherever it is known."""
     if type(value) is bool or active.get() is None:
         return bool(value)
-    if isinstance(value, torch.Tensor):
+    if isinstance(tensor_of(value), torch.Tensor):
         value = value.item()
     elif isinstance(value, DynamicSequence):
         value = value.length

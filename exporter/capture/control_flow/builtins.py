@@ -16,6 +16,7 @@ from exporter.capture.control_flow.branches import condition_of
 from exporter.capture.control_flow.containers import holds_symbol, item
 from exporter.capture.control_flow.loops import as_tensor_list, dynamic_sequence, for_loop
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.tracer import active, current_tracer
 from exporter.program import expressions as ex
@@ -41,13 +42,13 @@ def _uncached_on_symbols(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _number(value: Any) -> Any:
-    return unwrapped(value.item() if isinstance(value, (torch.Tensor, np.generic)) else value)
+    return unwrapped(value.item() if isinstance(tensor_of(value), (torch.Tensor, np.generic)) else value)
 
 
 def _on_numbers(plain: Function, symbolic: Function, *, reads_tensors: bool = True) -> Function:
     def version(*args: Any, **kwargs: Any) -> Any:
         kinds = (*SYMBOLIC, torch.Tensor) if reads_tensors else SYMBOLIC
-        if kwargs or not any(isinstance(arg, kinds) for arg in args):
+        if kwargs or not any(isinstance(tensor_of(arg), kinds) for arg in args):
             return plain(*args, **kwargs)
         numbers = list(map(_number, args))
         is_symbolic = any(isinstance(number, Expr) for number in numbers)
@@ -62,7 +63,7 @@ def _log(number: Any, base: Any = None) -> Any:
 
 
 def _len(sized: Any) -> Any:
-    if isinstance(sized, torch.Tensor) and sized.ndim:
+    if isinstance(tensor_of(sized), torch.Tensor) and sized.ndim:
         return sized.shape[0]
     return sized.length if isinstance(sized, DynamicSequence) else len(sized)
 

@@ -65,4 +65,8 @@ LAYER_SHAPES: dict[Any, Any] = {
     aten.ctc_loss.Tensor: _ctc_loss,
     aten.max_pool1d.default: _max_pool1d,
     aten.affine_grid_generator.default: _affine_grid,
+    **{
+        getattr(aten, f"{name}_backward").default: lambda grad, _, input_size, *__, **___: grad.new_empty(input_size)
+        for name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
+    },
 }

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+import torch
+
+import exporter
+from tests.support import assert_exports
+
+WINDOW = np.hanning(4)
+
+
+def in_place(x):
+    y = x * 2
+    array = y.numpy()
+    array[:, 0] = 7
+    array += 1
+    return y
+
+
+CASES = {
+    "reduction": lambda x: x / torch.from_numpy(np.abs(x.numpy()).max(axis=1, keepdims=True) + 1e-3),
+    "constant": lambda x: torch.tensor((WINDOW * x.detach().cpu().numpy()).astype(np.float32)),
+    "joined": lambda x: torch.as_tensor(np.concatenate([x.numpy().T, np.where(x.numpy() > 0, 1.0, 0.0).T], axis=1)),
+    "scalar": lambda x: x * x.numpy().std() + np.mean(x.numpy()).item(),
+    "float": lambda x: x * float(x.numpy().max()),
+    "asarray": lambda x: torch.from_numpy(np.asarray(x).clip(0, 1) + np.array(x.numpy())),
+    "sizes": lambda x: torch.from_numpy(np.arange(x.shape[0]) * 2) + x.numpy().reshape(x.shape[0], 2, 2).shape[0],
+    "branch": lambda x: x + 1 if x.numpy().sum() > 0 else x - 1,
+    "linalg": lambda x: torch.from_numpy(np.linalg.norm(x.numpy(), axis=1) + np.argsort(x.numpy())[:, 0]),
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_numpy_is_mirrored(name):
+    assert_exports(CASES[name], torch.rand(3, 4), dynamic=[[0]], more=[(torch.randn(5, 4) * 3 - 2,)])
+
+
+@pytest.mark.parametrize("function", [np.unwrap, lambda array: np.frombuffer(np.asarray(array).tobytes(), np.float32)])
+def test_what_has_no_mirror_is_never_frozen(function):
+    with pytest.raises(exporter.CaptureError, match=r"test_numpy\.py"):
+        exporter.export(lambda x: torch.from_numpy(function(x.numpy())), torch.rand(4), verify=False)
