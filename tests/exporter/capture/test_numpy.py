@@ -25,7 +25,7 @@ CASES = {
     "asarray": lambda x: torch.from_numpy(np.asarray(x).clip(0, 1) + np.array(x.numpy())),
     "sizes": lambda x: torch.from_numpy(np.arange(x.shape[0]) * 2) + x.numpy().reshape(x.shape[0], 2, 2).shape[0],
     "branch": lambda x: x + 1 if x.numpy().sum() > 0 else x - 1,
-    "linalg": lambda x: torch.from_numpy(np.linalg.norm(x.numpy(), axis=1) + np.argsort(x.numpy())[:, 0]),
+    "linalg": lambda x: torch.from_numpy(np.linalg.norm(x.numpy(), axis=1) + np.argsort(x.numpy())[:, 0].astype("f")),
     "in place": in_place,
 }
 

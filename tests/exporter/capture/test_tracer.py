@@ -58,7 +58,8 @@ def test_a_tensor_that_a_cache_keeps_is_real_afterwards():
     assert_same((program(ramp(2, 2)), seen[-2]), (ramp(2, 2), ramp(2, 2) + 1))
 
 
-def test_another_thread_is_left_alone(caplog):
+def test_another_thread_is_left_alone(caplog, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # any torch.compile turns it off
     found = {}
 
     def other():
