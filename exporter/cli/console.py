@@ -54,7 +54,8 @@ def reserved_stdout(*, until_exit: bool) -> Iterator[TextIO]:
     """Standard output for the caller alone. What Python, a C library or a child process prints goes to stderr."""
     original = sys.stdout
     original.flush()
-    if original is not sys.__stdout__:  # whoever replaced it reads no descriptor
+    is_replaced = original is not sys.__stdout__
+    if is_replaced:  # whoever replaced it reads no descriptor
         with contextlib.redirect_stdout(sys.stderr):
             yield original
         return

@@ -21,7 +21,7 @@ def add_parser(commands: Commands) -> None:
         help="stream text from an exported language, vision or speech model",
         description="Generate text with a model from `onnx-ops export`, on ONNX Runtime alone.",
     )
-    parser.add_argument("model", help="the ONNX file (of an encoder-decoder, the decoder's), or its folder")
+    parser.add_argument("model", nargs="?", help="the ONNX file (of an encoder-decoder, the decoder's), or its folder")
     parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="several run as one batch; - is standard input")
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code saved with the tokenizer")
     add_provider_option(parser)
@@ -50,8 +50,13 @@ def add_parser(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     from exporter.hub.sources import require_hub_extra
 
+    if options.model is None:
+        if len(options.audio) < 2:
+            raise InvalidInputError("name the model: its ONNX file, or its folder")
+        options.model = options.audio.pop()  # in `--audio FILE MODEL`, the flag took both
     flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(Request)}
-    request = Request(**flags | {"prompts": _prompts(options), "messages": _messages(options.messages)})
+    flags.update(prompts=_prompts(options), messages=_messages(options.messages))
+    request = Request(**flags)
     require_hub_extra("generating text")
     from exporter.generation.text_generator import TextGenerator
     from exporter.text import counted

@@ -72,7 +72,8 @@ class Generator:
         sizes = {batch_label: batch}
         if states := self._slots.get("encoder_hidden_states"):
             sizes |= zip(states.shape or (), context[states.name].shape, strict=False)
-        own, context, batch_axes = {}, dict(context), {}
+        own: Tensors = {}
+        context, batch_axes = dict(context), {}
         for name, slot in self._slots.items():
             if name.startswith(PAST) and name not in context:
                 shape = slot.shape or ()

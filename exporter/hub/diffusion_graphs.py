@@ -68,7 +68,8 @@ def denoiser_part(model: Any, role: str, choices: Choices) -> Part:
 
 
 def text_encoder_part(model: Any, role: str, is_masked: bool, choices: Choices) -> Part:
-    names = ["input_ids", *(["attention_mask"] if is_masked or getattr(model.config, "use_attention_mask", 0) else [])]
+    is_masked = is_masked or getattr(model.config, "use_attention_mask", False)
+    names = ["input_ids", "attention_mask"] if is_masked else ["input_ids"]
     example = filled(dict.fromkeys(names, (BATCH, SEQUENCE)), model, choices.sizes)
     return _checked(TextEncoder(model), example, role, choices)
 

@@ -36,7 +36,7 @@ class GenaiConfig:
 
     def _model(self, layers: int, heads: int, head_size: int) -> dict[str, object]:
         text, graph = self.config.get_text_config(decoder=True), self.model.graph
-        vocabulary = _sizes(graph.outputs[0])[-1]
+        vocabulary = _sizes(graph.outputs[0])[-1] or text.vocab_size
         ends = self.generation.eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or [vocabulary - 1]
         inputs = {value.name: value.name for value in graph.inputs if value.name in _TOKEN_INPUTS}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import inspect
 import logging
@@ -36,7 +35,9 @@ def from_code(location: str, attribute: str, choices: Choices) -> Source:
     _refuse_hub_choices(name, choices)
     with _users_errors(name):
         module = _import_file(path) if path else _import_module(location)
-        found = functools.reduce(lambda owner, member: getattr(owner, member, None), attribute.split("."), module)
+        found: object = module
+        for member in attribute.split("."):
+            found = getattr(found, member, None)
         if not callable(found):
             raise InvalidInputError(f"{location} has no function {attribute!r}, and no class or model of that name")
         result = found if isinstance(found, torch.nn.Module) else _called(found, name)

@@ -95,8 +95,8 @@ def _emptied(cache: ir.Value, graph: ir.Graph, name: str) -> ir.Value:
     bounds = [ir.val(f"{name}.{what}", const_value=ir.tensor(np.array([at]))) for what, at in (("end", 0), ("axis", 2))]
     for bound in bounds:
         graph.register_initializer(bound)
-    assert cache.shape is not None
-    empty = ir.val(name, cache.dtype, [*cache.shape[:2], None, *cache.shape[3:]])
+    dims = [None if axis == 2 else dim for axis, dim in enumerate(cache.shape or ())]
+    empty = ir.val(name, cache.dtype, ir.Shape(dims))
     graph.append(ir.node("Slice", [cache, bounds[0], *bounds], outputs=[empty]))
     return empty
 

@@ -120,7 +120,7 @@ def _in_memory(part: Part, export: Export) -> ExportReport:
         _refuse_other_cross_attention(report.model)
     for value in report.model.graph.inputs:
         if value.name in part.optional:
-            value.const_value = ir.tensor(part.optional[value.name], name=value.name)
+            value.const_value = ir.tensor(part.optional[str(value.name)], name=value.name)
             report.model.graph.register_initializer(value)
     return report
 

@@ -75,5 +75,5 @@ def test_each_sound_gets_its_transcript_whatever_its_length(workspace, command):
         (segments,) = model.generate(**inputs, **options)["segments"]
         assert result.tokens == torch.cat([one["tokens"] for one in segments]).tolist()
         assert [one.end for one in result.segments] == pytest.approx([float(one["end"]) for one in segments])
-    lines = command("generate", "out", "--audio", "short.wav", "--audio", "long.wav", "--timestamps").out.splitlines()
+    lines = command("generate", "--audio", "short.wav", "long.wav", "out", "--timestamps").out.splitlines()
     assert lines[0].startswith("[1] [00:00.") and lines[-1].startswith("[2] [00:0")
