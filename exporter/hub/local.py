@@ -1,4 +1,4 @@
-"""Sources that are the user's own: `file.py:name`, `package.module:name` and `.pt2`. Loading either one runs code."""
+"""Sources that are the user's own: `file.py:name`, `package.module:name`, `.pt2`, TorchScript. Each runs code."""
 
 from __future__ import annotations
 
@@ -67,6 +67,21 @@ def from_program(file: str, choices: Choices) -> Source:
         logger.disabled = was_disabled
     args, kwargs = program.example_inputs or ((), {})
     return Source(file, (_adjusted(Part(program, tuple(args), dict(kwargs)), choices),))
+
+
+def from_torchscript(file: str, choices: Choices) -> Source:
+    _refuse_hub_choices(file, choices)
+    if choices.inputs is None:
+        raise InvalidInputError(f"{file} is a TorchScript archive, which holds no example; give one with --inputs")
+    try:
+        model = torch.jit.load(file, map_location="cpu").eval()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelFileError(f"cannot read {file} as a TorchScript archive: {cause}") from error
+    part = _bare_model(model, file, choices)
+    if choices.weights:
+        load_weights(model, choices.weights)
+    return Source(file, (_adjusted(part, choices),))
 
 
 def _existing(file: str) -> Path:

@@ -28,6 +28,8 @@ def resolve(source: str | os.PathLike[str], choices: Choices | None = None) -> S
         found = local.from_code(code[1], code[2], choices)
     elif name.endswith(".pt2"):
         found = local.from_program(name, choices)
+    elif os.path.isfile(name) and unsupported.is_torchscript(Path(name)):
+        found = local.from_torchscript(name, choices)
     else:
         _check_could_be_checkpoint(name, choices)
         found = _from_checkpoint(name, choices)

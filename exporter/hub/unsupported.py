@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from pathlib import Path
 
-KINDS = "a Hugging Face id or folder, a timm name, a .pt2 file, file.py:name or package.module:name"
+KINDS = "a Hugging Face id or folder, a timm name, a .pt2 or TorchScript file, file.py:name or package.module:name"
 
 _WEIGHTS = (
     "weights without the model's code; name the class that they belong to, "
@@ -21,9 +21,7 @@ _BY_SUFFIX = {
     **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), "a TensorFlow or Keras model" + _NOT_PYTORCH),
     ".msgpack": "a Flax model" + _NOT_PYTORCH,
 }
-_TORCHSCRIPT = (
-    "a TorchScript archive; name the class that it was made from, as in net.py:Net, with --weights and --inputs"
-)
+_TORCHSCRIPT = "a TorchScript archive; name it as the source, with --inputs"
 _IN_A_CHECKPOINT = "a part of a checkpoint; name its folder, {}"
 SUFFIXES = tuple(_BY_SUFFIX)
 
@@ -33,8 +31,6 @@ def describe_file(path: Path) -> str:
         path.with_name(name).is_file() for name in ("config.json", "adapter_config.json", "model_index.json")
     ):
         return f"it is {_IN_A_CHECKPOINT.format(path.parent)}"
-    if _is_torchscript(path):
-        return f"it is {_TORCHSCRIPT}"
     if path.suffix in _BY_SUFFIX:
         return f"it is {_BY_SUFFIX[path.suffix].format(path)}"
     return f"the source must be {KINDS}"
@@ -45,11 +41,11 @@ def describe_folder(folder: Path) -> str:
         return f"it holds checkpoints in folders of their own; name one, such as {inner[-1].parent}"
     for suffix, kind in sorted(_BY_SUFFIX.items(), key=lambda item: item[0] in (".py", ".ipynb")):
         if file := min(folder.glob(f"*{suffix}"), default=None):
-            return f"it holds {file.name}, which is {_TORCHSCRIPT if _is_torchscript(file) else kind.format(file)}"
+            return f"it holds {file.name}, which is {_TORCHSCRIPT if is_torchscript(file) else kind.format(file)}"
     return f"the source must be {KINDS}"
 
 
-def _is_torchscript(path: Path) -> bool:
+def is_torchscript(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:

@@ -143,6 +143,14 @@ def test_a_model_alone_with_its_weights_and_inputs(package, command, source):
     torch.testing.assert_close(exporter.load("net.onnx")(x), package(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_archive(package, command):
+    torch.jit.save(torch.jit.script(package), "script.pt")
+    command("export", "script.pt", "--inputs", "x.npy", "--dynamic", "input:0", "-o", "net.onnx")
+    x = torch.randn(7, 3)
+    torch.testing.assert_close(exporter.load("net.onnx")(x), package(x))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
