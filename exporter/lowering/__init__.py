@@ -1,1 +1,1 @@
-"""From a captured program to an ONNX graph, in one walk."""
+"""From a captured program to an ONNX graph."""

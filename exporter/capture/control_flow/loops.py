@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from exporter.capture.control_flow.branches import branch, choose, condition_of, site_of
-from exporter.capture.control_flow.merging import Merger, Unmergeable, has_layout, with_saved_state
+from exporter.capture.control_flow.merging import Merger, has_layout, with_saved_state
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
-from exporter.capture.control_flow.state import State, cells_of, unbind
+from exporter.capture.control_flow.state import State, Unmergeable, cells_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.signals import Site
 from exporter.capture.symbolic import unwrapped

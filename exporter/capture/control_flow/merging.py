@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence, TensorList, as_tensor, new_list
-from exporter.capture.control_flow.state import Changes, Contents, State, contents_of, like
+from exporter.capture.control_flow.state import Changes, Contents, State, Unmergeable, contents_of, like
 from exporter.capture.signals import Signal, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer
@@ -21,10 +21,6 @@ from exporter.program.expressions import Expr, Size
 from exporter.program.statements import Block
 from exporter.program.symbols import decide
 from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
-
-
-class Unmergeable(Exception):
-    pass
 
 
 class Grows(Signal):
@@ -120,7 +116,7 @@ class Merger(abc.ABC):
                 if one is UNDEFINED:
                     pair[side] = self._placeholder(other)
                 elif isinstance(one, NUMBERS) and isinstance(other, torch.Tensor) and not other.ndim:
-                    is_lossy = isinstance(one, (float, torch.SymFloat)) and not other.is_floating_point()
+                    is_lossy = not torch.can_cast(as_tensor(one).dtype, other.dtype)
                     pair[side] = one if is_lossy else as_tensor(one, other.dtype, other.device)
         operands = []
         for side, one in enumerate(pair):

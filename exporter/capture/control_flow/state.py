@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from exporter.capture.control_flow.rewriting import BLOCK
@@ -25,10 +26,15 @@ _HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
 _DEPTH = 4  # how far to follow objects that are not modules
 
 
+class Unmergeable(Exception):
+    """Why a block cannot become part of an If or a Loop."""
+
+
 class State:
     def __init__(self, *roots: object) -> None:
         self.saved: dict[int, tuple[Any, Contents]] = {}
         self.reads_iterator = False  # whose position cannot be saved
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._seen: dict[int, object] = {}
         for root in roots:
             self._visit(root, _DEPTH)
@@ -46,6 +52,11 @@ class State:
 
     def restore(self) -> None:
         self.write({key: self.saved[key][1] for key in self.changes()})
+        changed = [(array, before) for array, before in self._arrays if array.tobytes() != before.tobytes()]
+        for array, before in changed:
+            array[...] = before
+        if changed:
+            raise Unmergeable("it writes to a NumPy array")
 
     def replace(self, replacements: Mapping[int, Any]) -> None:
         """Put other objects in place of those with these ids."""
@@ -71,6 +82,9 @@ class State:
         if isinstance(value, (dict, list, set, collections.deque, CellType)) and not isinstance(value, DynamicSequence):
             self.saved[id(value)] = value, (contents := contents_of(value))
             members = [v for k, v in contents.items() if k not in _HOOKS] if isinstance(contents, dict) else contents
+        elif isinstance(value, np.ndarray):
+            self._arrays += [(value, value.copy())] if value.flags.writeable else []
+            members = []
         elif isinstance(value, tuple):
             members = list(value)
         elif isinstance(value, FunctionType):
@@ -90,8 +104,13 @@ class State:
         if function.__name__.startswith(BLOCK):
             self.reads_iterator |= any(isinstance(contents_of(cell)[0], Iterator) for cell in cells)
             self.saved.setdefault(id(namespace), (namespace, contents_of(namespace)))
-        named = (namespace.get(name) for name in _names_in(function.__code__))
-        return [*cells, *(value for value in named if isinstance(value, (list, dict, torch.nn.Module)))]
+        named = [namespace.get(name) for name in _names_in(function.__code__)]
+        callees = (value for value in named if isinstance(value, FunctionType) and value.__globals__ is namespace)
+        return [
+            *cells,
+            *callees,
+            *(value for value in named if isinstance(value, (list, dict, np.ndarray, torch.nn.Module))),
+        ]
 
 
 def cells_of(*functions: Callable[..., Any]) -> dict[str, CellType]:

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -310,6 +311,36 @@ def test_sides_of_other_ranks_follow_the_example_and_say_so():
     assert "the rank 0 on one path and 2 on another" in str(exported.report)
     with pytest.raises(exporter.InvalidInputError, match="requires n <= 4"):
         exported(ramp(5, 2))
+
+
+SETTINGS = {"scale": 1}
+
+
+def double_the_scale():
+    SETTINGS["scale"] *= 2
+
+
+def test_a_global_that_a_callee_changes_on_one_side():
+    def program(x):
+        SETTINGS["scale"] = 1
+        if x.sum() > 0:
+            double_the_scale()
+        scaled, SETTINGS["scale"] = x * SETTINGS["scale"], 1
+        return scaled
+
+    convert(program)
+
+
+def test_a_write_to_a_numpy_array_on_one_side_is_required():
+    def program(x):
+        weights = np.ones(2, np.float32)
+        if x.sum() > 0:
+            weights[0] = 5
+        return x * torch.from_numpy(weights)
+
+    exported = assert_exports(program, ramp(2))
+    with pytest.raises(exporter.InvalidInputError, match="requires"):
+        exported(-ramp(2))
 
 
 def test_a_side_that_cannot_be_traced_is_turned_away():
