@@ -25,8 +25,9 @@ _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "m
 class TracedArray(NDArrayOperatorsMixin):
     """What `.numpy()` gives in a trace. It shares its tensor's memory, as the array would."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: torch.Tensor, is_scalar: bool = False) -> None:
+        """A scalar is a value of its own, which no write changes."""
+        self.tensor, self._is_scalar = tensor.clone() if is_scalar else tensor, is_scalar
 
     @property
     def __class__(self) -> type:  # type: ignore[override]
@@ -44,7 +45,10 @@ class TracedArray(NDArrayOperatorsMixin):
             (out,) = kwargs.pop("out")
             if type(out) is not TracedArray:
                 _refuse("an array that was not made from a tensor is updated in place")
-            out.tensor.copy_(self.__array_ufunc__(ufunc, method, *args, **kwargs).tensor)
+            result = self.__array_ufunc__(ufunc, method, *args, **kwargs)
+            if out._is_scalar:
+                return result
+            out.tensor.copy_(result.tensor)
             return out
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _in_dtype_of(ufunc, args, kwargs, _call(_mirrored(name), *args, **kwargs))
@@ -69,7 +73,7 @@ class TracedArray(NDArrayOperatorsMixin):
         _call(operator.setitem, self, key, value)
 
     def __iter__(self) -> Iterator[TracedArray]:
-        return map(TracedArray, self.tensor)
+        return (self[index] for index in range(len(self)))
 
     def __len__(self) -> int:
         return len(self.tensor)
@@ -177,7 +181,7 @@ def _to_mirror(leaf: Any) -> Any:
 
 
 def _from_mirror(leaf: Any) -> Any:
-    return TracedArray(leaf.tensor) if isinstance(leaf, numpy_mirror().ndarray) else leaf
+    return TracedArray(leaf.tensor, not leaf.ndim) if isinstance(leaf, numpy_mirror().ndarray) else leaf
 
 
 def _creation(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

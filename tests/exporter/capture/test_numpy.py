@@ -13,7 +13,11 @@ def in_place(x):
     array = y.numpy()
     array[:, 0] = 7
     array += 1
-    return y
+    first = array[0, 1]
+    array[0, 1] = 0
+    total = first
+    total += array[1, 1]
+    return y, torch.tensor(first), torch.tensor(total)
 
 
 CASES = {
