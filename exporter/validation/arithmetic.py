@@ -112,6 +112,8 @@ class Perturbed:
         result = _call_with(
             convert, self._shuffled_topk if op is torch.ops.aten.topk.default else _stably(op), args, kwargs
         )
+        if op.namespace == "quantized" and getattr(result, "is_quantized", False):
+            return self._requantized(result)
         self._computed.update(storages_of(result))
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
@@ -140,6 +142,13 @@ class Perturbed:
         threshold = ((bits >> dropped) * (self._multiplier >> (64 - width) | 1) >> (width - dropped)) & mask
         rounded = ((bits + threshold) & ~mask).view(tensor.dtype)
         return torch.where(rounded.isfinite() & tensor.isfinite(), rounded, tensor)
+
+    def _requantized(self, result: torch.Tensor) -> torch.Tensor:
+        """Integer kernels round the bias and the scales each in their own way, which moves some codes by a step."""
+        step, zero_point = result.q_scale(), result.q_zero_point()
+        real = result.dequantize()
+        is_moved = (self._signs(real) + self._signs(real) > 0) & (real != 0)
+        return torch.quantize_per_tensor(real + is_moved * self._signs(real) * step, step, zero_point, result.dtype)
 
     def _nudge(self, result: torch.Tensor, factor: torch.Tensor | int = 1) -> None:
         if result.dtype not in _BITS:
