@@ -23,7 +23,7 @@ _NOT_REPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outp
 
 
 @functools.cache
-def can_be_run(target: OpOverload, *, at_other_sizes: bool) -> bool:
+def _can_be_run(target: OpOverload, *, at_other_sizes: bool) -> bool:
     name = target.overloadpacket.__name__
     if at_other_sizes and (name.startswith(("_", "native_", "cudnn_", "mkldnn_")) or "batch_norm" in name):
         return False  # these trust their callers to have checked the sizes
@@ -32,7 +32,9 @@ def can_be_run(target: OpOverload, *, at_other_sizes: bool) -> bool:
     return target.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in target.tags
 
 
-def run_concrete(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], number: Callable[..., Any]) -> Any:
+def _run_concrete(
+    target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], number: Callable[..., Any]
+) -> Any:
     """The leaves of the results, with a type for each tensor. Raises what the op raises."""
 
     def real(leaf: Any) -> Any:
@@ -49,7 +51,7 @@ def run_concrete(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
         return [type_of(result) if isinstance(result, torch.Tensor) else result for result in results]
 
 
-def largest(nested: Any, number: Callable[..., Any]) -> int:
+def _largest(nested: Any, number: Callable[..., Any]) -> int:
     return max((math.prod(map(number, variable.shape)) for variable in variables_in(nested)), default=0)
 
 
@@ -63,12 +65,12 @@ def correct_strides(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str
         return
     storages = {operand.storage for operand in operands}
     fresh = [result for result in variables_in(results) if result.storage not in storages]
-    is_safe = can_be_run(target, at_other_sizes=not all(operand.type.is_static for operand in operands))
+    is_safe = _can_be_run(target, at_other_sizes=not all(operand.type.is_static for operand in operands))
     is_pure = is_safe and not schema_of(target).is_mutable and _NOT_REPEATABLE.isdisjoint(target.tags)
-    if not fresh or not is_pure or largest([operands, fresh], sample) > _LARGEST_PROBE:
+    if not fresh or not is_pure or _largest([operands, fresh], sample) > _LARGEST_PROBE:
         return
     try:
-        probed = run_concrete(target, args, kwargs, sample)
+        probed = _run_concrete(target, args, kwargs, sample)
     except Exception:  # these elements are not valid for the op, so the fake strides have to do
         return
     for result, real in zip(leaves(results), probed, strict=False):

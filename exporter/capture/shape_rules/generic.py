@@ -11,14 +11,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from exporter.capture.shape_rules.concrete import can_be_run, correct_strides, largest, run_concrete
+from exporter.capture.shape_rules.concrete import correct_strides
 from exporter.capture.shape_rules.fakes import Fakes
 from exporter.capture.symbolic import BY_SAMPLE, Environment, Question, answered_by
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.samples import Sample, satisfying
-from exporter.program.symbols import Symbols, sample
-from exporter.program.tensors import TensorType, Variable
+from exporter.program.statements import variables_in
+from exporter.program.symbols import Symbols, implies, sample
+from exporter.program.tensors import Variable
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from exporter.capture.values import ExampleValues
 
 _MOST_TRIALS = 16  # for one question
-_SMALL = 2**16  # elements: up to here, eager has the last word on whether sizes are valid
 
 
 class _Questions:
@@ -102,7 +102,7 @@ class Generic:
                 verdicts = verdicts or {call.agrees(results, other, born) for other in others}
             if False in verdicts or not (verdicts or is_check):
                 required.append(condition)
-            elif is_check and verdicts == {None}:
+            elif is_check and verdicts == {None} and not call.only_rules_out_zero(condition):
                 assumed.append(condition)
         return results, assumed, required
 
@@ -131,20 +131,19 @@ class _Call:
             for ours, theirs in zip(expected, actual, strict=True)
         )
 
+    def only_rules_out_zero(self, condition: Expr) -> bool:
+        """A shape function may refuse an empty tensor that eager takes, so that is not relied on."""
+        sizes = [size for variable in variables_in([self.args, self.kwargs]) for size in variable.shape]
+        return implies(ex.both(*(size >= 1 for size in sizes)), condition)
+
     def run_at(self, values: Sample) -> Iterator[Any]:
         number = functools.partial(ex.evaluate, values=values)
         symbols = self.fakes.shape_env.symbols  # type: ignore[union-attr]
-        try:
-            with symbols.within(symbols.scope.child()), answered_by(BY_SAMPLE):
-                results = self.fakes.results(self.target, self.args, self.kwargs, number)
-            return _sizes(leaves(results))
-        except Exception:
-            if not can_be_run(self.target, at_other_sizes=True) or largest([self.args, self.kwargs], number) > _SMALL:
-                raise
-        return _sizes(run_concrete(self.target, self.args, self.kwargs, number))
+        with symbols.within(symbols.scope.child()), answered_by(BY_SAMPLE):
+            return _sizes(leaves(self.fakes.results(self.target, self.args, self.kwargs, number)))
 
 
 def _sizes(results: Iterable[Any]) -> Iterator[Any]:
     """The rank and the sizes of each tensor, and each other result."""
     for result in results:
-        yield from (result.rank, *result.shape) if isinstance(result, (Variable, TensorType)) else [result]
+        yield from (result.rank, *result.shape) if isinstance(result, Variable) else [result]
