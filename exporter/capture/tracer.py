@@ -170,6 +170,12 @@ class Tracer:
 
     def rebind(self, tensor: torch.Tensor, variable: Variable, cause: object) -> None:
         """Give a tensor other sizes or other memory, as `unsqueeze_` does."""
+        old = None if isinstance(tensor, Traced) else self.weights.variable(tensor)
+        if old is not None and (old.storage, old.type) == (
+            variable.storage,
+            variable.type,
+        ):  # as after `weight.data -= step`
+            return
         if not isinstance(tensor, Traced) or self.example.is_input(tensor.variable):
             raise RuntimeError(f"{cause} changes the shape or strides of an input or a weight in place")
         if tensor.block is not self.block:

@@ -148,6 +148,15 @@ class JoinsATuple(Step):
         return (torch.cat((-y[:, 1:], y[:, :1]), 1) * y).mean()
 
 
+class UpdatesByHand(Step):
+    def forward(self, x):
+        (loss := self.loss(x)).backward()
+        for weight in self.parameters():
+            weight.data -= 0.1 * weight.grad.data
+            weight.grad.data.zero_()
+        return loss.detach()
+
+
 class FillsABlank(Step):
     def loss(self, x):
         y, blank = self.model(x), x.new_zeros(x.shape[0], 6)
@@ -157,7 +166,8 @@ class FillsABlank(Step):
 
 
 @pytest.mark.parametrize(
-    "kind", [FillsABlank, NeverZeroes, ZeroesLast, StepsEverySecondCall, Penalized, WithClosure, JoinsATuple]
+    "kind",
+    [UpdatesByHand, FillsABlank, NeverZeroes, ZeroesLast, StepsEverySecondCall, Penalized, WithClosure, JoinsATuple],
 )
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_ways_to_write_a_step(kind, has_gradients, tmp_path):
