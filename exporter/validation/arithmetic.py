@@ -114,6 +114,8 @@ class Perturbed:
         )
         if op.namespace == "quantized" and getattr(result, "is_quantized", False):
             return self._requantized(result)
+        if (step := _fake_step(op, args)) is not None and not self._computed.isdisjoint(storages_of(args[0])):
+            self._stepped(next(tensors_in(result)), step)  # the runtime fuses it with the op before it
         self._computed.update(storages_of(result))
         if _APPROXIMATED.fullmatch(name_of(op)):
             self._nudge(next(tensors_in(result)))
@@ -144,11 +146,13 @@ class Perturbed:
         return torch.where(rounded.isfinite() & tensor.isfinite(), rounded, tensor)
 
     def _requantized(self, result: torch.Tensor) -> torch.Tensor:
-        """Integer kernels round the bias and the scales each in their own way, which moves some codes by a step."""
         step, zero_point = result.q_scale(), result.q_zero_point()
-        real = result.dequantize()
+        return torch.quantize_per_tensor(self._stepped(result.dequantize(), step), step, zero_point, result.dtype)
+
+    def _stepped(self, real: torch.Tensor, step: float) -> torch.Tensor:
+        """Integer kernels round the bias and the scales each in their own way, which moves some codes by a step."""
         is_moved = (self._signs(real) + self._signs(real) > 0) & (real != 0)
-        return torch.quantize_per_tensor(real + is_moved * self._signs(real) * step, step, zero_point, result.dtype)
+        return real.add_(is_moved * self._signs(real) * step)
 
     def _nudge(self, result: torch.Tensor, factor: torch.Tensor | int = 1) -> None:
         if result.dtype not in _BITS:
@@ -177,6 +181,14 @@ class Perturbed:
         order = torch.randperm(tensor.shape[dim], generator=self._generator, device="cpu").to(tensor.device)
         values, indices = torch.topk(tensor.index_select(dim, order), k, dim, *options)
         return values, order[indices]
+
+
+def _fake_step(op: Any, args: tuple[Any, ...]) -> float | None:
+    """The scale, if the op fake-quantizes a whole tensor."""
+    if "fake_quantize_per_tensor_affine" in name_of(op) and "backward" not in name_of(op):
+        return float(args[1])
+    is_fused = name_of(op) == "_fused_moving_avg_obs_fq_helper"
+    return float(args[5]) if is_fused and args[2] and args[5].numel() == 1 else None
 
 
 def _stably(op: Any) -> Any:
