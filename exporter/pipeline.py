@@ -137,7 +137,7 @@ def _run_passes(model: ir.Model, options: Options) -> list[str]:
     for domain, version in (options.custom_opsets or {}).items():
         if domain and domain in model.opset_imports:
             model.opset_imports[domain] = version
-    if options.opset_version in OLDER_OPSETS:
+    if options.opset_version and options.opset_version in OLDER_OPSETS:
         convert_to_opset(model, options.opset_version)
     return notes
 

@@ -105,7 +105,7 @@ def _symbolics_called() -> Iterator[None]:
         yield
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: type[object]) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -58,7 +58,8 @@ def inherit_dynamic_axes(program: torch.export.ExportedProgram, call: ExampleCal
     tensors = [one for one in call.inputs if isinstance(one.example, torch.Tensor)]
     names: dict[Any, str] = {}
     for one, fake in zip(tensors, (fake for fake in fakes if isinstance(fake, torch.Tensor)), strict=False):
-        dynamic = {index: size.node.expr for index, size in enumerate(fake.shape) if isinstance(size, torch.SymInt)}
+        sizes: Sequence[Any] = fake.shape
+        dynamic = {index: size.node.expr for index, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
         for index, size in dynamic.items():
             if size.is_Symbol and index < len(sizes_of(one.example)):
                 given = one.axes.get(index, DynamicAxis()).name

@@ -29,8 +29,8 @@ class TracedArray(NDArrayOperatorsMixin):
         """A scalar is a value of its own, which no write changes."""
         self.tensor, self._is_scalar = tensor.clone() if is_scalar else tensor, is_scalar
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         """For the model's own `isinstance`."""
         return np.ndarray
 

@@ -132,7 +132,7 @@ def _example(tracer: Tracer, variable: Variable) -> torch.Tensor:
 def _inferred_shapes(call: _Call, variables: Sequence[Variable]) -> list[list[Size | None] | None]:
     """The sizes that ONNX can tell of each result."""
     recorder = Recorder(OPSETS[0])
-    names = {
+    names: dict[Any, Any] = {
         size: f"size {at}" for at, size in enumerate(n for one in variables for n in one.shape if type(n) is not int)
     }
     sizes = {name: size for size, name in names.items()}

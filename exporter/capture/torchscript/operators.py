@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -96,6 +97,14 @@ def _set_item(container: Any, key: Any, member: Any) -> Any:
     return container
 
 
+def _method(name: str, container: Any, *args: Any) -> Any:
+    return getattr(container, name)(*args)
+
+
+def _listed(name: str, container: Any) -> list[Any]:
+    return list(_method(name, container))
+
+
 def _range_length(start: Any, stop: Any, step: Any) -> Any:
     return callee(len)(callee(range)(start, stop, step))
 
@@ -146,11 +155,10 @@ _PYTHON: dict[str, Function] = {
     "format": _format,
     "to": _to,
     "index": lambda items, key: torch.ops.aten.index.Tensor(items, key) if torch.is_tensor(items) else items.index(key),
-    "copy": lambda container: container.copy(),
-    **{name: lambda container, name=name: list(getattr(container, name)()) for name in ("keys", "values", "items")},
+    **{name: functools.partial(_listed, name) for name in ("keys", "values", "items")},
     **{
-        name: lambda container, *args, name=name: getattr(container, name)(*args)
-        for name in ("extend", "insert", "pop", "reverse", "clear", "update", "get", "setdefault")
+        name: functools.partial(_method, name)
+        for name in ("copy", "extend", "insert", "pop", "reverse", "clear", "update", "get", "setdefault")
     },
     "Delete": operator.delitem,
 }

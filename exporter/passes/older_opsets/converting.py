@@ -35,7 +35,8 @@ class _Form:
 def convert_to_opset(model: ir.Model, opset: int) -> None:
     apply_rules(model, [one for since, rules in RULES.items() if opset < since for one in rules], keep_inputs=True)
     problems = []
-    for graph in [model.graph, *model.functions.values()]:
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    for graph in graphs:
         for node in [node for node in graph.all_nodes() if not node.domain]:
             try:
                 form = _form_in(opset, node)

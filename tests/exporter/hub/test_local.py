@@ -143,6 +143,7 @@ def test_a_model_alone_with_its_weights_and_inputs(package, command, source):
     torch.testing.assert_close(exporter.load("net.onnx")(x), package(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch cannot make TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_torchscript_archive(package, command):
     torch.jit.save(torch.jit.script(package), "script.pt")
