@@ -78,7 +78,7 @@ def attributes_of(root: torch.nn.Module) -> dict[str, Any]:
 def _training_state(attributes: Mapping[str, Any]) -> dict[str, Any]:
     trained = {
         member: name
-        for name, member in reversed(attributes.items())
+        for name, member in reversed(list(attributes.items()))
         if isinstance(member, torch.Tensor) and member.requires_grad and member.is_leaf
     }
     found = {f"{name}.grad": weight.grad for weight, name in trained.items() if weight.grad is not None}

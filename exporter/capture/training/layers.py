@@ -40,15 +40,13 @@ def _where_differentiated(override: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {
-    function: _where_differentiated(override)
-    for function, override in {
-        F.interpolate: _interpolate,
-        F.ctc_loss: ctc.ctc_loss,
-        **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()},
-        **{
-            getattr(torch, f"{name}_cell"): functools.partial(recurrent.one_step, cell)
-            for name, cell in recurrent.CELLS.items()
-        },
-    }.items()
+_OVERRIDES: dict[Any, Callable[..., Any]] = {
+    F.interpolate: _interpolate,
+    F.ctc_loss: ctc.ctc_loss,
+    **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()},
+    **{
+        getattr(torch, f"{name}_cell"): functools.partial(recurrent.one_step, cell)
+        for name, cell in recurrent.CELLS.items()
+    },
 }
+DIFFERENTIABLE = {function: _where_differentiated(override) for function, override in _OVERRIDES.items()}

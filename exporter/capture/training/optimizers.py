@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.optim import Optimizer
@@ -94,7 +94,7 @@ def _state_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, str, Any]]:
     return [(weight, key, value) for weight, state in states for key, value in state.items() if value is not None]
 
 
-def _is_real(value: object) -> bool:
+def _is_real(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and not isinstance(value, Traced)
 
 

@@ -55,7 +55,7 @@ def layers(cell: Cell, function: Callable[..., Any], input: Tensor, hx: Any, *ar
         for direction in range(directions):
             place = layer * directions + direction
             w_ih, w_hh, *others = parameters[place * each : (place + 1) * each]
-            b_ih, b_hh, *projection = others if has_biases else [None, None, *others]
+            (b_ih, b_hh), projection = (others[:2], others[2:]) if has_biases else ((None, None), others)
             gates, state = F.linear(steps, w_ih, b_ih), [part[place] for part in initial]
             states = _run(cell, gates.flip(0) if direction else gates, w_hh, b_hh, projection, state)
             outputs.append(states[0].flip(0) if direction else states[0])
