@@ -19,6 +19,7 @@ from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
+_CASTS = (aten.to, torch.ops.aten._to_copy)
 _PLAIN = {torch.Tensor, torch.nn.Parameter, Traced}
 _DIFFERENTIATING = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 
@@ -71,6 +72,8 @@ class _OpMode(internals.TorchDispatchMode):
                 if isinstance(args[0], Traced):
                     return args[0]
                 func, args = aten.lift_fresh_copy.default, [args[0].clone()]
+            if func.overloadpacket in _CASTS and isinstance(args[0], (int, float)):  # `vmap` casts a number so
+                args = [torch.tensor(args[0], dtype=torch.float64 if isinstance(args[0], float) else None), *args[1:]]
             return self.tracer.call(func, args, kwargs)
 
 

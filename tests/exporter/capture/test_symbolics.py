@@ -80,6 +80,13 @@ def test_flex_attention_with_a_table_and_grouped_heads():
     assert_exports(attend, R(2, 4, 5, 16), R(2, 2, 6, 16), dynamic=[{0: "b", 2: "n"}, {0: "b", 2: "m"}], more=more)
 
 
+def test_flex_attention_with_a_number_for_a_score():
+    def attend(q):
+        return flex_attention(q, q, q, lambda score, b, h, i, j: torch.where(i >= j, score + (j - i) * 0.1, -torch.inf))
+
+    assert_exports(attend, R(2, 2, 5, 16), dynamic=[[0, 2]], more=[(R(3, 2, 9, 16),)])
+
+
 def test_flex_attention_with_a_block_mask_that_empties_a_row():
     mask = create_block_mask(lambda b, h, i, j: i > j, None, None, 5, 5, device="cpu")
     assert_exports(lambda q: flex_attention(q, q, q, block_mask=mask), R(2, 2, 5, 16))
