@@ -23,6 +23,7 @@ class Facts:
         self.declared = declared  # the range of each symbol wherever it exists
         self.conditions: list[Expr] = []
         self.replacements: dict[Expr, Size] = {}  # atoms that equal something older
+        self._replacing: set[Expr] = set()
         self._truths: dict[Expr, bool] = {}
         self._ranges: dict[Expr, Range] = {}  # by `primitive` part
         self._relations: list[Expr] = []  # sums of several atoms that are not negative
@@ -163,8 +164,14 @@ class Facts:
                 self._learn(condition)
 
     def _replaced(self, expression: Expr) -> Any:
+        if expression in self._replacing:  # two replacements may lead to each other
+            return expression
         if expression in self.replacements:
-            return self.simplified(self.replacements[expression])
+            self._replacing.add(expression)
+            try:
+                return self.simplified(self.replacements[expression])
+            finally:
+                self._replacing.remove(expression)
         return ex.rebuilt(expression, self._simplified)
 
     def _relaxations(self, number: Expr) -> Iterator[tuple[int, Sequence[Size]]]:

@@ -5,6 +5,8 @@ import json
 import os
 import sys
 
+import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -29,8 +31,19 @@ def test_a_wrong_value_dtype_shape_or_mutation_is_caught(monkeypatch, fault):
 
 
 def test_a_file_whose_sizes_are_fixed_fails_the_dynamic_column(monkeypatch):
-    export_instead(monkeypatch, torch.abs)
-    assert [judge("abs", column).verdict for column in ("float32", "float32/dynamic")] == ["ok", "unrunnable"]
+    def export_for_one_size(model, inputs, path, **_):
+        export(model, inputs, path, verify=False)
+        saved = onnx.load(path)
+        saved.graph.node[0].op_type = "Reshape"
+        saved.graph.initializer.append(onnx.numpy_helper.from_array(np.array(inputs[0].shape, np.int64), "sizes"))
+        saved.graph.node[0].input.append("sizes")
+        for dim in saved.graph.input[0].type.tensor_type.shape.dim:
+            dim.dim_param = f"of_{dim.dim_value}"
+        onnx.save(saved, path)
+
+    export = exporter.export
+    monkeypatch.setattr(exporter, "export", export_for_one_size)
+    assert [judge("clone", column).verdict for column in ("float32", "float32/dynamic")] == ["ok", "unrunnable"]
 
 
 @forks

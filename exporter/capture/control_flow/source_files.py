@@ -9,6 +9,7 @@ from typing import Any
 
 
 def source_text(file: str, namespace: dict[str, Any]) -> str:
+    linecache.checkcache(file)  # it may have been edited and run again
     return "".join(linecache.getlines(file, namespace))
 
 

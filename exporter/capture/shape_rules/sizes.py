@@ -146,6 +146,14 @@ def _batch_norm(named: Named) -> Shape | None:
     return input.shape
 
 
+def _group_norm(named: Named) -> Shape | None:
+    shape = _batch_norm(named)
+    if shape is None or not isinstance(shape[1], int) or named["num_groups"] < 1 or shape[1] % named["num_groups"]:
+        return None
+    named["num_groups"] = 1
+    return shape
+
+
 def _each(sizes: Sequence[Size], count: int) -> Sequence[Size]:
     return list(sizes) * count if len(sizes) == 1 else sizes
 
@@ -321,6 +329,7 @@ _RULES: dict[Any, Rule] = {
     aten.einsum: _einsum,
     aten.embedding: _embedding,
     aten.gather: _gather,
+    aten.group_norm: _group_norm,
     aten.index.Tensor: _index,
     aten.linalg_svdvals: _singular_values,
     aten.linear: _linear,
