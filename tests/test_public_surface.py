@@ -58,7 +58,7 @@ def test_the_attributes_of_results(tmp_path):
     model, args, path = torch.nn.Linear(2, 2).eval(), (torch.ones(2, 2),), tmp_path / "model.onnx"
     exported = exporter.export(model, args, path)
     for result, attributes in [
-        (exported, "model model_proto report reset save"),
+        (exported, "initialize_inference_session model model_proto optimize release report reset save"),
         (exported.report, "dropped notes placement quantization seconds size summary target to_dict validation"),
         (exporter.load(path), "provider reset run state"),
         (exporter.validate(model, path, args), "blame largest_error notes passed provider status summary to_dict"),
@@ -66,6 +66,8 @@ def test_the_attributes_of_results(tmp_path):
         (exporter.placement(path), "copies findings loads summary to_dict"),
     ]:
         assert set(attributes.split()) <= set(dir(result))
+    options = ["f", "external_data", "include_initializers", "keep_initializers_as_inputs"]
+    assert list(inspect.signature(exported.save).parameters) == options
 
 
 def test_the_commands():

@@ -269,7 +269,7 @@ class Environment(ShapeEnv):
         questions = {None: Question.NATIVE, False: Question.OR_FALSE, True: Question.OR_TRUE}
         return ask(sym_node.value, questions[fallback_value])
 
-    def _maybe_evaluate_static(self, expr: Any, *_: Any, **__: Any) -> Any:
+    def _maybe_evaluate_static(self, expr: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         value = self.behind.get(expr)
         return expr if value is None else decide(value) if value.kind is bool else None
 

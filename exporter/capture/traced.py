@@ -31,7 +31,7 @@ class Traced(torch.Tensor):
             return NotImplemented
         raise RuntimeError(f"{func} runs outside the trace, such as in another thread, on a tensor of the trace")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, format_spec: str) -> str:

@@ -12,7 +12,8 @@ from exporter.origin import Origin
 
 def remove_source_metadata(model: ir.Model) -> None:
     """The names of ops, modules and weights stay, and with them what placement and blame need."""
-    for node in (node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()):
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for node in (node for graph in graphs for node in graph.all_nodes()):
         origin = dataclasses.replace(Origin.of(node), source="")
         node.metadata_props.clear()  # onnxscript notes the source of a custom translation under keys of its own
         node.metadata_props.update(origin.as_metadata())

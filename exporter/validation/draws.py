@@ -116,7 +116,8 @@ def with_paired_draws(model: ir.Model) -> ir.Model:
 
 
 def _random_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for node in (node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()):
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for node in (node for graph in graphs for node in graph.all_nodes()):
         if node.op_type in _NOISE_OF_NODE:
             yield node
         elif node.op_type == "Dropout" and len(node.inputs) > 2 and (training := node.inputs[2]) is not None:
@@ -128,7 +129,7 @@ def _random_nodes(model: ir.Model) -> Iterator[ir.Node]:
 def _read_from_table(graph: ir.Graph, node: ir.Node, noise: Noise, ordinal: int) -> None:
     tape, attributes = ir.tape.Tape(), node.attributes
 
-    def constant(value: object) -> ir.Value:
+    def constant(value: Any) -> ir.Value:
         return tape.op("Constant", [], {"value": ir.tensor(value)})
 
     table = _table(noise).roll(-_STRIDE * ordinal).double()

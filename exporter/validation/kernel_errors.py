@@ -39,7 +39,7 @@ def add_kernel_errors(name: str, args: Sequence[Any], results: Any, signs: Signs
     elif _NORMS.fullmatch(name) and results[1].numel():
         error = _error_of_statistics(name, result, *results[1:3])
     elif _RESAMPLING.fullmatch(name):
-        error = sum(
+        error = sum(  # type: ignore[assignment]
             _slope(result, axis) * max(args[0].shape[axis], result.shape[axis]) for axis in range(2, result.dim())
         )
         error = error / 4

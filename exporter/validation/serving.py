@@ -65,7 +65,7 @@ def verify_serving(
     vocabulary = next(dims_of(output)[-1] for output in model.graph.outputs if output.name == "logits")
     trials = []
     for conversation in _conversations(model):
-        inputs = conversation.inputs(int(vocabulary))
+        inputs = conversation.inputs(int(vocabulary))  # type: ignore[arg-type]
         checks = Reference(eager, inputs, eager.run_example(inputs), Tolerance()).check(server)
         sizes = {"batch_size": len(conversation.prompts), "total_sequence_length": conversation.ends[-1]}
         trials.append(Trial(sizes, tuple(checks)))

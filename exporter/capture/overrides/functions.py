@@ -24,7 +24,8 @@ def _record(target: Any, args: Any, kwargs: Any, like: torch.Tensor, shape: Any,
     """A call that PyTorch's dispatcher would not take, with a result of this shape for each dtype."""
     tracer = current_tracer()
     results = tuple(tracer.variable(like).new(map(tracer.operand, shape), dtype) for dtype in dtypes or [None])
-    tracer.emit(target, *map_leaves(tracer.operand, [args, kwargs]), results if dtypes else results[0])
+    operands, named = map_leaves(tracer.operand, [args, kwargs])
+    tracer.emit(target, operands, named, results if dtypes else results[0])
     return tuple(map(tracer.wrapped, results)) if dtypes else tracer.wrapped(results[0])
 
 

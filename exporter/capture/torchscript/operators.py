@@ -114,7 +114,7 @@ def _format(text: str, *args: Any) -> str:
     return text.format(*(repr(arg) if isinstance(arg, SYMBOLIC) else arg for arg in args))
 
 
-_READING: dict[str, Function] = {
+_READING: dict[str, Any] = {
     "size": lambda tensor, axis=None: list(tensor.shape) if axis is None else tensor.shape[axis],
     "shape": lambda tensor: list(tensor.shape),
     "stride": lambda tensor, axis=None: list(tensor.stride()) if axis is None else tensor.stride(axis),

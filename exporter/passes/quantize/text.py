@@ -44,7 +44,7 @@ class LanguageModel:
             name: one.new_zeros([1, *(dim if isinstance(dim, int) else 0 for dim in inputs[name][1:])])
             for name, one in cache.items()
         }
-        return cls(step, names, empty, int(logits[-1]))
+        return cls(step, names, empty, int(logits[-1]))  # type: ignore[arg-type]
 
     def inputs(self, tokens: torch.Tensor, cache: Tensors | None = None, cached: int = 0) -> Tensors:
         rows, length = tokens.shape

@@ -22,7 +22,9 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level, at which it rounds its inp
 
 def write_weight(editor: Editor, weight: Weight, rounded: Rounded, ops: Ops, target: str, *, static: bool) -> None:
     """`static` is for a convolution whose activations are quantized."""
-    writer = {Ops.PACKED: _Packed, Ops.DEQUANTIZED: _Dequantized, Ops.INTEGER: _Integer}[ops](weight, rounded, target)
+    kinds: dict[Ops, type[_Packed | _Dequantized | _Integer]]
+    kinds = {Ops.PACKED: _Packed, Ops.DEQUANTIZED: _Dequantized, Ops.INTEGER: _Integer}
+    writer = kinds[ops](weight, rounded, target)
     for node in weight.readers:
         build, result, (first, second, *rest) = Builder(editor, node), node.outputs[0], node.inputs
         assert first is not None and second is not None

@@ -85,7 +85,7 @@ def keep_last_token(editor: Editor, logits: ir.Value, index: ir.Value) -> None:
         value.shape = shape
     if logits not in shapes:
         kept = _last_token(Builder(editor, graph[-1], after=True), logits, index)
-        shape = kept.shape
+        shape = kept.shape  # type: ignore[assignment]
         editor.take_over_output(logits, kept)
         kept.shape = shape
 

@@ -85,7 +85,9 @@ def _join(editor: Editor, attention: ir.Node) -> None:
     weight = _side_by_side([part.weight for part in parts])
     whole = build("MatMul", parts[0].x, weight, dims=[*leading, dims_of(weight)[1]] if leading else None)
     if parts[0].bias is not None:
-        whole = build("Add", whole, _side_by_side([part.bias for part in parts]), dims=whole.shape)
+        whole = build(
+            "Add", whole, _side_by_side([part.bias for part in parts if part.bias is not None]), dims=whole.shape
+        )
     results = [editor.value(whole.dtype) for _ in parts]
     build.add("Split", [whole, build.vector(widths)], results, axis=-1)  # type: ignore[arg-type]
     for part, result in zip(parts, results, strict=True):

@@ -38,7 +38,7 @@ def before_rotation(heads: Heads, positions: ir.Value | None) -> tuple[Heads, Ta
         return heads, None
     source = rotation.x
     if whole is not None:
-        source, columns = last_axis_slice(rotation.x)
+        source, columns = last_axis_slice(rotation.x)  # type: ignore[assignment]
         if source is not whole or columns != range(2 * rotation.half):
             return heads, None
     tables, before = _tables(rotation.cos, "Cos", positions), Heads.of(source)
@@ -75,7 +75,7 @@ def _tables(value: ir.Value | None, function: str, positions: ir.Value) -> Table
     batch, length = dims_of(positions)
     if not same_dims(dims_of(value)[:-1], (batch, 1, length)):
         return None
-    amplitude, waves, is_doubled = 1.0, [], False
+    amplitude, waves, is_doubled = 1.0, list[ir.Node](), False
     while node := made_by(value, "Cast", "Concat", "Mul", "Unsqueeze", function):
         if node.op_type == "Mul" and waves:
             break
