@@ -34,16 +34,16 @@ def truth_that_passes(frame: FrameType) -> bool | None:
     return raises[False] if mismatch is None else raises[mismatch] or None
 
 
-def is_caught(errors: Collection[str] | None = None) -> bool:
-    """Whether the model is within a `try` that would go on after one of these errors, or after any."""
+def catching_frame(errors: Collection[str] | None = None) -> FrameType | None:
+    """The innermost frame within a `try` that would go on after one of these errors, or after any."""
     for frame in model_frames():
         code = frame.f_code
         if code.co_exceptiontable and not code.co_filename.startswith((TORCH, EXPORTER)):
             for lines, caught in _handlers(syntax_tree(code.co_filename, frame.f_globals)):
                 is_within = frame.f_lineno in lines and lines.start >= code.co_firstlineno
                 if is_within and (errors is None or not caught or caught.intersection(errors)):
-                    return True
-    return False
+                    return frame
+    return None
 
 
 @functools.lru_cache(maxsize=64)

@@ -158,6 +158,8 @@ class _Attempt:
         outputs = {path: leaf for path, leaf in results.leaves() if isinstance(leaf, (torch.Tensor, *NUMBERS))}
         if any(map(is_traceable_wrapper_subclass, outputs.values())):
             raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
+        for check in tracer.final_checks:
+            check()
         updates, caches = assignments(tracer, attributes_of(self._root))
         tracer.body.outputs = [*map(tracer.operand, outputs.values()), *(update.new for update in updates)]
         if tracer.signal is not None and not tracer.is_lost:

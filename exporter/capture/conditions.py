@@ -7,7 +7,7 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from exporter.capture.assertions import is_caught, truth_that_passes
+from exporter.capture.assertions import catching_frame, truth_that_passes
 from exporter.capture.shortcuts import shortcut_answer
 from exporter.capture.signals import Setback, Site
 from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
@@ -56,9 +56,9 @@ class Conditions:
             return self.follow(condition, bool(sample(condition)))
         if (answer := shortcut_answer(condition, frame)) is not None:
             return answer
-        if (passing := truth_that_passes(frame)) is not None and not is_caught():
+        if (passing := truth_that_passes(frame)) is not None and not catching_frame():
             return self.assume(condition if passing else ex.negate(condition)) == passing
-        if not self._can_convert(frame):
+        if not self.can_convert(frame):
             return self.follow(condition)
         self._guesses += 1  # this trace is lost, but it may find more to convert
         if self._guesses > _MOST_GUESSES:
@@ -69,7 +69,7 @@ class Conditions:
 
     def value(self, number: Expr) -> int | float:
         frame = None if self._tracer.is_decomposing else _asking_frame()
-        if frame is not None and self._can_convert(frame):
+        if frame is not None and self.can_convert(frame):
             self._tracer.retrace()
         if number.kind is float and self._tracer.example.of(number, run=False) is None:
             raise DependsOnData
@@ -87,7 +87,7 @@ class Conditions:
         tracer = self._tracer
         if not isinstance(condition, Expr):
             return condition
-        if is_caught(OP_ERRORS):
+        if catching_frame(OP_ERRORS):
             return self.follow(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
             return False
@@ -138,9 +138,9 @@ class Conditions:
         if isinstance(error, TypeError) and "Sym" in str(error):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             for frame in [one for one in frames if not one.f_code.co_filename.startswith((TORCH, EXPORTER))][-2:]:
-                self._can_convert(frame)
+                self.can_convert(frame)
 
-    def _can_convert(self, frame: FrameType) -> bool:
+    def can_convert(self, frame: FrameType) -> bool:
         plan = self._tracer.plan
         if frame.f_code not in plan.converted:
             plan.to_convert[frame.f_code] = frame.f_globals

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+Place = tuple[str, int, int]  # a `Site` as converted code gives it
+
 
 class Site(NamedTuple):
     """A branch or a loop in the source."""

@@ -61,6 +61,7 @@ class Tracer:
         self.states: list[Any] = []  # what `control_flow` saved on entering each open branch or loop
         self.signal: Signal | None = None  # one that is on its way up
         self.cleanup = contextlib.ExitStack()
+        self.final_checks: list[Callable[[], None]] = []  # for when the model has returned
         self.is_decomposing = False
         self._inference = Inference(self.numbers, self.conditions, self.example)
         self._scalars = Scalars()

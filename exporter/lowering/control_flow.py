@@ -190,8 +190,8 @@ def _gathered(interpreter: Interpreter, loop: Loop) -> list[int]:
     """The lists to which each round appends just one tensor, of a fixed shape, and that it does not read."""
     statements = [loop, *walk(loop.body)]
     reads = collections.Counter(variables_in([list(operands_of(one)) for one in statements]))
-    ops = (one for one in loop.body.statements if isinstance(one, Op) and one.target is lists.list_append)
-    appends = {one.results: one.args[0] for one in ops if not one.args[2]}
+    ops = (one for one in loop.body.statements if isinstance(one, Op) and one.target is lists.list_insert)
+    appends = {one.results: one.args[0] for one in ops if one.args[2] is None}
     return [
         place
         for place, (parameter, following) in enumerate(zip(loop.parameters, loop.body.outputs[1:], strict=True))

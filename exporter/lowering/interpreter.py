@@ -147,8 +147,11 @@ class Interpreter:
             return Items(self.dtype_of(result))
         if result.dtype.is_complex:
             raise Unsupported("a list with a dynamic length cannot hold complex tensors")
-        if call.target is lists.list_append:
-            return items.appended(self.contents(args[0], result), args[1], is_uniform=RAGGED not in result.shape)
+        if call.target is lists.list_insert:
+            item, index = self.contents(args[0], result), context.sizes.number(args[1])
+            return items.inserted(item, index, is_uniform=RAGGED not in result.shape)
+        if call.target is lists.list_erase:
+            return items.without(context.sizes.number(args[0]))
         shape = list(map(context.symbols.label, result.shape))
         if call.target is lists.list_item:
             return self.holding(items.item(context.sizes.number(args[0])).shaped(shape), result)

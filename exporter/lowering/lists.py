@@ -27,12 +27,16 @@ class Items:
     def extended(self, run: Value) -> Items:
         return dataclasses.replace(self, runs=(*self.runs, run))
 
-    def appended(self, item: Value, at_front: bool, *, is_uniform: bool) -> Items:
-        if at_front:
-            return Items(self.dtype, self._typed("SequenceInsert", self.as_sequence(), item, constant(0, INT64)))
+    def inserted(self, item: Value, index: Size | None, *, is_uniform: bool) -> Items:
+        """At the end, without an index."""
+        if index is not None:
+            return Items(self.dtype, self._typed("SequenceInsert", self.as_sequence(), item, constant(index, INT64)))
         if is_uniform and self.sequence is None:
             return self.extended(op.Unsqueeze(item, [0]))
         return Items(self.dtype, self._typed("SequenceInsert", self.as_sequence(), item))
+
+    def without(self, index: Size) -> Items:
+        return Items(self.dtype, self._typed("SequenceErase", self.as_sequence(), constant(index, INT64)))
 
     def as_sequence(self) -> Value:
         if self.sequence is not None:

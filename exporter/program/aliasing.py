@@ -121,7 +121,7 @@ class _Flow:
         self.define(results)
         self.writes += [(self._time, variable.storage) for variable in op.written]
         self._written += [(self._time, variable) for variable in op.written]
-        if op.target in (lists.list_append, lists.list_item):
+        if op.target in (lists.list_insert, lists.list_erase, lists.list_item):
             for operand in operands:
                 self._merge(results, [operand])
         elif isinstance(op.target, OpOverload) and operands and results:

@@ -9,8 +9,12 @@ def new_list() -> list[torch.Tensor]:
     return []
 
 
-def list_append(items: list[torch.Tensor], item: torch.Tensor, at_front: bool) -> list[torch.Tensor]:
-    return [item, *items] if at_front else [*items, item]
+def list_insert(items: list[torch.Tensor], item: torch.Tensor, index: int | None) -> list[torch.Tensor]:
+    return [*items, item] if index is None else [*items[:index], item, *items[index:]]
+
+
+def list_erase(items: list[torch.Tensor], index: int) -> list[torch.Tensor]:
+    return items[:index] + items[index + 1 :]
 
 
 def list_item(items: list[torch.Tensor], index: int) -> torch.Tensor:

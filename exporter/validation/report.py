@@ -132,12 +132,9 @@ class ValidationReport:
         lines += self.notes
         lines += [f"the capture assumed {assumption}" for assumption in trial.breaks]
         if trial.breaks:
-            lines.append("declare a range that excludes these sizes, or write that branch with torch.cond")
+            lines.append("declare a range that excludes these sizes")
         elif not trial.is_example and (tiny := [axis for axis, size in trial.sizes.items() if size < 2]):
-            lines.append(
-                f"the capture takes a dynamic size to be at least 2; if {' or '.join(tiny)} is never below that, "
-                "say so with torch.export.Dim(name, min=2)"
-            )
+            lines.append(f"if {' or '.join(tiny)} is never below 2, say so with torch.export.Dim(name, min=2)")
         return "\n".join([*lines, str(self.blame)] if self.blame else lines)
 
     def to_dict(self) -> dict[str, Any]:

@@ -134,7 +134,7 @@ class DynamicAxes:
         names = list(self.example)
         steps: list[Callable[[int, int], int]] = [
             lambda *_, size=int(number) + step: size  # type: ignore[misc]
-            for number in thresholds
+            for number in map(abs, thresholds)
             for step in (1, 0, -1)
             if number >= 1
         ]

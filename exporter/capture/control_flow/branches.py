@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType
 from typing import Any
 
 import torch
 
 from exporter.capture.control_flow.exits import RESULT, RETURNED
-from exporter.capture.control_flow.merging import Merger, with_saved_state
+from exporter.capture.control_flow.merging import Grows, Merger, saved_state, with_saved_state
 from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
-from exporter.capture.control_flow.state import State, cells_of, contents_of, unbind
+from exporter.capture.control_flow.state import Changes, State, Unmergeable, cells_of, contents_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Site
@@ -81,6 +82,22 @@ def if_statement(
     return rest()
 
 
+@contextlib.contextmanager
+def open_branch(
+    tracer: Tracer, site: Site, condition: Expr, running: Callable[..., None], otherwise: Side, dead: Names
+) -> Iterator[None]:
+    """A branch whose first side is the rest of a function that is running."""
+    with saved_state(tracer, site, [running]) as state:
+        try:
+            with _Branch(tracer, site, condition, (running, otherwise), dead, cells_of(running)).first_side(state):
+                yield
+        except Grows as signal:
+            if any(signal.items in outer for outer in tracer.states[:-1]):
+                raise
+            tracer.signal = None
+            raise Unmergeable("a list has different lengths on its paths") from None
+
+
 def _followed_by(first: Side, second: Side) -> Side:
     return lambda: (first(), second())
 
@@ -116,27 +133,40 @@ class _Branch(Merger):
         self._condition, self._functions, self._dead, self._cells = condition, sides, dead, cells
 
     def trace(self, state: State) -> None:
-        tracer, cells = self.tracer, self._cells
-        self._if = If(
-            self._condition, tracer.new_block(self.site), tracer.new_block(self.site), [], tracer.origin("cond")
-        )
-        blocks, changes, unread = (self._if.then, self._if.otherwise), [], {}
-        for side, (block, function) in enumerate(zip(blocks, self._functions, strict=True)):
-            with tracer.inside(block):
-                tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
-                try:
-                    function()
-                except Exception as error:
-                    tracer.conditions.convert_after(error)
-                    tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
-            unbind(cells, self._dead)
-            if RETURNED in cells and contents_of(cells[RETURNED])[0] is True:
-                unread = {id(cell): side for name, cell in cells.items() if name != RESULT}
-            changes.append(state.changes())
-            state.restore()
-        state.write(self.merged(state, (changes[0], changes[1]), blocks, unread))
+        with self.first_side(state):
+            self._functions[0]()
+
+    @contextlib.contextmanager
+    def first_side(self, state: State) -> Iterator[None]:
+        """The caller runs that side within. The other follows, and then the merge."""
+        tracer, site = self.tracer, self.site
+        self._if = If(self._condition, tracer.new_block(site), tracer.new_block(site), [], tracer.origin("cond"))
+        self._changes: list[Changes] = []
+        self._unread: dict[int, int] = {}
+        with self._side(0, state):
+            yield
+        with self._side(1, state):
+            self._functions[1]()
+        blocks, (first, second) = (self._if.then, self._if.otherwise), self._changes
+        state.write(self.merged(state, (first, second), blocks, self._unread))
         if self._if.results or any(block.statements for block in blocks):
             tracer.block.statements.append(self._if)
+
+    @contextlib.contextmanager
+    def _side(self, side: int, state: State) -> Iterator[None]:
+        tracer, cells = self.tracer, self._cells
+        with tracer.inside(self._if.otherwise if side else self._if.then):
+            tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
+            try:
+                yield
+            except Exception as error:
+                tracer.conditions.convert_after(error)
+                tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
+        unbind(cells, self._dead)
+        if RETURNED in cells and contents_of(cells[RETURNED])[0] is True:
+            self._unread = {id(cell): side for name, cell in cells.items() if name != RESULT}
+        self._changes.append(state.changes())
+        state.restore()
 
     def tensors(self, first: Variable, second: Variable, original: Any) -> Any:
         size = self._size_of_elements if isinstance(first, ListVariable) else self._size

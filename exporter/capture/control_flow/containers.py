@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from exporter.capture.control_flow.branches import as_value, choose, condition_of
+from exporter.capture.control_flow.loops import dynamic_sequence, for_loop
 from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList
+from exporter.capture.control_flow.state import DynamicKey
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.tracer import active, current_tracer
 from exporter.program import expressions as ex
@@ -18,14 +19,6 @@ from exporter.program import symbols
 from exporter.program.expressions import Expr
 
 _SEQUENCES = (tuple, list, torch.Size)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Key:
-    """Stands in a dict for a key that holds a dynamic number, and so has no hash."""
-
-    key: Any
-    tracer: object
 
 
 def holds_symbol(value: Any) -> bool:
@@ -49,21 +42,49 @@ def ne(first: Any, second: Any) -> Any:
     return torch.sym_not(eq(first, second)) if _are_compared_by_member(first, second) else first != second
 
 
+def is_same(first: object, second: object) -> bool:
+    if first is not second and isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and active.get():
+        tracer = current_tracer()
+        storages = [tracer.variable(tensor).storage for tensor in (first, second)]
+        for merged, other in (storages, storages[::-1]):
+            if tracer.sites.get(merged) and other in tracer.known.shared:
+                tracer.give_up(tracer.sites[merged], "`is` then asks which tensor it gave")
+    return first is second
+
+
+def is_not(first: object, second: object) -> bool:
+    return not is_same(first, second)
+
+
 def _keys(container: Iterable[Any]) -> list[tuple[Any, Any]]:
     """Each as it is stored, and as it was given."""
-    current = (one for one in container if not isinstance(one, _Key) or one.tracer is active.get())
-    return [(one, one.key if isinstance(one, _Key) else one) for one in current]
+    current = (one for one in container if not isinstance(one, DynamicKey) or one.tracer is active.get())
+    return [(one, one.key if isinstance(one, DynamicKey) else one) for one in current]
 
 
 def is_in(value: Any, container: Any) -> Any:
     if isinstance(container, torch.Tensor):
         return as_value(condition_of((container == value).any()))
-    if type(container) is range and isinstance(value, torch.SymInt) and container.step == 1:
-        return (value >= container.start) & (value < container.stop)
+    if type(container) is range and isinstance(value, torch.SymInt) and container:
+        least, most = sorted((container[0], container[-1]))
+        return (value >= least) & (value <= most) & ((value - least) % abs(container.step) == 0)
+    if (sequence := dynamic_sequence(container)) is not None:
+        return _is_among(value, sequence)
     is_listed = type(container) in _SEQUENCES and (holds_symbol(container) or isinstance(value, torch.Tensor))
     if not (is_listed or (holds_symbol(value) and isinstance(container, (*_SEQUENCES, set, frozenset, dict)))):
         return value in container
     return as_value(ex.either(*(value is key or condition_of(eq(value, key)) for _, key in _keys(container))))
+
+
+def _is_among(value: object, sequence: DynamicSequence) -> bool | torch.SymBool:
+    found = False
+
+    def look(member: object) -> None:
+        nonlocal found
+        found = as_value(condition_of(eq(value, member)))
+
+    for_loop(None, sequence, look, lambda: [found])
+    return found
 
 
 def not_in(value: Any, container: Any) -> Any:
@@ -75,7 +96,7 @@ def key_in(container: Any, key: Any) -> Any:
     if not (isinstance(container, dict) and holds_symbol(key)):
         return key
     stored = (one for one, given in _keys(container) if condition_of(eq(key, given)) is True)
-    return next(stored, _Key(key, active.get()))
+    return next(stored, DynamicKey(key, active.get()))
 
 
 def item(container: Any, key: Any) -> Any:
@@ -106,9 +127,34 @@ def _entry(container: Any, key: Any, candidates: Sequence[tuple[Any, Any]]) -> A
     return choose(None, matches, lambda: container[stored], functools.partial(_entry, container, key, others))
 
 
+def _get(container: dict[object, object], key: object, default: object = None) -> object:
+    if not holds_symbol(key):
+        return container.get(key, default)
+    return choose(None, is_in(key, container), lambda: item(container, key), lambda: default)
+
+
+def _index(container: Sequence[object], value: object, *bounds: int) -> object:
+    if bounds or not holds_symbol([value, container]):
+        return container.index(value, *bounds)
+    return _entry(range(len(container)), value, list(enumerate(container)))
+
+
+def repeated(items: list[object], count: Any) -> list[object]:
+    """`[item] * count`."""
+    is_dynamic = isinstance(count, torch.SymInt) and len(items) == 1 and isinstance(items[0], (torch.Tensor, *NUMBERS))
+    return TensorList(DynamicSequence(torch.sym_max(count, 0), lambda _: items[0])) if is_dynamic else items * count
+
+
 def concatenate(*parts: Iterable[Any]) -> list[Any]:
     """`[first, *others]`."""
     joined = TensorList() if any(isinstance(part, DynamicSequence) for part in parts) else []
     for part in parts:
         joined.extend(part)
     return joined
+
+
+METHODS: dict[tuple[type, str], Callable[..., object]] = {
+    (dict, "get"): _get,
+    (list, "index"): _index,
+    (tuple, "index"): _index,
+}

@@ -16,8 +16,9 @@ from typing import Any
 
 from exporter.capture.control_flow import helpers
 from exporter.capture.control_flow.builtins import shadows
-from exporter.capture.control_flow.rewriting import HELPERS, rewrite
+from exporter.capture.control_flow.rewriting import rewrite
 from exporter.capture.control_flow.source_files import syntax_tree
+from exporter.capture.control_flow.syntax import HELPERS
 from exporter.capture.signals import Plan
 from exporter.silence import warnings_ignored
 

@@ -5,43 +5,29 @@ from __future__ import annotations
 import ast
 import copy
 from collections.abc import Sequence
-from typing import TypeVar
 
 from exporter.capture.control_flow.scopes import FUNCTIONS, blocks_of, bound_names, own_nodes
+from exporter.capture.control_flow.syntax import assign, load, placed
 
 BROKE, CONTINUED, RETURNED, RESULT = "_flow_broke", "_flow_continued", "_flow_returned", "_flow_result"
 FLAGS = (BROKE, CONTINUED, RETURNED)
 _FLAG_OF = {ast.Break: BROKE, ast.Continue: CONTINUED, ast.Return: RETURNED}
-Node = TypeVar("Node", bound=ast.AST)
 
 
 def without_exits(body: list[ast.stmt]) -> list[ast.stmt]:
     for statement in [node for node in own_nodes(body) if isinstance(node, ast.Try)]:
         _catch_by_flags(statement)
     ending = [] if _always_leaves(body) else [placed(ast.Return(None), body[-1])]
-    start = [_assign(flag, ast.Constant(False), body[0]) for flag in (*FLAGS, *_raise_flags(body))]
+    start = [assign(flag, ast.Constant(False), body[0]) for flag in (*FLAGS, *_raise_flags(body))]
     return [*start, *_lowered([*body, *ending]), placed(ast.Return(load(RESULT)), body[-1])]
+
+
+def goes_on_after_errors(statement: ast.Try) -> bool:
+    return not all(isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers)
 
 
 def only_raises(block: Sequence[ast.stmt]) -> bool:
     return bool(block) and isinstance(block[-1], ast.Raise) and not _exits(block)
-
-
-def load(name: str) -> ast.Name:
-    return ast.Name(name, ast.Load())
-
-
-def placed(node: Node, at: ast.AST) -> Node:
-    """With the line of another node, so that errors and metadata point at the user's code."""
-    for part in ast.walk(node):
-        if "lineno" in part._attributes and not hasattr(part, "lineno"):
-            part.lineno = part.end_lineno = at.lineno  # type: ignore[attr-defined]
-            part.col_offset = part.end_col_offset = at.col_offset  # type: ignore[attr-defined]
-    return node
-
-
-def _assign(name: str, value: ast.expr, at: ast.AST) -> ast.stmt:
-    return placed(ast.Assign([ast.Name(name, ast.Store())], value), at)
 
 
 def _unless(flags: Sequence[str], block: list[ast.stmt]) -> ast.stmt:
@@ -69,17 +55,17 @@ def _catch_by_flags(statement: ast.Try) -> None:
             if isinstance(one, ast.Raise) and one.exc:
                 flags.append(f"_flow_raised_{statement.lineno}_{len(flags)}")
                 one.flag = flags[-1]  # type: ignore[attr-defined]
-                block.insert(place, _assign(f"{flags[-1]}_error", one.exc, one))
+                block.insert(place, assign(f"{flags[-1]}_error", one.exc, one))
             elif isinstance(one, (ast.If, ast.For, ast.While)):
                 for inner in blocks_of(one):
                     defer(inner)
 
-    if all(isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers):
+    if not goes_on_after_errors(statement):
         return
     defer(statement.body)
     for flag in flags:
         again = ast.Try([ast.Raise(load(f"{flag}_error"))], copy.deepcopy(statement.handlers), [], [])
-        handling = [_assign(flag, ast.Constant(False), statement), again]
+        handling = [assign(flag, ast.Constant(False), statement), again]
         statement.orelse = [placed(ast.If(load(flag), handling, statement.orelse), statement)]
     statement.catches = set(flags)  # type: ignore[attr-defined]
 
@@ -89,9 +75,9 @@ def _lowered(block: Sequence[ast.stmt]) -> list[ast.stmt]:
     for place, statement in enumerate(block):
         exits, rest = _exits([statement]), list(block[place + 1 :])
         if isinstance(statement, ast.Return):
-            lowered.append(_assign(RESULT, statement.value or ast.Constant(None), statement))
+            lowered.append(assign(RESULT, statement.value or ast.Constant(None), statement))
         if flag := _flag_of(statement):
-            return [*lowered, _assign(flag, ast.Constant(True), statement)]
+            return [*lowered, assign(flag, ast.Constant(True), statement)]
         if isinstance(statement, ast.If) and exits:  # what follows belongs to the side that goes on
             for leaving, staying in ((statement.body, statement.orelse), (statement.orelse, statement.body)):
                 if _always_leaves(leaving) and rest:
@@ -114,18 +100,18 @@ def _lowered_inside(statement: ast.stmt) -> list[ast.stmt]:
     if not isinstance(statement, (ast.For, ast.While)):
         return [statement]
     if CONTINUED in first:
-        statement.body.append(_assign(CONTINUED, ast.Constant(False), statement))
+        statement.body.append(assign(CONTINUED, ast.Constant(False), statement))
     stops, otherwise, statement.orelse = sorted(first - {CONTINUED}), statement.orelse, []
     statement.stops = stops  # type: ignore[union-attr]
     if BROKE not in stops:
         return [statement, *([_unless(stops, otherwise)] if stops and otherwise else otherwise)]
-    reset = _assign(BROKE, ast.Constant(False), statement)
+    reset = assign(BROKE, ast.Constant(False), statement)
     if not otherwise:
         return [statement, reset]
     # The `else` may break an outer loop, so this one's flag is moved out of its way.
     ended = f"_flow_ended_{statement.lineno}"
     others = [flag for flag in stops if flag != BROKE]
-    return [statement, _assign(ended, load(BROKE), statement), reset, _unless([ended, *others], otherwise)]
+    return [statement, assign(ended, load(BROKE), statement), reset, _unless([ended, *others], otherwise)]
 
 
 def _exits(block: Sequence[ast.stmt]) -> set[str]:

@@ -7,28 +7,55 @@ from typing import Any
 
 import torch
 
-from exporter.capture.assertions import is_caught
+from exporter.capture.control_flow.arithmetic import as_summand
 from exporter.capture.control_flow.branches import as_value, branch, choose, condition_of, if_statement
 from exporter.capture.control_flow.builtins import callee
-from exporter.capture.control_flow.containers import concatenate, eq, is_in, item, key_in, ne, not_in
+from exporter.capture.control_flow.catching import passes, raise_if_any, try_statement
+from exporter.capture.control_flow.comprehensions import comprehension, search
+from exporter.capture.control_flow.containers import (
+    concatenate,
+    eq,
+    is_in,
+    is_not,
+    is_same,
+    item,
+    key_in,
+    ne,
+    not_in,
+    repeated,
+)
+from exporter.capture.control_flow.iteration import transposed, unpacked
 from exporter.capture.control_flow.loops import for_loop, while_loop
-from exporter.capture.tracer import current_tracer
+from exporter.capture.control_flow.optionals import is_none, nothing, present
 from exporter.program import expressions as ex
-from exporter.program.expressions import Expr
 
 __all__ = [
+    "as_summand",
     "branch",
     "callee",
     "choose",
+    "comprehension",
     "concatenate",
     "eq",
     "for_loop",
     "if_statement",
     "is_in",
+    "is_none",
+    "is_not",
+    "is_same",
     "item",
     "key_in",
     "ne",
     "not_in",
+    "nothing",
+    "passes",
+    "present",
+    "raise_if_any",
+    "repeated",
+    "search",
+    "transposed",
+    "try_statement",
+    "unpacked",
     "while_loop",
 ]
 
@@ -49,29 +76,6 @@ def either(place: Any, first: Any, second: Callable[[], Any]) -> Any:
     return choose(place, first, lambda: True if isinstance(first, torch.SymBool) else first, second)
 
 
-def passes(test: Any, answer: bool) -> bool:
-    """For a test whose other answer only raises."""
-    condition = condition_of(test)
-    if not isinstance(condition, Expr):
-        return condition
-    conditions, passing = current_tracer().conditions, condition if answer else ex.negate(condition)
-    return answer == (conditions.follow(passing, True) if is_caught() else conditions.assume(passing))
-
-
 def is_certain(test: Any) -> bool:
     """For a test that only decides on a message."""
     return condition_of(test) is True
-
-
-class _Collector:
-    def __init__(self) -> None:
-        self.items: list[Any] = []
-
-
-def comprehension(fill: Callable[[_Collector], Any]) -> list[Any]:
-    fill(collector := _Collector())
-    return collector.items
-
-
-def collect(collector: _Collector, value: Any) -> None:
-    collector.items.append(value)

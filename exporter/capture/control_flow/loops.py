@@ -12,8 +12,9 @@ import torch
 
 from exporter.capture.control_flow.branches import branch, choose, condition_of, site_of
 from exporter.capture.control_flow.merging import Merger, has_layout, with_saved_state
+from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
-from exporter.capture.control_flow.state import State, Unmergeable, cells_of, unbind
+from exporter.capture.control_flow.state import Changes, State, Unmergeable, cells_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.signals import Site
 from exporter.capture.symbolic import unwrapped
@@ -152,7 +153,7 @@ class _Loop(Merger):
             state, block = State(*self._roots), tracer.new_block(self.site)
             index, again = self._trace_body(block)
             unbind(cells, self._dead)
-            changes = state.changes()
+            changes = self._without_abandoned(state.changes())
             state.restore()
             self._next: dict[Variable | Expr, Operand] = {}
             self._is_stable = passes > 1 or not any(isinstance(one, Op) and one.written for one in walk(block))
@@ -176,6 +177,14 @@ class _Loop(Merger):
         State(*self._roots).replace(
             {id(self._handles[p]): handle for p, handle in zip(parameters, handles, strict=True)}
         )
+
+    def _without_abandoned(self, changes: Changes) -> Changes:
+        """An object that a round changes and then lets go of is changed in the first round only."""
+        reached, lost = State(*self._roots).saved, OneSided(self.tracer, self.site)
+        return {
+            key: dict.fromkeys(contents, lost) if isinstance(contents, dict) and key not in reached else contents
+            for key, contents in changes.items()
+        }
 
     def _closed_form(self, parameter: Variable | Expr) -> Any:
         """The last value of a counter, such as the length of a list that each round appends to."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping
-from types import CellType
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from exporter.capture.control_flow.one_sided import OneSided
+from exporter.capture.control_flow.optionals import Maybe, as_maybe
 from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence, TensorList, as_tensor, new_list
-from exporter.capture.control_flow.state import Changes, Contents, State, Unmergeable, contents_of, like
+from exporter.capture.control_flow.state import Changes, Contents, DynamicKey, State, Unmergeable, contents_of, like
 from exporter.capture.signals import Signal, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer
@@ -60,8 +61,10 @@ class Merger(abc.ABC):
             first, second = (side.get(key, before) for side in sides)
             if type(holder) is list and len(first) != len(second):
                 self.tracer.send(Grows(holder))
-            if not isinstance(holder, (dict, list, CellType)):
-                raise Unmergeable(f"it changes a {type(holder).__name__}")
+            if isinstance(holder, set):
+                raise Unmergeable("it changes a set")
+            if isinstance(holder, dict) and not state.is_namespace(holder):
+                _check_keys(first, second)
             try:
                 merged[key] = self._contents(first, second)
             except Unmergeable:
@@ -70,6 +73,7 @@ class Merger(abc.ABC):
                 merged[key] = self._contents(
                     *([UNDEFINED] if at == returned else one for at, one in enumerate((first, second)))
                 )
+        self.tracer.cleanup.callback(state.undoing(merged))
         return merged
 
     def is_outer(self, number: Any) -> bool:
@@ -94,7 +98,8 @@ class Merger(abc.ABC):
 
     def _contents(self, first: Any, second: Any) -> Contents:
         if isinstance(first, dict):
-            return {key: self._value(first.get(key, UNDEFINED), second.get(key, UNDEFINED)) for key in first | second}
+            one_sided = dict.fromkeys(first | second, OneSided(self.tracer, self.site))
+            return one_sided | {key: self._value(first[key], second[key]) for key in first if key in second}
         if len(first) != len(second):
             raise Unmergeable("a sequence has different lengths on its paths")
         return [self._value(*pair) for pair in zip(first, second, strict=True)]
@@ -103,6 +108,10 @@ class Merger(abc.ABC):
         if first is second:
             return first
         pair = [first, second]
+        if one_sided := [one for one in pair if isinstance(one, OneSided)]:
+            return one_sided[0]
+        if any(isinstance(one, Maybe) for one in pair):
+            return Maybe(*self._contents(*map(as_maybe, pair)))
         if any(isinstance(one, (torch.Tensor, ListVariable, *NUMBERS)) for one in pair):
             return self._leaf(pair)
         if (key := (id(first), id(second))) not in self._containers:
@@ -168,8 +177,7 @@ class Merger(abc.ABC):
         if isinstance(model, tuple):
             return like(model, self._members(pair, lambda one, _: list(one)))
         if isinstance(model, dict):
-            if len({tuple(self._held(one, side)) for side, one in enumerate(pair) if one is not UNDEFINED}) > 1:
-                raise Unmergeable("a dict has different keys on its paths")
+            _check_keys(*(self._held(one, side) for side, one in enumerate(pair) if one is not UNDEFINED))
             twin = copy.copy(model)
             for key, member in self._members(pair, self._held).items():
                 twin[key] = member
@@ -193,8 +201,6 @@ class Merger(abc.ABC):
             return self._members(held, lambda one, _: one)
         for side, one in enumerate(held):
             if one is not UNDEFINED and not isinstance(one, TensorList):
-                if isinstance(one, DynamicSequence):
-                    raise Unmergeable("a sequence with a dynamic length differs between its paths")
                 try:
                     with self._on(side):
                         held[side] = TensorList(one)
@@ -219,35 +225,46 @@ class Merger(abc.ABC):
         return self._contents(first, second)
 
 
+def _check_keys(*dicts: Iterable[object]) -> None:
+    if len({tuple(key for key in keys if not isinstance(key, DynamicKey)) for keys in dicts}) > 1:
+        raise Unmergeable("a dict has different keys on its paths")
+
+
 def has_layout(variable: Variable, order: list[int]) -> bool:
     tensor = variable.type
     return variable.storage.is_layout_known and tensor.is_dense(order) and not (tensor.is_conj or tensor.is_neg)
 
 
-def _described(value: Any) -> str:
-    kind = (
-        "tensor"
-        if isinstance(value, torch.Tensor)
-        else "number"
-        if isinstance(value, NUMBERS)
-        else type(value).__name__
-    )
-    return "None" if value is None else f"a {kind}"
+def _described(value: object) -> str:
+    if isinstance(value, (torch.Tensor, *NUMBERS)):
+        return "a tensor" if isinstance(value, torch.Tensor) else "a number"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+@contextlib.contextmanager
+def saved_state(tracer: Tracer, site: Site, roots: Iterable[object]) -> Iterator[State]:
+    tracer.states.append(state := State(*roots))
+    try:
+        if state.reads_iterator:
+            raise Unmergeable("it advances an iterator")
+        yield state
+    except Unmergeable as error:
+        tracer.give_up(site, str(error))
+    except Grows:
+        state.restore()
+        raise
+    finally:
+        tracer.states.pop()
 
 
 def with_saved_state(tracer: Tracer, site: Site, roots: Iterable[object], trace: Callable[[State], None]) -> None:
     """Trace a branch or a loop, again for each list that turns out to grow in it."""
     while True:
-        tracer.states.append(state := State(*roots))
         try:
-            if state.reads_iterator:
-                raise Unmergeable("it advances an iterator")
-            return trace(state)
-        except Unmergeable as error:
-            tracer.give_up(site, str(error))
+            with saved_state(tracer, site, roots) as state:
+                return trace(state)
         except Grows as signal:
-            state.restore()
-            if any(signal.items in outer for outer in tracer.states[:-1]):
+            if any(signal.items in outer for outer in tracer.states):
                 raise
             tracer.signal = None
             if signal.items not in state:
@@ -259,5 +276,3 @@ def with_saved_state(tracer: Tracer, site: Site, roots: Iterable[object], trace:
             tracer.cleanup.callback(state.restore)
             state.replace({id(signal.items): dynamic})
             signal.items[:] = [UNDEFINED]  # any use of it through a name that was not found now fails
-        finally:
-            tracer.states.pop()

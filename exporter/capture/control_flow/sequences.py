@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -53,9 +55,7 @@ class DynamicSequence(list[Any]):
         tracer, whole = current_tracer(), self.frozen()
         length = tracer.operand(whole.length)
         if not isinstance(key, slice):
-            index = tracer.operand(key.item() if isinstance(key, torch.Tensor) else key)
-            expect(ex.both(index < length, index >= -length), "the index is out of range")
-            return whole.item(tracer.wrapped(choose(index < 0, index + length, index)))
+            return whole.item(tracer.wrapped(self._checked(key)))
         if key == slice(None, None, -1):
             return reversed(whole)
         start, stop = (_place(tracer.operand(end), length, n) for end, n in ((key.start, 0), (key.stop, length)))
@@ -63,6 +63,11 @@ class DynamicSequence(list[Any]):
         expect(tracer.operand(step) > 0, "a sequence with a dynamic length can be sliced only forwards")
         count = (maximum(stop - start, 0) + tracer.operand(step) - 1) // tracer.operand(step)
         return DynamicSequence(tracer.wrapped(count), lambda index: whole.item(first + index * step))
+
+    def _checked(self, key: object) -> Size:
+        index, length = _index_in(key), current_tracer().operand(self.length)
+        expect(ex.both(index < length, index >= -length), "the index is out of range")
+        return choose(index < 0, index + length, index)
 
     def __add__(self, items: list[Any]) -> TensorList:  # type: ignore[override]
         return TensorList(self).__iadd__(items)
@@ -86,12 +91,18 @@ for _name in vars(list).keys() - vars(DynamicSequence).keys() - {"__new__", "__g
         setattr(DynamicSequence, _name, _refuse(_name))
 
 
+def _index_in(key: object) -> Size:
+    if isinstance(key, slice):
+        raise TypeError("a slice of a list with a dynamic length cannot be changed")
+    return current_tracer().operand(key.item() if isinstance(key, torch.Tensor) else key)
+
+
 def _place(bound: Size | None, length: Size, default: Size) -> Size:
     return default if bound is None else choose(bound < 0, maximum(length + bound, 0), minimum(bound, length))
 
 
 class TensorList(DynamicSequence):
-    """A list of tensors, numbers or tuples of those, which a branch or a loop appends to."""
+    """A list of tensors, numbers, or tuples or dicts of those, which a branch or a loop changes."""
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         list.__init__(self, [_STAND_IN])
@@ -104,49 +115,72 @@ class TensorList(DynamicSequence):
         self.extend(items)
 
     def append(self, item: Any) -> None:
-        self._add(item, at_front=False)
+        self._insert(None, item)
+        self.last, self.has_last = item, True
 
     def insert(self, index: Any, item: Any) -> None:
-        if type(index) is not int or index:
-            raise TypeError("a list with a dynamic length takes new items only at its ends")
-        self._add(item, at_front=True)
+        tracer = current_tracer()
+        self._insert(_place(_index_in(index), tracer.operand(self.length), 0), item)
+
+    def pop(self, index: Any = -1) -> Any:
+        item = self[index]
+        del self[index]
+        return item
+
+    def clear(self) -> None:
+        vars(self).update(vars(TensorList()))
 
     def reverse(self) -> None:
         vars(self).update(vars(TensorList(reversed(self))))
 
-    def _add(self, item: Any, at_front: bool) -> None:
-        holds = torch.Tensor if isinstance(item, torch.Tensor) else int if isinstance(item, NUMBERS) else type(item)
+    def __setitem__(self, index: Any, item: Any) -> None:
+        place = self._checked(index)
+        self._erase(place)
+        self._insert(place, item)
+
+    def __delitem__(self, index: Any) -> None:
+        self._erase(self._checked(index))
+
+    def _insert(self, place: Size | None, item: Any) -> None:
+        holds = _kind_of(item)
         if self.holds not in (UNDEFINED, holds):
             raise TypeError("the items of a list with a dynamic length must be of one kind")
         if holds in (torch.Tensor, int):
-            self._append_tensor(item if holds is torch.Tensor else as_tensor(item), at_front)
+            self._insert_tensor(place, item if holds is torch.Tensor else as_tensor(item))
         else:
             members = _members(item)
-            self.columns = [TensorList() for _ in members] if self.columns is UNDEFINED else self.columns
-            self.columns = [column.copy() for column in self.columns]
+            columns = [TensorList() for _ in members] if self.columns is UNDEFINED else self.columns
+            self.columns = [column.copy() for column in columns]
             for column, member in zip(self.columns, members, strict=True):
-                column._add(member, at_front)
-        self.holds, self.last, self.length = holds, UNDEFINED if at_front else item, self.length + 1
-        self.has_last = not at_front
+                column._insert(place, member)
+        self.holds, self.length, self.last, self.has_last = holds, self.length + 1, UNDEFINED, False
 
-    def _append_tensor(self, tensor: torch.Tensor, at_front: bool) -> None:
+    def _erase(self, place: Size) -> None:
+        if self.columns is UNDEFINED:
+            self._change(lists.list_erase, [place], self.variable.shape)
+        else:
+            self.columns = [column.copy() for column in self.columns]
+            for column in self.columns:
+                column._erase(place)
+        self.length, self.last, self.has_last = self.length - 1, UNDEFINED, False
+
+    def _insert_tensor(self, place: Size | None, tensor: torch.Tensor) -> None:
         tracer = current_tracer()
         element = tracer.variable(tensor)
         if self.variable is UNDEFINED:
             self.variable = new_list(element.type)
-        before = self.variable
-        if (before.rank, before.dtype) != (element.rank, element.dtype):
+        if (self.variable.rank, self.variable.dtype) != (element.rank, element.dtype):
             raise TypeError("the items of a list with a dynamic length must have one rank and one dtype")
-        shape = [
-            a if RAGGED not in (a, b) and same(a, b) else RAGGED
-            for a, b in zip(before.shape, element.shape, strict=True)
-        ]
-        self.variable = ListVariable(before.type._replace(shape=tuple(shape)))
+        sizes = zip(self.variable.shape, element.shape, strict=True)
+        shape = [a if RAGGED not in (a, b) and same(a, b) else RAGGED for a, b in sizes]
         tracer.known.shared.add(element.storage)
-        tracer.sites.setdefault(
-            self.variable.storage, tracer.sites.get(tracer.block) or tracer.sites.get(before.storage)
-        )  # type: ignore[arg-type]
-        tracer.emit(lists.list_append, [before, element, at_front], {}, self.variable)
+        self._change(lists.list_insert, [element, place], shape)
+
+    def _change(self, op: Callable[..., object], args: list[object], shape: Iterable[Size]) -> None:
+        tracer, before = current_tracer(), self.variable
+        self.variable = ListVariable(before.type._replace(shape=tuple(shape)))
+        tracer.sites[self.variable.storage] = tracer.sites.get(tracer.block) or tracer.sites.get(before.storage)
+        tracer.emit(op, [before, *args], {}, self.variable)
 
     def extend(self, items: Iterable[Any]) -> None:
         from exporter.capture.control_flow.loops import for_loop  # which needs this class
@@ -177,7 +211,9 @@ class TensorList(DynamicSequence):
     def _item(self, index: Any) -> Any:
         if self.columns is not UNDEFINED:
             members = [column._item(index) for column in self.columns]
-            return self.holds(members) if self.holds in (tuple, list, torch.Size) else self.holds(*members)
+            item = self.holds(members) if self.holds in (tuple, list, torch.Size) else self.holds(*members)
+            _members(item)
+            return item
         tracer = current_tracer()
         result = self._result(self._sizes())
         result.storage.is_layout_known = result.rank < 2
@@ -205,12 +241,38 @@ class TensorList(DynamicSequence):
         return self.variable.new(shape)
 
 
-def _members(item: Any) -> list[Any]:
+@dataclasses.dataclass(frozen=True)
+class _DictWith:
+    keys: tuple[object, ...]
+
+    def __call__(self, *values: object) -> dict[object, object]:
+        return dict(zip(self.keys, values, strict=True))
+
+
+def _kind_of(item: object) -> Callable[..., object]:
+    if isinstance(item, (torch.Tensor, *NUMBERS)):
+        return torch.Tensor if isinstance(item, torch.Tensor) else int
+    return _DictWith(tuple(item)) if type(item) is dict else type(item)
+
+
+def _members(item: object) -> list[Any]:
+    """The list has these by value, so a later change to the item itself would be lost."""
     if isinstance(item, slice):
         return [item.start, item.stop, item.step]
-    if item is not None and (not isinstance(item, (tuple, list)) or isinstance(item, DynamicSequence)):
+    if item is None:
+        return []
+    if not (isinstance(item, (tuple, list)) or type(item) is dict) or isinstance(item, DynamicSequence):
         raise TypeError(f"a list with a dynamic length cannot hold a {type(item).__name__}")
-    return list(item or ())
+    view = item.values() if isinstance(item, dict) else item
+    members, tracer = list(view), current_tracer()
+
+    def check() -> None:
+        if len(view) != len(members) or any(map(operator.is_not, view, members)):
+            tracer.give_up(site, f"a {type(item).__name__} is changed while a list with a dynamic length holds it")
+
+    site = tracer.sites.get(tracer.block) or next(filter(None, reversed(tracer.sites.values())))
+    tracer.final_checks.append(check)
+    return members
 
 
 def new_list(element: TensorType) -> ListVariable:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import logging
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.rewriting import BLOCK
 from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence
 from exporter.capture.tracer import Tracer
@@ -21,13 +24,33 @@ from exporter.program.tensors import Variable
 Contents = dict[Any, Any] | list[Any]  # a cell's are a list of one
 Changes = dict[int, Contents]  # by the holder's id
 
-_OPAQUE = (str, type(None), *NUMBERS, torch.Tensor, type, ModuleType, logging.Logger, Tracer, Variable, torch.fx.Graph)
+_OPAQUE = (
+    str,
+    type(None),
+    *NUMBERS,
+    torch.Tensor,
+    ModuleType,
+    logging.Logger,
+    Tracer,
+    OneSided,
+    Variable,
+    torch.fx.Graph,
+)
+_LISTED = (list, set, collections.deque)
 _HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
-_DEPTH = 4  # how far to follow objects that are not modules
+_DEPTH = 8  # how far to follow objects that are not modules
 
 
 class Unmergeable(Exception):
     """Why a block cannot become part of an If or a Loop."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DynamicKey:
+    """Stands in a dict for a key that holds a dynamic number, and so has no hash."""
+
+    key: object
+    tracer: Tracer | None
 
 
 class State:
@@ -36,11 +59,27 @@ class State:
         self.reads_iterator = False  # whose position cannot be saved
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._seen: dict[int, object] = {}
+        self._namespaces: set[int] = set()
         for root in roots:
             self._visit(root, _DEPTH)
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._seen
+
+    def is_namespace(self, holder: object) -> bool:
+        """Whether a dict holds an object's attributes or a module's globals."""
+        return id(holder) in self._namespaces
+
+    def undoing(self, changes: Changes) -> Callable[[], None]:
+        """Takes these changes back out of the dicts and attributes, which may outlive the trace."""
+        changed = [(*self.saved[key], after) for key, after in changes.items() if isinstance(after, dict)]
+
+        def undo() -> None:
+            for holder, before, after in changed:
+                kept = {k: v for k, v in contents_of(holder).items() if after.get(k) is before.get(k)}  # type: ignore[union-attr]
+                _fill(holder, kept | {k: v for k, v in before.items() if after.get(k) is not v})  # type: ignore[union-attr]
+
+        return undo
 
     def changes(self) -> Changes:
         now = ((key, contents_of(holder), before) for key, (holder, before) in self.saved.items())
@@ -79,7 +118,7 @@ class State:
         if isinstance(value, _OPAQUE) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, (dict, list, set, collections.deque, CellType)) and not isinstance(value, DynamicSequence):
+        if isinstance(value, (dict, CellType, *_LISTED)) and not isinstance(value, DynamicSequence):
             self.saved[id(value)] = value, (contents := contents_of(value))
             members = [v for k, v in contents.items() if k not in _HOOKS] if isinstance(contents, dict) else contents
         elif isinstance(value, np.ndarray):
@@ -88,29 +127,38 @@ class State:
         elif isinstance(value, tuple):
             members = list(value)
         elif isinstance(value, FunctionType):
-            members = self._reached_by(value)
+            members = [*self._reached_by(value), self._namespace(vars(value))]
         elif isinstance(value, MethodType):
             members = [value.__self__]
         elif isinstance(value, functools.partial):
             members = [value.func, value.args, value.keywords]
+        elif isinstance(value, type):
+            members = [*self._save_attributes(value), *value.__bases__] if _is_the_models(value) else []
         else:
             depth = _DEPTH if isinstance(value, torch.nn.Module) else depth - 1
-            members = [vars(value)] if depth >= 0 and hasattr(value, "__dict__") else []
+            members = self._parts_of(value) if depth >= 0 else []
         for member in members:
             self._visit(member, depth)
 
-    def _reached_by(self, function: FunctionType) -> list[Any]:
+    def _parts_of(self, value: object) -> list[object]:
+        slots = self._save_attributes(value) if _slots_of(type(value)) else []
+        return [*slots, type(value), self._namespace(vars(value)) if hasattr(value, "__dict__") else None]
+
+    def _save_attributes(self, holder: object) -> list[object]:
+        self.saved[id(holder)] = holder, (contents := _attributes_of(holder))
+        return list(contents.values())
+
+    def _namespace(self, attributes: dict[str, object]) -> dict[str, object]:
+        self._namespaces.add(id(attributes))
+        return attributes
+
+    def _reached_by(self, function: FunctionType) -> list[object]:
         cells, namespace = function.__closure__ or (), function.__globals__
         if function.__name__.startswith(BLOCK):
             self.reads_iterator |= any(isinstance(contents_of(cell)[0], Iterator) for cell in cells)
-            self.saved.setdefault(id(namespace), (namespace, contents_of(namespace)))
-        named = [namespace.get(name) for name in _names_in(function.__code__)]
-        callees = (value for value in named if isinstance(value, FunctionType) and value.__globals__ is namespace)
-        return [
-            *cells,
-            *callees,
-            *(value for value in named if isinstance(value, (list, dict, np.ndarray, torch.nn.Module))),
-        ]
+            self.saved.setdefault(id(self._namespace(namespace)), (namespace, contents_of(namespace)))
+        named = (namespace.get(name) for name in _names_in(function.__code__))
+        return [*cells, *(one for one in named if not isinstance(one, FunctionType) or one.__globals__ is namespace)]
 
 
 def cells_of(*functions: Callable[..., Any]) -> dict[str, CellType]:
@@ -129,8 +177,10 @@ def unbind(cells: Mapping[str, CellType], names: tuple[str, ...]) -> None:
 
 
 def contents_of(holder: Any) -> Contents:
+    if isinstance(holder, dict):
+        return dict(holder)
     if not isinstance(holder, CellType):
-        return dict(holder) if isinstance(holder, dict) else list(holder)
+        return list(holder) if isinstance(holder, _LISTED) else _attributes_of(holder)
     try:
         return [holder.cell_contents]
     except ValueError:
@@ -139,6 +189,23 @@ def contents_of(holder: Any) -> Contents:
 
 def like(sequence: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
     return sequence._make(members) if hasattr(sequence, "_make") else type(sequence)(members)
+
+
+def _is_the_models(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    return package not in ("torch", "exporter") and package not in sys.stdlib_module_names
+
+
+def _slots_of(kind: type) -> list[str]:
+    bases = filter(_is_the_models, kind.__mro__) if hasattr(kind, "__slots__") else ()
+    return [name for base in bases for name, member in vars(base).items() if type(member) is MemberDescriptorType]
+
+
+def _attributes_of(holder: object) -> dict[str, object]:
+    """Those that are in no dict of its own: a class's, or slots."""
+    if isinstance(holder, type):
+        return {k: v for k, v in vars(holder).items() if not k.startswith("__") and not hasattr(type(v), "__get__")}
+    return {name: getattr(holder, name) for name in _slots_of(type(holder)) if hasattr(holder, name)}
 
 
 def _names_in(code: Any) -> Iterator[str]:
@@ -164,6 +231,13 @@ def _fill(holder: Any, contents: Any) -> None:
         for key, member in contents.items():
             if key not in holder or holder[key] is not member:
                 holder[key] = member
-    else:
+    elif isinstance(holder, _LISTED):
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(contents)
+    else:
+        base, before = type if isinstance(holder, type) else object, _attributes_of(holder)
+        for name in before.keys() - contents.keys():
+            base.__delattr__(holder, name)
+        for name, member in contents.items():
+            if before.get(name, UNDEFINED) is not member:
+                base.__setattr__(holder, name, member)

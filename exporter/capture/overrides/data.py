@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from exporter.capture.control_flow.loops import as_tensor_list
-from exporter.capture.control_flow.sequences import DynamicSequence
+from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence, TensorList
 from exporter.capture.overrides.arrays import TracedArray, needs_elements
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
@@ -29,10 +29,25 @@ def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
 def tensor_from(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
     """`torch.tensor`, for data that holds dynamic numbers or tensors."""
     if isinstance(data, DynamicSequence):
-        return as_tensor_list(data).joined(0, stack=True).to(device, dtype)
+        return _tensor_from_list(as_tensor_list(data).copy(), dtype).to(device)
     if isinstance(data, (list, tuple)):
         return torch.stack([_element(item, dtype, device) for item in data])
     return _element(data, dtype, device)
+
+
+def _tensor_from_list(items: TensorList, dtype: torch.dtype | None) -> torch.Tensor:
+    if items.columns is not UNDEFINED:
+        return torch.stack([_tensor_from_list(column.copy(), dtype) for column in items.columns], 1)
+    if items.variable is UNDEFINED:
+        return torch.empty(0, dtype=dtype)
+    own = items.variable.dtype
+    if items.holds is int and own.is_floating_point:
+        dtype = dtype or torch.get_default_dtype()
+    if items.variable.rank:
+        return items.joined(0, stack=True).to(dtype=dtype)
+    items.holds = torch.Tensor
+    items.append(torch.zeros((), dtype=own, device=items.variable.type.device))  # an empty list cannot be stacked
+    return items.joined(0, stack=True)[:-1].to(dtype=dtype)
 
 
 def _element(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from exporter.capture.control_flow.loops import as_tensor_list
 from exporter.capture.control_flow.sequences import DynamicSequence
-from exporter.capture.symbolic import unwrapped
+from exporter.capture.control_flow.source_files import syntax_tree
+from exporter.capture.sources import EXPORTER, TORCH, model_frames
+from exporter.capture.symbolic import expect, unwrapped
 from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
+from exporter.program.symbols import decide, maximum
 
 aten = torch.ops.aten
 
@@ -47,6 +51,10 @@ def _chunk(function: Callable[..., Any], input: torch.Tensor, chunks: int, dim: 
     size = (length + chunks - 1) // chunks
     gives_all = size * chunks == length or ex.either((chunks - 1) * size < length, ex.equal(length, 0))
     tracer = current_tracer()
+    if decide(gives_all) is not True and _is_looped_over():
+        count = ex.where(ex.equal(length, 0), chunks, (length + size - 1) // maximum(size, 1))
+        step = tracer.wrapped(size)
+        return DynamicSequence(tracer.wrapped(count), lambda at: aten.slice(input, dim, at * step, (at + 1) * step))
     if not tracer.conditions.follow(gives_all, True):
         return function(input, chunks, dim)
     starts = [tracer.wrapped(index * size) for index in range(chunks)]
@@ -54,16 +62,31 @@ def _chunk(function: Callable[..., Any], input: torch.Tensor, chunks: int, dim: 
     return tuple(input.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=True))
 
 
+def _is_looped_over() -> bool:
+    """Whether the result of the model's running call goes straight into a `for`."""
+    frame = next(frame for frame in model_frames() if not frame.f_code.co_filename.startswith((EXPORTER, TORCH)))
+    nodes = ast.walk(syntax_tree(frame.f_code.co_filename, frame.f_globals) or ast.Pass())
+    iterables = (node.iter for node in nodes if isinstance(node, (ast.For, ast.comprehension)))
+    return any(one.lineno == frame.f_lineno and "chunk" in ast.unparse(one) for one in iterables)
+
+
 def _tensor_split(function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     sections, dim = [*args, *(kwargs[name] for name in sorted(kwargs, key="dim".__eq__)), 0][:2]
     if isinstance(sections, torch.Tensor):
         sections = sections.tolist() if sections.ndim else int(sections)
         args, kwargs = (sections, dim), {}
-    if type(sections) is not int or sections < 1 or not _has_dynamic(input, dim):
+    if isinstance(sections, list) and any(isinstance(bound, torch.SymInt) for bound in sections):
+        return tuple(aten.slice(input, dim, *ends) for ends in itertools.pairwise([0, *sections, input.shape[dim]]))
+    if not isinstance(sections, torch.SymInt) and not (type(sections) is int and sections and _has_dynamic(input, dim)):
         return function(input, *args, **kwargs)
-    length = input.shape[dim]
-    starts = [index * (length // sections) + torch.sym_min(index, length % sections) for index in range(sections)]
-    return tuple(aten.slice(input, dim, *bounds) for bounds in itertools.pairwise([*starts, length]))
+    expect(unwrapped(sections) > 0, "the number of sections must be positive")
+    size, longer = input.shape[dim] // sections, input.shape[dim] % sections
+
+    def piece(index: int) -> torch.Tensor:
+        return aten.slice(input, dim, *(at * size + torch.sym_min(at, longer) for at in (index, index + 1)))
+
+    pieces = DynamicSequence(sections, piece)
+    return pieces if isinstance(sections, torch.SymInt) else tuple(pieces)
 
 
 def _join(stack: bool, function: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -71,6 +94,27 @@ def _join(stack: bool, function: Callable[..., Any], tensors: Any, *args: Any, *
         return function(list(tensors), *args, **kwargs)
     (dim,) = [*args, *kwargs.values()] or [0]
     return as_tensor_list(tensors).joined(dim, stack=stack)
+
+
+def _pad_sequence(
+    function: Callable[..., Any],
+    sequences: Sequence[torch.Tensor],
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> torch.Tensor:
+    if not isinstance(sequences, DynamicSequence):
+        return function(sequences, batch_first, padding_value, padding_side)
+    items = as_tensor_list(sequences).frozen()
+    lengths = as_tensor_list(DynamicSequence(items.length, lambda index: items.item(index).shape[0]))
+    longest = lengths.joined(0, stack=True).max().item()
+
+    def padded(index: int) -> torch.Tensor:
+        item = items.item(index)
+        filling = item.new_full((longest - item.shape[0], *item.shape[1:]), padding_value)
+        return torch.cat([item, filling] if padding_side == "right" else [filling, item])
+
+    return as_tensor_list(DynamicSequence(items.length, padded)).joined(0 if batch_first else 1, stack=True)
 
 
 def _join_with_axes(least: Callable[..., Any], function: Callable[..., Any], tensors: Any, **kwargs: Any) -> Any:
@@ -90,6 +134,7 @@ SPLITTING: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.chunk, torch.Tensor.chunk, torch.unsafe_chunk, torch.Tensor.unsafe_chunk), _chunk),
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), functools.partial(_join, False)),
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
+    torch.nn.utils.rnn.pad_sequence: _pad_sequence,
     torch.stack: functools.partial(_join, True),
     torch.hstack: functools.partial(_join_with_axes, torch.atleast_1d),
     torch.vstack: functools.partial(_join_with_axes, torch.atleast_2d),

@@ -56,6 +56,9 @@ class Inference:
         results = NotImplemented
         if target in views.RULES and (is_ordinary or not all(tensor.type.is_static for tensor in tensors)):
             results = views.RULES[target](*named.values())
+        elif target is aten.broadcast_tensors.default and not all(tensor.type.is_static for tensor in tensors):
+            shape = sizes.broadcast_shapes(tensor.shape for tensor in tensors)
+            results = [views.RULES[aten.expand.default](tensor, shape) for tensor in tensors]
         elif is_ordinary and not may_change_geometry(target):
             results = sizes.results_of(target, named)
         if results is NotImplemented and _returns_self(target) and not all(t.type.is_static for t in tensors):

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from exporter.capture.control_flow import helpers
-from exporter.capture.control_flow.builtins import callee, item
+from exporter.capture.control_flow.builtins import callee
+from exporter.capture.control_flow.containers import item
 from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.overrides.data import tensor_from
 from exporter.capture.overrides.torch_internals import ScriptNode, parse_schema

@@ -196,21 +196,18 @@ def test_six_ifs_are_six_nodes_and_few_traces():
     assert [Origin.of(node).source.partition(": ")[2] for node in branches] == ["if x.sum() > bound:"] * 6
 
 
-def test_a_body_is_traced_as_often_for_a_long_example_and_gathers_its_results_in_linear_time():
-    cell, rounds = nn.GRUCell(2, 3), iter(range(10**6))
-
-    def count():
-        next(rounds)
+def test_a_body_is_traced_as_often_for_a_long_example_and_gathers_its_results_in_linear_time(capsys):
+    cell = nn.GRUCell(2, 3)
 
     def program(x):
         state, states = x.new_zeros(1, 3), []
         for step in range(len(x)):
-            count()
+            print("a round")
             states.append(state := cell(x[step][None], state))
         return torch.stack(states)
 
     exported = exporter.export(program, (ramp(500, 2),), dynamic_shapes=[{0: "n"}], verify=False)
-    assert next(rounds) <= 4
+    assert 1 <= capsys.readouterr().out.count("a round") <= 4
     assert op_counts(exported)["Loop"] == 1
     assert not any("Sequence" in op for op in op_counts(exported))
     with torch.no_grad():

@@ -1,0 +1,101 @@
+"""Versions of the functions on numbers in Python, `math` and NumPy that pass dynamic numbers through."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from exporter.capture.control_flow.branches import condition_of
+from exporter.capture.control_flow.loops import while_loop
+from exporter.capture.overrides.arrays import tensor_of
+from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.tracer import current_tracer
+from exporter.program import expressions as ex
+from exporter.program.expressions import Expr, Number
+from exporter.program.symbols import maximum, minimum
+
+Function = Callable[..., Any]
+
+
+def number_in(value: object) -> Number:
+    return unwrapped(value.item() if isinstance(tensor_of(value), (torch.Tensor, np.generic)) else value)  # type: ignore[attr-defined]
+
+
+def as_summand(value: object) -> object:
+    """PyTorch would ask for the truth of a bool that is added or multiplied."""
+    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
+
+
+def _on_numbers(plain: Function, symbolic: Function, *, reads_tensors: bool = True) -> Function:
+    def version(*args: object, **kwargs: object) -> object:
+        kinds = (*SYMBOLIC, torch.Tensor) if reads_tensors else SYMBOLIC
+        if kwargs or not any(isinstance(tensor_of(arg), kinds) for arg in args):
+            return plain(*args, **kwargs)
+        numbers = list(map(number_in, args))
+        is_symbolic = any(isinstance(number, Expr) for number in numbers)
+        return current_tracer().wrapped(symbolic(*numbers)) if is_symbolic else plain(*numbers)
+
+    return version
+
+
+def _log(number: Number, base: Number | None = None) -> Number:
+    natural = ex.call("log", number)
+    return natural if base is None else ex.call("truediv", natural, ex.call("log", base))
+
+
+def _gcd(*numbers: Number) -> Number:
+    def of_two(first: Any, second: Any) -> Any:
+        def step() -> None:
+            nonlocal first, second
+            first, second = second, first % second
+
+        while_loop(None, lambda: second != 0, step)
+        return first
+
+    return unwrapped(abs(functools.reduce(of_two, map(current_tracer().wrapped, numbers))))
+
+
+def _bit_length(number: Number) -> Number:
+    return ex.rounded("ceil", ex.call("log2", ex.call("abs", number) + 1))
+
+
+def _isinstance(value: object, kinds: Any) -> bool:
+    return isinstance(value, kinds) or (isinstance(value, SYMBOLIC) and issubclass(value.node.pytype, kinds))
+
+
+MATH: dict[Function, Function] = {
+    **{getattr(math, name): functools.partial(ex.call, name) for name in ex.MATH},
+    **{getattr(math, name): functools.partial(ex.rounded, name) for name in ("floor", "ceil", "trunc")},
+    math.log: _log,
+    math.pow: functools.partial(ex.call, "float_pow"),
+    math.gcd: _gcd,
+    math.lcm: lambda first, second: ex.call("abs", first * second) // maximum(_gcd(first, second), 1),
+    math.isqrt: lambda number: ex.rounded("floor", ex.call("sqrt", number)),
+    math.fabs: lambda number: ex.call("abs", ex.to_float(number)),
+    math.isnan: lambda number: ex.negate(ex.equal(number, number)),
+    math.isinf: lambda number: ex.equal(ex.call("abs", ex.to_float(number)), math.inf),
+    math.isfinite: lambda number: ex.less(ex.call("abs", ex.to_float(number)), math.inf),
+}
+_NUMPY: dict[Function, Function] = {
+    **{getattr(np, name): functools.partial(ex.call, name) for name in ("sqrt", "exp", "log", "log2", "log10")},
+    np.floor: lambda number: ex.to_float(ex.rounded("floor", number)),
+    np.ceil: lambda number: ex.to_float(ex.rounded("ceil", number)),
+    np.round: lambda number: ex.to_float(ex.rounded("round", number)),
+    np.maximum: maximum,
+    np.minimum: minimum,
+}
+ARITHMETIC: dict[Function, Function] = {
+    **{plain: _on_numbers(plain, symbolic) for plain, symbolic in MATH.items()},
+    **{plain: _on_numbers(plain, symbolic, reads_tensors=False) for plain, symbolic in _NUMPY.items()},
+    int: _on_numbers(int, functools.partial(ex.rounded, "trunc")),
+    float: _on_numbers(float, ex.to_float),
+    bool: lambda value=False: current_tracer().wrapped(condition_of(value)),
+    divmod: lambda dividend, divisor: (dividend // divisor, dividend % divisor),
+    isinstance: _isinstance,
+}
+bit_length = _on_numbers(int.bit_length, _bit_length)
