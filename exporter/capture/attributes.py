@@ -16,7 +16,7 @@ from exporter.program.tensors import Variable
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """An attribute that the model reads and then gives another tensor."""
+    """An attribute that the model reads and then gives another tensor, or other `.data`."""
 
     name: str
     old: Variable
@@ -33,10 +33,13 @@ def assignments(tracer: Tracer, now: Mapping[str, Any]) -> tuple[list[Update], l
         if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
             others.append(name)
         elif old in tracer.weights:
-            update = Update(name, tracer.variable(old), tracer.variable(new))
+            update = Update(name, tracer.weights.variable(old), tracer.variable(new))
             constants = tracer.weights.by_variable.keys() - {update.old}
             if is_cache(tracer.body, update.new, update.old, constants, tracer.symbols.example_axes.keys()):
                 others.append(name)
             elif update.new is not update.old:
                 updates.append(update)
+    for old, new in tracer.weights.rebound.items():
+        if (new.storage, new.type) != (old.storage, old.type):
+            updates.append(Update(tracer.weights.by_variable[old].name, old, new))
     return updates, others

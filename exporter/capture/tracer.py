@@ -141,7 +141,8 @@ class Tracer:
                 self.give_up_block(_NO_GRADIENT)
             self._bypasses_autograd = True
         if not isinstance(tensor, Traced):
-            return self.weights.variable(tensor)
+            weight = self.weights.variable(tensor)
+            return self.weights.rebound.get(weight, weight)
         if tensor.tracer is not self:
             raise RuntimeError("a tensor of another trace is still in use")
         if tensor.block not in self.open_blocks:  # a cache may have kept it
@@ -171,19 +172,26 @@ class Tracer:
 
     def rebind(self, tensor: torch.Tensor, variable: Variable, cause: object) -> None:
         """Give a tensor other sizes or other memory, as `unsqueeze_` does."""
-        old = None if isinstance(tensor, Traced) else self.weights.variable(tensor)
-        if old is not None and (old.storage, old.type) == (
-            variable.storage,
-            variable.type,
-        ):  # as after `weight.data -= step`
-            return
-        if not isinstance(tensor, Traced) or self.example.is_input(tensor.variable):
-            raise RuntimeError(f"{cause} changes the shape or strides of an input or a weight in place")
+        if not isinstance(tensor, Traced):
+            return self._rebind_weight(self.weights.variable(tensor), variable, cause)
+        if self.example.is_input(tensor.variable):
+            raise RuntimeError(f"{cause} changes the shape or strides of an input in place")
         if tensor.block is not self.block:
             self.give_up_block("it changes the shape of an outer tensor in place")
         with untraced():
             torch.Tensor.data.__set__(tensor, self._wrapper(variable))  # type: ignore[attr-defined]
         tensor.variable = variable
+        return None
+
+    def _rebind_weight(self, weight: Variable, variable: Variable, cause: object) -> None:
+        now = self.weights.rebound.get(weight, weight)
+        if (now.storage, now.type) == (variable.storage, variable.type):  # as after `weight.data -= step`
+            return
+        if isinstance(cause, OpOverload) or (weight.shape, weight.dtype) != (variable.shape, variable.dtype):
+            raise RuntimeError(f"{cause} changes the shape, strides or dtype of a weight in place")
+        if not self.is_at_top:
+            self.give_up_block("it assigns to a weight's `.data`")
+        self.weights.rebound[weight] = variable
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[None]:

@@ -25,6 +25,7 @@ class Weights:
         self._by_id: dict[int, tuple[torch.Tensor, Variable]] = {}
         self._by_place: dict[tuple[int, TensorType], Variable] = {}
         self._storages: dict[int, Storage] = {}
+        self.rebound: dict[Variable, Variable] = {}  # what an assignment to `.data` has given a weight
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._by_id

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +26,9 @@ def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
 
     `provider` is "cpu", "cuda" (which never falls back), or "auto" for CUDA where it works and else the CPU.
     """
-    return Runner(path, provider)
+    runner = Runner(path, provider)
+    runner.reset()  # reads the state now, as the file may be replaced later
+    return runner
 
 
 class Runner:
@@ -44,8 +47,15 @@ class Runner:
         check_trees(self.interface)
         self.signature = Signature(model, self.interface)
         self._session = Session(source, self.provider, graph_optimizations=graph_optimizations, arena=arena)
-        self._initial_state = {port.name: self._default_of(model, port.name) for port in self.interface.state}
-        self._state: dict[str, torch.Tensor] = dict(self._initial_state)
+        self._defaults = {port.name: model.graph.initializers[port.name].const_value for port in self.interface.state}
+
+    @functools.cached_property
+    def _initial_state(self) -> dict[str, torch.Tensor]:
+        return {name: self._tensor_of(name, self._defaults.pop(name)) for name in list(self._defaults)}
+
+    @functools.cached_property
+    def _state(self) -> dict[str, torch.Tensor]:
+        return dict(self._initial_state)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = bind_arguments(self.interface, args, kwargs)
@@ -104,8 +114,8 @@ class Runner:
         inputs = ", ".join(f"{port.name}: {self.signature.slots[port.name]}" for port in self.interface.inputs)
         return f"<Runner on {self.provider}: ({inputs}) -> {', '.join(port.name for port in self.interface.outputs)}>"
 
-    def _default_of(self, model: ir.Model, name: str) -> torch.Tensor:
-        default, dtype = model.graph.initializers[name].const_value, self.signature.slots[name].dtype
+    def _tensor_of(self, name: str, default: ir.TensorProtocol | None) -> torch.Tensor:
+        dtype = self.signature.slots[name].dtype
         assert default is not None
         if not default.size:
             return torch.empty(default.shape.numpy(), dtype=dtype, device=self._session.device)

@@ -88,7 +88,9 @@ class Perturbed:
     The rounding depends on the value alone and spares short numbers, so equal values stay equal and 2.5 stays 2.5.
     """
 
-    def __init__(self, seed: int, float64_is_narrowed: bool = False) -> None:
+    def __init__(self, seed: int, float64_is_narrowed: bool = False, spares_large: bool = False) -> None:
+        """`spares_large` is for a training step, most of whose work is the optimizer's, and adds little rounding."""
+        self._spares_large = spares_large
         self._generator = torch.Generator().manual_seed(seed)
         self._multiplier = random.Random(seed).getrandbits(63) | 1
         self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -103,6 +105,8 @@ class Perturbed:
 
         def convert(operand: Any) -> Any:
             if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
+                return operand
+            if self._spares_large and operand.numel() > _LARGE and op not in _PRODUCTS:
                 return operand
             # Rounding the other operand of a product does as much as rounding its weights, for far less work.
             is_weight = op in _PRODUCTS and operand.numel() > _LARGE and operand is not args[name_of(op) == "addmm"]

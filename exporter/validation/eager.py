@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,8 +27,10 @@ from exporter.validation.isolation import AttentionAsWritten, plain_eager
 from exporter.validation.mutation_tracker import EndlessRun, MutationTracker, Work
 from exporter.validation.ops import Arithmetic, as_written
 from exporter.validation.python_state import global_random_state
+from exporter.validation.tolerances import sample_from
 from exporter.variables import changed_numbers
 
+Result = TypeVar("Result")
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
 
 _RESULTS = (torch.Tensor, int, float, complex)
@@ -52,12 +54,12 @@ class Outcome:
     saw_uninitialised: bool = False
     saw_attention_layer: bool = False
 
-    def add(self, name: str, value: object, tracker: MutationTracker) -> None:
+    def add(self, name: str, value: object, is_random: bool, is_own: bool) -> None:
         key = (self.calls, name)
-        if tracker.is_random(value):
+        if is_random:
             self.random.add(key)
         if isinstance(value, torch.Tensor):
-            self.values[key] = plain(value, copy=not tracker.owns(value))
+            self.values[key] = plain(value, copy=not is_own)
         elif isinstance(value, np.ndarray):
             self.values[key] = plain(torch.from_numpy(value.copy()))
         else:
@@ -73,6 +75,10 @@ class Eager:
         self.calls_twice = False
         self.differentiates = bool(interface.state) and holds_optimizer(attributes_of(self.modules))
         self.most_ops = math.inf
+        self.sampled: set[str] = set()  # the outputs of which only a sample is compared
+
+    def compared_part(self, name: str, value: Result) -> Result:
+        return sample_from(value) if name in self.sampled else value  # type: ignore[arg-type, return-value]
 
     def run(
         self,
@@ -148,7 +154,7 @@ class Eager:
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():
-            outcome.add(name, value, tracker)
+            outcome.add(name, self.compared_part(name, value), tracker.is_random(value), tracker.owns(value))
 
     def _data_among(self, leaves: dict[Path, Any]) -> dict[Path, Any]:
         """The tensors and numbers; NumPy's too, if the file has outputs to spare for them."""

@@ -21,7 +21,7 @@ _LEAST_PROGRESS = 0.95  # a fault also loses a few of its elements to luck in ev
 _CHEAP = 1 << 22  # elements that a run reads
 
 
-def rerun(run: Callable[..., Outcome], tolerance: Tolerance, experiment: Experiment) -> Values:
+def rerun(run: Callable[..., Outcome], tolerance: Tolerance, experiment: Experiment, is_large: bool = False) -> Values:
     try:
         if experiment == "refilled":
             return run(filler=1).values
@@ -29,7 +29,7 @@ def rerun(run: Callable[..., Outcome], tolerance: Tolerance, experiment: Experim
             return run(in_float64).values
         if experiment == "repeated":
             return run().values
-        return run(Perturbed(experiment, tolerance.float64_is_narrowed), seed=experiment).values
+        return run(Perturbed(experiment, tolerance.float64_is_narrowed, is_large), seed=experiment).values
     except Exception:  # a model that cannot run this way gives no evidence
         return {}
 

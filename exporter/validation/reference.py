@@ -64,7 +64,9 @@ class Reference:
             (1, name) in self.outcome.values for name in updated
         )
         inputs = dataclasses.replace(self.inputs, is_only_read=is_only_read)
-        values = rerun(functools.partial(self._eager.run, inputs), self.tolerance, experiment)
+        values = rerun(
+            functools.partial(self._eager.run, inputs), self.tolerance, experiment, bool(self._eager.sampled)
+        )
         if sum(one.nbytes for kept in (values, *self._kept.values()) for one in kept.values()) <= _MOST_BYTES_KEPT:
             self._kept[experiment] = values
         return values
@@ -75,7 +77,7 @@ class Reference:
         for call in range(1, self.outcome.calls + 1):
             outputs = runner.run(feeds, warn=False)  # a trial breaks the capture's assumptions on purpose
             feeds |= {port.name: outputs[port.name + UPDATED] for port in runner.interface.state}
-            results |= {(call, name): tensor.cpu() for name, tensor in outputs.items()}
+            results |= {(call, name): self._eager.compared_part(name, tensor).cpu() for name, tensor in outputs.items()}
         return results
 
     def _compare(self, key: Key, actual: torch.Tensor) -> Comparison:

@@ -78,7 +78,7 @@ class Blame:
 
 _TIES_UNSPECIFIED = ("aten.kthvalue", "aten.mode", "aten.median", "aten.nanmedian", "aten.topk")
 _CULPRITS = {
-    "capture": "the capture, which follows the path that the example takes",
+    "capture": "the capture",
     "lowering": "the op's lowering",
     "optimizer": "the exporter's optimizer; optimize=False avoids it",
     "runtime optimizations": "ONNX Runtime's graph optimizations; the file is right with them turned off",

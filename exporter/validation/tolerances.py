@@ -11,7 +11,7 @@ import torch
 # ONNX stores scalar attributes in float32, which bounds how close a float64 file can come.
 LAST_BITS = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-17, torch.float64: 2**-23}
 
-_SAMPLE = 1 << 14  # elements that a median is taken over
+SAMPLE = 1 << 14  # elements that a median is taken over
 _FEWEST_TO_SHARE = 256  # in a smaller output, an element near zero cannot be told from one of another kind
 _FEWEST_IN_A_SLICE = 4
 _FEWEST_OF_A_KIND = 4
@@ -76,7 +76,11 @@ class Scales:
 
 def sample_of(count: int) -> torch.Tensor:
     """Indices below `count` that favour no row or column."""
-    return torch.arange(min(count, _SAMPLE), device="cpu") * 2654435761 % max(count, 1)
+    return torch.arange(min(count, SAMPLE), device="cpu") * 2654435761 % max(count, 1)
+
+
+def sample_from(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1)[sample_of(tensor.numel())]
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:

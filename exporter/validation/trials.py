@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
-from exporter.interface import Assumption
+from exporter.interface import UPDATED, Assumption, Interface
 from exporter.requirements import unmet_requirement
 from exporter.runtime.conditions import broken
 from exporter.runtime.runner import Runner
@@ -27,10 +27,12 @@ from exporter.validation.python_state import lines_that_draw
 from exporter.validation.reference import Reference
 from exporter.validation.report import THE_RUN, Trial, ValidationReport
 from exporter.validation.sizes import LARGE_INPUT, Budget, DynamicAxes, Sizes
+from exporter.validation.tolerances import SAMPLE
 from exporter.variables import Variables
 
 _PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
 _OUT_OF_RANGE = re.compile(r"out of (data bounds|range)", re.IGNORECASE)
+_MOST_STATE = 1 << 24  # elements
 _NO_KERNEL = "Could not find an implementation"
 _MOST_PROBES, _MOST_PROBES_IF_COSTLY = 200, 8  # runs of the file in search of a branch
 
@@ -49,13 +51,23 @@ class File:
     settled: Sequence[Assumption]  # conditions that no trial need break: the file checks them, or the user vouches
 
 
+def _large_state(model: ir.Model, interface: Interface) -> set[str]:
+    """The outputs to sample, if every experiment would otherwise keep gigabytes of state."""
+    defaults = {port.name: model.graph.initializers[port.name] for port in interface.state if port.kind != "complex"}
+    sizes = {name: default.const_value.size for name, default in defaults.items() if default.const_value is not None}
+    is_large = sum(sizes.values()) > _MOST_STATE
+    return {name + UPDATED for name, size in sizes.items() if is_large and size > SAMPLE}
+
+
 class Trials:
     """The example, the user's other inputs, then inputs of our own making, up to the first mismatch."""
 
     def __init__(self, eager: Eager, file: File, example: Inputs, tolerance: Tolerance) -> None:
         self.eager, self.example, self._file, self._tolerance = eager, example, file, tolerance
         input_elements = sum(tensor.numel() for tensor in example.tensors.values())
-        self._arena = input_elements <= LARGE_INPUT  # or eager's memory comes on top of what a session holds
+        eager.sampled = _large_state(file.model, eager.interface)
+        # Or eager's memory comes on top of what a session holds.
+        self._arena = input_elements <= LARGE_INPUT and not eager.sampled
         self.runner = Runner(file.source, file.provider, arena=self._arena)
         self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []
@@ -252,6 +264,8 @@ class Trials:
 
     def _caveats(self) -> tuple[str, ...]:
         found = [*notes.on_checks(self.done), *self._notes, *filter(None, [self._fast_path])]
+        if sampled := self.eager.sampled:
+            found.append(f"{len(sampled)} large tensors of state were compared at {SAMPLE} values each")
         if objects := self._first.outcome.objects:
             found.append(f"not compared, and not in the file: the model's result of type {listed(objects, 3)}")
         if unvaried := self._unvaried():

@@ -66,6 +66,7 @@ def passes(test: object, answer: bool, error: Callable[[], Error] | None = None)
     statement = _innermost.get()
     if error is None or statement is None or not _can_branch(tracer, statement, catcher):
         return answer == tracer.conditions.follow(passing, True)
+    assert isinstance(passing, Expr)
     sides = statement.run, lambda: statement.run(error())
     statement.branches.enter_context(open_branch(tracer, statement.site, passing, *sides, statement.dead))
     statement.block = tracer.block

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from exporter.capture.control_flow.branches import as_value, choose, condition_of
+from exporter.capture.control_flow.formatting import formatted
 from exporter.capture.control_flow.loops import dynamic_sequence, for_loop
 from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList
 from exporter.capture.control_flow.state import DynamicKey
@@ -154,6 +155,7 @@ def concatenate(*parts: Iterable[Any]) -> list[Any]:
 
 
 METHODS: dict[tuple[type, str], Callable[..., object]] = {
+    (str, "format"): formatted,
     (dict, "get"): _get,
     (list, "index"): _index,
     (tuple, "index"): _index,

@@ -23,6 +23,7 @@ from exporter.capture.signals import Plan
 from exporter.silence import warnings_ignored
 
 _FUTURE = functools.reduce(operator.or_, (getattr(__future__, n).compiler_flag for n in __future__.all_feature_names))
+_FROZEN_BY_PYTHON = 1000  # at most: some versions keep their immortal objects there
 _MARK = "<function {}>"
 Function = ast.FunctionDef | ast.Lambda
 
@@ -36,8 +37,7 @@ class Conversions(contextlib.ExitStack):
 
     def convert_pending(self) -> None:
         pending, self._plan.to_convert = self._plan.to_convert, {}
-        files = {code.co_filename for code in pending}
-        live = [f for f in gc.get_objects() if type(f) is FunctionType and f.__code__.co_filename in files]
+        live = _functions_in({code.co_filename for code in pending})
         for code, namespace in pending.items():
             if code in self._plan.converted:
                 continue
@@ -52,6 +52,16 @@ class Conversions(contextlib.ExitStack):
                     self.callback(setattr, function, "__code__", old)
                     function.__code__ = new
                     self._plan.converted.update(_codes_in(old), _codes_in(new))
+
+
+def _functions_in(files: set[str]) -> list[FunctionType]:
+    """`gc.freeze()`, which servers call before they fork, hides objects from the search."""
+    is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    gc.unfreeze()
+    found = [one for one in gc.get_objects() if type(one) is FunctionType and one.__code__.co_filename in files]
+    if is_frozen:
+        gc.freeze()
+    return found
 
 
 class _Rewritten:

@@ -24,6 +24,7 @@ from exporter.capture.control_flow.containers import (
     not_in,
     repeated,
 )
+from exporter.capture.control_flow.formatting import interpolated, printable
 from exporter.capture.control_flow.iteration import transposed, unpacked
 from exporter.capture.control_flow.loops import for_loop, while_loop
 from exporter.capture.control_flow.optionals import is_none, nothing, present
@@ -39,6 +40,7 @@ __all__ = [
     "eq",
     "for_loop",
     "if_statement",
+    "interpolated",
     "is_in",
     "is_none",
     "is_not",
@@ -50,6 +52,7 @@ __all__ = [
     "nothing",
     "passes",
     "present",
+    "printable",
     "raise_if_any",
     "repeated",
     "search",

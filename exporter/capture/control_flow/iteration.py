@@ -134,7 +134,7 @@ def _accumulate(iterable: Any, func: Function | None = None, *, initial: object 
 
 def _sum(iterable: Any, start: Any = 0) -> object:
     if not isinstance(iterable, (list, tuple)) and _is_static(iterable):
-        return sum(map(as_summand, iterable), start)
+        return sum(map(as_summand, iterable), start)  # type: ignore[arg-type]
     return _reduce(lambda total, one: total + as_summand(one), iterable, start)
 
 
@@ -211,11 +211,11 @@ def _next(iterator: Iterator[object], *default: object) -> object:
 
 def unpacked(iterable: Any, before: int, after: int) -> tuple[object, ...]:
     """The values for a target with a star, which has this many plain targets on each side."""
-    if (sequence := dynamic_sequence(iterable)) is None:
-        sequence = list(iterable)  # type: ignore[assignment]
-        if len(sequence) < before + after:  # type: ignore[arg-type]
-            raise ValueError(f"not enough values to unpack (expected at least {before + after})")
-    part: Callable[[Any], object] = sequence.__getitem__  # type: ignore[union-attr]
+    dynamic = dynamic_sequence(iterable)
+    sequence = list(iterable) if dynamic is None else dynamic
+    if dynamic is None and len(sequence) < before + after:
+        raise ValueError(f"not enough values to unpack (expected at least {before + after})")
+    part: Callable[[Any], object] = sequence.__getitem__
     return *map(part, range(before)), part(slice(before, -after or None)), *map(part, range(-after, 0))
 
 

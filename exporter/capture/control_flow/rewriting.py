@@ -225,7 +225,13 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         return placed(helper("negate", self._test(node.operand)), node)
 
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        node.value = placed(helper("printable", self.visit(node.value)), node)
+        return node
+
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
+            return placed(helper("interpolated", node.left, self.visit(node.right)), node)
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
         node.left, node.right = (self._operand(one, node.op) for one in (node.left, node.right))
         return placed(helper("repeated", node.left, node.right), node) if is_repetition else node

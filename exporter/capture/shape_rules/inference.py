@@ -53,7 +53,7 @@ class Inference:
             return self._numbers.new_symbol(bool if dtype == torch.bool else float if dtype.is_floating_point else int)
         is_ordinary = not any(0 in tensor.shape or tensor.type.is_conj or tensor.type.is_neg for tensor in tensors)
         named = bind(target, args, kwargs)
-        results = NotImplemented
+        results: Any = NotImplemented
         if target in views.RULES and (is_ordinary or not all(tensor.type.is_static for tensor in tensors)):
             results = views.RULES[target](*named.values())
         elif target is aten.broadcast_tensors.default and not all(tensor.type.is_static for tensor in tensors):

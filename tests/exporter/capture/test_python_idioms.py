@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 
@@ -426,3 +427,23 @@ def table_of_lists(x):
 def test_a_write_into_an_item_of_a_dynamic_list_is_not_lost():
     with pytest.raises(exporter.CaptureError, match="a list is changed while"):
         exporter.export(table_of_lists, (rows(6),), dynamic_shapes=[{0: "n"}], verify=False)
+
+
+def logs_its_progress(x):
+    for step in range(len(x)):
+        x = x * 0.5
+        print(f"{step:3d} of {len(x):,}", "%d: %.2f" % (step, x.sum()), "{:>4}".format(step))  # noqa: UP031, UP032
+    return x
+
+
+def test_dynamic_numbers_can_be_formatted():
+    assert_exports(logs_its_progress, rows(6), dynamic=[[0]], more=OTHERS)
+
+
+def test_a_function_is_converted_in_a_process_that_froze_its_objects():
+    gc.freeze()
+    try:
+        assert_exports(tensor_of_floats, rows(6), dynamic=[[0]], more=OTHERS)
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()

@@ -157,6 +157,15 @@ class UpdatesByHand(Step):
         return loss.detach()
 
 
+class AssignsData(Step):
+    def forward(self, x):
+        (loss := self.loss(x)).backward()
+        for weight in self.parameters():
+            weight.data = weight.data - 0.1 * weight.grad
+            weight.grad = None
+        return loss.detach()
+
+
 class FillsABlank(Step):
     def loss(self, x):
         y, blank = self.model(x), x.new_zeros(x.shape[0], 6)
@@ -167,7 +176,17 @@ class FillsABlank(Step):
 
 @pytest.mark.parametrize(
     "kind",
-    [UpdatesByHand, FillsABlank, NeverZeroes, ZeroesLast, StepsEverySecondCall, Penalized, WithClosure, JoinsATuple],
+    [
+        UpdatesByHand,
+        AssignsData,
+        FillsABlank,
+        NeverZeroes,
+        ZeroesLast,
+        StepsEverySecondCall,
+        Penalized,
+        WithClosure,
+        JoinsATuple,
+    ],
 )
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_ways_to_write_a_step(kind, has_gradients, tmp_path):
@@ -321,3 +340,14 @@ def test_training_resumes_from_a_state_that_is_set(tmp_path):
     for wrong in [{"lr": torch.tensor(0.1)}, {"model.0.bias": torch.zeros(2)}]:
         with pytest.raises(exporter.InvalidInputError, match="state"):
             second.state = wrong
+
+
+def test_large_state_is_compared_at_a_sample_that_finds_a_fault(tmp_path, monkeypatch):
+    monkeypatch.setattr("exporter.validation.trials._MOST_STATE", 1000)
+    step, x, path = Step(sgd, nn.Linear(200, 100)), torch.randn(3, 200), tmp_path / "step.onnx"
+    assert "2 large tensors of state were compared at 16384 values each" in str(
+        exporter.export(step, (x,), path).report
+    )
+    step.model.weight.register_hook(lambda gradient: gradient * 1.1)
+    with pytest.raises(exporter.ValidationError, match=r"weight"):
+        exporter.validate(step, path, (x,))
