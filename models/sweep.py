@@ -1,6 +1,6 @@
 """Export and validate tiny models of many architectures, with dynamic shapes.
 
-    python -m models.sweep [NAME ...]
+    python -m models.sweep [--dtype DTYPE] [NAME ...]
 
 `torch.onnx.export` is tried on those that fail. The exit status is 1 unless all are ok.
 """
@@ -63,12 +63,13 @@ def peer_exports(part: Part) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=architectures.NAMES)
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     counts: collections.Counter[str] = collections.Counter()
     for name in options.names:
-        parts = parts_of(architectures.build(name))
+        parts = parts_of(architectures.build(name).to(getattr(torch, options.dtype)))
         verdict, detail = verdict_on(parts)
         counts[verdict] += 1
         if verdict != "ok" and not options.no_peer:
