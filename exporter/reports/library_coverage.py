@@ -15,8 +15,15 @@ from exporter.reports.document import Bar, Cell, Chart, Column, Document, Row, T
 from exporter.reports.report import Report
 from exporter.text import counted
 
-_STATIC, _DYNAMIC, _PEER, _TABLE = "static", "dynamic", "torch.onnx.export", "torch.onnx.export with our table"
-_MODES = {"": _STATIC, "/dynamic": _DYNAMIC, "/torch.onnx": _PEER, "/table": _TABLE}  # by a column's suffix
+_STATIC, _DYNAMIC, _GRADIENT = "static", "dynamic", "gradient"
+_PEER, _TABLE = "torch.onnx.export", "torch.onnx.export with our table"
+_MODES = {
+    "": _STATIC,
+    "/dynamic": _DYNAMIC,
+    "/gradient": _GRADIENT,
+    "/torch.onnx": _PEER,
+    "/table": _TABLE,
+}  # by suffix
 _OWN = (_STATIC, _DYNAMIC)
 _DTYPES = {
     "float32": "f32",
@@ -131,12 +138,7 @@ class LibraryCoverage(Report):
             yield Chart(f"By dtype, {mode} shapes", bars({dtype: (dtype, mode) for dtype in self._dtypes}))
 
     def _matrix(self) -> Table:
-        columns = [
-            Column(mode, "mark", dtype, dtype, _DTYPES.get(dtype, dtype))
-            if mode in _OWN
-            else Column(dtype if mode == _PEER else "our table", "mark", _PEER, dtype, "torch.onnx")
-            for dtype, mode in self._counts
-        ]
+        columns = [_column(dtype, mode) for dtype, mode in self._counts]
         rows = []
         for name in sorted(self._operators, key=str.lower):
             verdicts = _by_dtype_and_mode(self._operators[name])
@@ -165,6 +167,14 @@ class LibraryCoverage(Report):
         return Table("Known gaps", columns, rows) if rows else None
 
 
+def _column(dtype: str, mode: str) -> Column:
+    if mode in _OWN:
+        return Column(mode, "mark", dtype, dtype, _DTYPES.get(dtype, dtype))
+    if mode == _GRADIENT:
+        return Column(dtype, "mark", _GRADIENT, dtype, "grad")
+    return Column(dtype if mode == _PEER else "our table", "mark", _PEER, dtype, "torch.onnx")
+
+
 def _verdict(verdict: str) -> Cell:
     return Cell(verdict, _TONES[verdict])
 
@@ -181,7 +191,7 @@ def _by_dtype_and_mode(verdicts: Verdicts) -> dict[tuple[str, str], str]:
 def _choices(verdicts: Mapping[tuple[str, str], str]) -> Iterator[list[str]]:
     for dtype in dict.fromkeys(dtype for dtype, _ in verdicts):
         static, dynamic, peer = (verdicts.get((dtype, mode)) for mode in (*_OWN, _PEER))
-        choices = [dtype, _OK if {static, dynamic} <= {"ok", None} else _NOT_OK]
+        choices = [dtype, _OK if {static, dynamic, verdicts.get((dtype, _GRADIENT))} <= {"ok", None} else _NOT_OK]
         if static and peer and (static == "ok") != (peer == "ok"):
             choices.append(_AHEAD if static == "ok" else _BEHIND)
         yield choices

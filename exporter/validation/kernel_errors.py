@@ -36,6 +36,10 @@ def add_kernel_errors(name: str, args: Sequence[Any], results: Any, signs: Signs
         error = _inexact(result) * max(4, math.sqrt(args[-1].shape[-min(2, args[-1].dim())]) / 8)
     elif _MEANS.fullmatch(name):
         error = _inexact(result) * max(4, math.sqrt(args[0].numel() / result.numel()) / 8)
+    elif name == "_softmax_backward_data":  # each gradient less their weighted mean, which cancels
+        error = 2 * args[1] * (args[0] * args[1]).abs().sum(args[2], keepdim=True)
+    elif name == "_log_softmax_backward_data":
+        error = 2 * args[1].exp() * args[0].abs().sum(args[2], keepdim=True)
     elif _NORMS.fullmatch(name) and results[1].numel():
         error = _error_of_statistics(name, result, *results[1:3])
     elif _RESAMPLING.fullmatch(name):

@@ -16,11 +16,11 @@ import onnx_ops
 from exporter.interface import UPDATED
 from exporter.requirements import unmet_requirement
 from exporter.runtime.session import Session
-from tests.conformance.samples import copies, draw, with_other_sizes
+from tests.conformance.samples import Gradient, copies, draw, with_other_sizes
 from tests.conformance.torch_internals import speed_up_peer
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "bool", "complex64")
-OWN_COLUMNS = tuple(dtype + mode for mode in ("", "/dynamic") for dtype in DTYPES)
+OWN_COLUMNS = (*(dtype + mode for mode in ("", "/dynamic") for dtype in DTYPES), "float32/gradient")
 PEER, TABLE = "float32/torch.onnx", "float32/table"
 COLUMNS = (*OWN_COLUMNS, TABLE, PEER)
 VERDICTS = ("ok", "refused", "unrunnable", "WRONG")  # from best to worst
@@ -48,6 +48,7 @@ def judge(name, column, provider="cpu", seed=SEED, samples=SAMPLES):
     tolerances = TOLERANCES | ({torch.float32: LOOSER_TOLERANCE} if ROUNDS_MORE.search(name) else {})
     outcomes = []
     for number, module, inputs in draw(name, dtype_of(column), samples, seed):
+        module = Gradient(module) if mode == "gradient" else module
         with tempfile.TemporaryDirectory() as folder:
             outcome = judge_sample(module, inputs, mode, provider, tolerances, Path(folder, "model.onnx"))
         if outcome is not None:
@@ -57,13 +58,15 @@ def judge(name, column, provider="cpu", seed=SEED, samples=SAMPLES):
 
 def judge_sample(module, inputs, mode, provider, tolerances, path):
     try:
-        module(*copies(inputs))
+        results = module(*copies(inputs))
     except Exception:
+        return None
+    if mode == "gradient" and not results:
         return None
     try:
         _export(module, copies(inputs), path, mode)
     except Exception as error:
-        return Outcome("refused", _cause(error)) if _can_capture(module, inputs, mode) else None
+        return Outcome("refused", _cause(error)) if mode == "gradient" or _can_capture(module, inputs, mode) else None
     try:
         onnx.checker.check_model(path)
         graph, session = onnx.load(path).graph, Session(path, provider, graph_optimizations=True)
@@ -97,7 +100,7 @@ def _can_capture(module, inputs, mode):
 
 
 def _export(model, inputs, path, mode):
-    if mode in ("", "dynamic"):  # not validated, or a wrong result would count as a refusal
+    if mode in ("", "dynamic", "gradient"):  # not validated, or a wrong result would count as a refusal
         exporter.export(model, inputs, path, dynamic_shapes=_all_automatic(inputs, mode), verify=False)
         return
     model = torch.export.export(model, inputs)

@@ -44,6 +44,24 @@ class Call(torch.nn.Module):
         return self.call(tensors)
 
 
+class Gradient(torch.nn.Module):
+    """The gradients of a weighted sum of a sample's results. No two elements have the same weight."""
+
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+        self.eval()
+
+    @torch.enable_grad()
+    def forward(self, *tensors):
+        tensors = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in tensors]
+        results = [one for one in pytree.tree_leaves(self.call(*tensors)) if getattr(one, "requires_grad", False)]
+        results = [torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for one in results]
+        loss = sum((one.flatten() * torch.arange(one.numel()).cos()).sum() for one in results)
+        gradients = torch.autograd.grad(loss, [one for one in tensors if one.requires_grad], allow_unused=True)
+        return [one for one in gradients if one is not None]
+
+
 def draw(name, dtype, count, seed):
     """Up to `count` samples of an operator, each as its number, its module and its inputs."""
     info = operators()[name]

@@ -34,6 +34,23 @@ CASES = {
         [(5, 3), (5,)],
     ),
     "cdist": (lambda a, b: torch.cdist(a, b, math.inf), [(3, 4), (2, 4)]),
+    "determinant": (lambda a: torch.linalg.det(a) + a.mT.slogdet()[1], [(2, 3, 3)]),
+    "softmax of far values": (lambda x: (x * 9).softmax(1), [(20, 10)]),
+    "weighted covariance": (lambda a, w: torch.cov(a, fweights=BAGS[0], aweights=w.abs()), [(2, 5), (5,)]),
+    **{
+        f"least squares by {driver}": (
+            lambda a, b, driver=driver: sum(one.sum() for one in torch.linalg.lstsq(a, b, driver=driver)),
+            [(2, 4, 3), (2, 4, 2)],
+        )
+        for driver in ("gels", "gelsd")
+    },
+    **{
+        f"{kind} of segments": (
+            lambda x, kind=kind: torch.segment_reduce(x.round(), kind, lengths=torch.tensor([2, 0, 3]), initial=0.5),
+            [(5, 4)],
+        )
+        for kind in ("sum", "mean", "max", "prod")
+    },
     "pdist": (lambda a: F.pdist(a, 1.5), [(4, 3)]),
     "margin": (lambda x: F.multi_margin_loss(x, LABELS[:, 0], p=2), [(2, 4)]),
     "multilabel margin": (lambda x: F.multilabel_margin_loss(x, LABELS), [(2, 4)]),

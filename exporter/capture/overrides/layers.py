@@ -41,6 +41,24 @@ def _adaptive_avg_pool1d(pool: Callable[..., Any], input: torch.Tensor, output_s
     return pool(input, output_size)
 
 
+def _batch_norm(
+    function: Callable[..., Any],
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    **options: Any,
+) -> torch.Tensor:
+    """With `momentum=None` a layer averages over its count of batches, and the op takes only a plain float."""
+    momentum = options["momentum"]
+    if not isinstance(momentum, torch.SymFloat) or running_mean is None or running_var is None:
+        return function(input, running_mean, running_var, **options)
+    mean, variance = running_mean.clone(), running_var.clone()
+    result = function(input, mean, variance, **options | {"momentum": 1.0})
+    for running, latest in (running_mean, mean), (running_var, variance):
+        running.add_((latest - running) * momentum)
+    return result
+
+
 def _pack(_: Any, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
     steps = input.transpose(0, 1) if batch_first else input
     longest = lengths.max().item()
@@ -69,6 +87,7 @@ LAYERS: dict[Any, Callable[..., Any]] = {
         for kind in ("avg", "max")
         for rank in (1, 2, 3)
     },
+    F.batch_norm: _batch_norm,
     F.adaptive_avg_pool1d: _adaptive_avg_pool1d,
     native_functions._pack_padded_sequence: _pack,
     native_functions._pad_packed_sequence: _pad,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +22,28 @@ def _kron(_: Any, input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return blocks.reshape([first * second for first, second in zip(outer, inner, strict=True)])
 
 
-def _cov(function: Callable[..., Any], input: torch.Tensor, *, correction: int = 1, **weights: Any) -> torch.Tensor:
+def _cov(
+    function: Callable[..., Any],
+    input: torch.Tensor,
+    *,
+    correction: int = 1,
+    fweights: torch.Tensor | None = None,
+    aweights: torch.Tensor | None = None,
+) -> torch.Tensor:
     """PyTorch's version reads a tensor to decide on a warning."""
-    if any(weight is not None for weight in weights.values()) or input.ndim > 2:
-        return function(input, correction=correction, **weights)
-    rows = torch.atleast_2d(input)
-    centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
-    return (centred @ centred.mH / torch.sym_max(rows.shape[1] - correction, 0)).squeeze()
+    if input.ndim > 2:
+        return function(input, correction=correction, fweights=fweights, aweights=aweights)
+    rows, given = torch.atleast_2d(input), [one for one in (fweights, aweights) if one is not None]
+    if not given:
+        centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
+        return (centred @ centred.mH / torch.sym_max(rows.shape[1] - correction, 0)).squeeze()
+    weights = functools.reduce(torch.mul, given)
+    total = weights.sum()
+    centred = rows - (rows * weights).sum(1, keepdim=True) / total
+    freedom = total - (correction if aweights is None else correction * (weights * aweights).sum() / total)
+    if fweights is None and rows.shape[1] == 1 and correction == 1:  # whatever the rounding
+        freedom = torch.zeros_like(freedom)
+    return (centred @ (centred * weights).mH / freedom.clamp(min=0)).squeeze()
 
 
 def _corrcoef(function: Callable[..., Any], input: torch.Tensor) -> torch.Tensor:
@@ -81,13 +97,19 @@ def _least_squares(
     *,
     driver: Any = None,
 ) -> Any:
-    """The default driver on the CPU gives the solution of least norm and the rank, and leaves the rest empty."""
-    if input.device.type != "cpu" or driver not in (None, "gelsy"):
+    """The solution of least norm. Each of LAPACK's drivers leaves some of the other results empty."""
+    driver = driver or ("gelsy" if input.device.type == "cpu" else "gels")
+    if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         return function(input, b, rcond, driver=driver)
     is_vector = b.ndim == 1 or (b.ndim == input.ndim - 1 and b.shape == input.shape[:-1])
-    solution = torch.linalg.pinv(input, rtol=rcond) @ (b.unsqueeze(-1) if is_vector else b)
-    rank = torch.linalg.matrix_rank(input, rtol=rcond)
+    columns, rcond = b.unsqueeze(-1) if is_vector else b, 0.0 if driver == "gels" else rcond
+    solution = torch.linalg.pinv(input, rtol=rcond) @ columns
     residuals, singular_values = (input.new_zeros(0, dtype=input.dtype.to_real()) for _ in range(2))
+    rank = input.new_zeros(0, dtype=torch.int64) if driver == "gels" else torch.linalg.matrix_rank(input, rtol=rcond)
+    if driver in ("gelsd", "gelss"):
+        singular_values = torch.linalg.svdvals(input.detach())
+    if driver != "gelsy" and input.shape[-2] > input.shape[-1] and (driver == "gels" or rank.eq(input.shape[-1]).all()):
+        residuals = (input @ solution - columns).abs().square().sum(-2)
     fields = (solution.squeeze(-1) if is_vector else solution, residuals, rank, singular_values)
     return torch.return_types.linalg_lstsq(fields)  # type: ignore[attr-defined]
 

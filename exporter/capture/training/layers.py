@@ -1,4 +1,4 @@
-"""Layers that autograd would take apart in C++, at fixed sizes."""
+"""Layers in another form where they are differentiated, as autograd would fix a size or lean on a kernel's ways."""
 
 from __future__ import annotations
 
@@ -32,9 +32,28 @@ def _interpolate(
     return getattr(torch.ops.aten, name).default(input, sizes, bool(options["align_corners"]), *factors)
 
 
+def _of_columns(function: Callable[..., Any], *args: torch.Tensor, **kwargs: torch.Tensor) -> Any:
+    """For a contiguous matrix, a determinant's backward expects the LU factors of its transpose."""
+    [matrix] = *args, *kwargs.values()
+    return function(matrix.mT.contiguous().mT)
+
+
+def _dense(function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return function(*args, **kwargs | {"sparse": False})
+
+
+def _unchunked(function: Callable[..., Any], *args: Any, weight: torch.Tensor | None, **kwargs: Any) -> torch.Tensor:
+    """The chunked op computes its gradients along with the loss, only to save memory."""
+    if weight is not None and not args[2].is_floating_point():  # with labels, the classes' weights have no gradient
+        weight = weight.detach()
+    return function(*args, weight=weight, **kwargs | {"options": None})
+
+
 def _where_differentiated(override: Callable[..., Any]) -> Callable[..., Any]:
     def choose(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_needed = torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in leaves(args))
+        is_needed = torch.is_grad_enabled() and any(
+            getattr(leaf, "requires_grad", False) for leaf in leaves([args, kwargs])
+        )
         return override(function, *args, **kwargs) if is_needed else function(*args, **kwargs)
 
     return choose
@@ -43,6 +62,10 @@ def _where_differentiated(override: Callable[..., Any]) -> Callable[..., Any]:
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     F.interpolate: _interpolate,
     F.ctc_loss: ctc.ctc_loss,
+    **dict.fromkeys((F.embedding, F.embedding_bag), _dense),
+    getattr(F, "linear_cross_entropy", None): _unchunked,
+    **dict.fromkeys((torch.linalg.det, torch.linalg.slogdet), _of_columns),
+    **{getattr(owner, name): _of_columns for owner in (torch, torch.Tensor) for name in ("det", "logdet", "slogdet")},
     **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()},
     **{
         getattr(torch, f"{name}_cell"): functools.partial(recurrent.one_step, cell)

@@ -1,7 +1,5 @@
 """Ops on consecutive stretches of an axis, whose lengths a tensor gives."""
 
-from typing import Any
-
 from onnx_ops.core import (
     INT64,
     PARTWISE,
@@ -48,23 +46,37 @@ def repeat_interleave(self: Value, repeats: Size, dim: int | None, *, output_siz
     return reshape(copies, [*before, sizes[axis] * repeats, *after])
 
 
-@lowers(aten.segment_reduce, widen=True)
-def segment_reduce(
-    data: Value, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Scalar | None, **unused: Any
-) -> Value:
-    axis, inner = axis_of(data, axis), range(axis_of(data, axis) + 1, data.rank)
+def segments_of(
+    data: Value, lengths: Value | None, offsets: Value | None, axis: int
+) -> tuple[Value, Value, list[Size]]:
+    """Each element's segment, each segment's length, and the result's sizes with a spare segment for the rest."""
     if offsets is None:
+        assert lengths is not None
         segment = count_passed(cumsum(lengths, -1), data.size(axis))
     else:  # what lies before the first offset gets -1, which is the spare segment too
         lengths = narrow(offsets, -1, 1) - narrow(offsets, -1, 0, -1)
         segment = count_passed(offsets, data.size(axis)) - 1
-    reduction = {"sum": "add", "mean": "add", "prod": "mul"}.get(reduce, reduce)
-    sizes = data.sizes()
-    sizes[axis] = lengths.size(-1) + 1  # a spare segment takes what lies in none
+    inner, sizes = range(axis + 1, data.rank), data.sizes()
+    sizes[axis] = lengths.size(-1) + 1
+    return expand(unsqueeze(segment, inner), data.sizes()), unsqueeze(lengths, inner), sizes
+
+
+@lowers(aten.segment_reduce, widen=True)
+def segment_reduce(
+    data: Value,
+    reduce: str,
+    *,
+    lengths: Value | None,
+    offsets: Value | None,
+    axis: int,
+    initial: Scalar | None,
+    **unused: object,
+) -> Value:
+    axis, reduction = axis_of(data, axis), {"sum": "add", "mean": "add", "prod": "mul"}.get(reduce, reduce)
+    places, lengths, sizes = segments_of(data, lengths, offsets, axis)
     start = full(sizes, neutral_element(reduction, data.dtype) if initial is None else initial, data.dtype)
-    places = expand(unsqueeze(segment, inner), data.sizes())
     result = narrow(scatter_elements(start, axis, places, data, reduction), axis, 0, -1)
     if reduce != "mean":
         return result
-    counts = unsqueeze(lengths, inner).to(data.dtype)
+    counts = lengths.to(data.dtype)
     return result / (counts if initial is None else op.Max(counts, 1))

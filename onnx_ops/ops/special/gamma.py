@@ -80,21 +80,25 @@ def zeta(s: Value, q: Value) -> Value:
     return piecewise((s < 1, math.nan), (infinite, math.inf), otherwise=_zeta_of_positive(s, first) + below)
 
 
-@in_float64
-def _trigamma(x: Value, angle: Value) -> Value:
-    direct = _zeta_of_positive(constant(2, DOUBLE), op.Where(x < 0.5, 1 - x, x))
-    ratio = math.pi / op.Sin(angle)
-    return op.Where(x < 0.5, ratio * ratio - direct, direct)
+def _trigamma(self: Value) -> Value:
+    """In the tensor's dtype, as in eager, whose rounded angle leaves the poles finite."""
+    reflected, pi = self < 0.5, constant(math.pi, self.dtype)
+    sine = op.Sin((self * pi).to(DOUBLE)).to(self.dtype)
+    total, x = op.Where(reflected, -(pi * pi) / (sine * sine), 0), op.Where(reflected, 1 - self, self)
+    for _ in range(6):
+        total, x = total + op.Reciprocal(x * x), x + 1
+    inverse = op.Reciprocal(x * x)
+    total += (1 + op.Reciprocal(2 * x) + inverse * polynomial(inverse, [_BERNOULLI[n] for n in (2, 4, 6)])) / x
+    return op.Where(reflected, -total, total)
 
 
 @lowers(aten.polygamma, promote=INT_TO_FLOAT, widen=True)
 def polygamma(n: int, self: Value) -> Value:
-    if n == 0:
-        return digamma(self)
-    if n == 1:  # eager rounds the angle to the tensor's dtype, which leaves the poles finite
-        return _trigamma(self, self * math.pi)
-    factor = (-1) ** (n + 1) * math.prod(map(float, range(2, n + 1)))
-    return (zeta(constant(n + 1, DOUBLE), self.to(DOUBLE)) * factor).to(self.dtype)
+    if n < 2:
+        return _trigamma(self) if n else digamma(self)
+    # Eager takes the factorial from its rounded logarithm.
+    factorial = op.Exp(constant(math.lgamma(n + 1), self.dtype).to(DOUBLE)).to(self.dtype)
+    return zeta(constant(n + 1, DOUBLE), self.to(DOUBLE)).to(self.dtype) * (factorial if n % 2 else -factorial)
 
 
 def _tail_by_iteration(a: Value, x: Value, lower: Value) -> Value:

@@ -88,6 +88,21 @@ def test_state_is_named_and_validation_leaves_no_trace(tmp_path):
     assert not step.optimizer.state and step.model[0].weight.grad is stale and stale.eq(1).all()
 
 
+def test_batch_norm_that_averages_over_all_batches(tmp_path):
+    step = Step(sgd, nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, momentum=None)))
+    runner = assert_trains(step, tmp_path, batches=(3, 4, 5), verify=True)
+    torch.testing.assert_close(runner.state["model.1.running_var"], step.model[1].running_var)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, optim.Adagrad])
+def test_sparse_gradients(optimizer, tmp_path):
+    class LookUp(nn.Embedding):
+        def forward(self, x):
+            return super().forward(x.argmax(1))
+
+    assert_trains(Step(optimizer, LookUp(4, 3, sparse=True)), tmp_path, verify=True)
+
+
 def test_damped_momentum_needs_a_first_step(tmp_path):
     step = Step(lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9, dampening=0.5))
     with pytest.raises(exporter.CaptureError, match="Take one step"):
