@@ -31,8 +31,10 @@ class Form:
     ops: Ops
 
 
-def choose_forms(weights: Sequence[Weight], bits: int, target: str, *, is_decoder: bool) -> dict[Weight, Form]:
-    """A weight whose rows no block divides is left out."""
+def choose_forms(
+    weights: Sequence[Weight], bits: int, target: str, *, is_decoder: bool, is_static: bool
+) -> dict[Weight, Form]:
+    """A weight whose rows no block divides is left out. With `is_static`, convolutions run on integers."""
     total = sum(map(_size, weights))
     forms = {}
     for weight in weights:
@@ -45,7 +47,9 @@ def choose_forms(weights: Sequence[Weight], bits: int, target: str, *, is_decode
             (size for size in (_BLOCKS[1:] if is_tied and bits == 4 else _BLOCKS) if columns % size == 0), None
         )
         if weight.read_by("Conv") or is_minor_table or has_integer_products:
-            forms[weight] = Form(Grid(8, columns), Ops.INTEGER)
+            is_multiplied = products or (is_static and weight.read_by("Conv"))
+            taps = math.prod(weight.parts[0].shape[2:]) if is_multiplied else 0
+            forms[weight] = Form(Grid(8, columns, taps=taps), Ops.INTEGER)
         elif block is not None:
             # A lookup's zero points fill whole bytes, so that no kernel can differ on where a row's start.
             has_zero_points = bits == 4 and not (weight.read_by("Gather") and columns // block % 2)

@@ -103,7 +103,8 @@ def plan_quantization(
     samples = given = feeds_of(request.samples, model, language_model)
     weights, kept = find_weights(graph)
     is_decoder = any(str(value.name).startswith(PAST) for value in graph.inputs)
-    forms = choose_forms(weights, bits, target, is_decoder=is_decoder)
+    is_static = bool(given) and bits == 8 and target != "cuda"
+    forms = choose_forms(weights, bits, target, is_decoder=is_decoder, is_static=is_static)
     kept |= {weight.name: "rows that are no multiple of 16 long" for weight in weights if weight not in forms}
     if model.opset_imports[""] < _BLOCKS_SINCE and any(form.ops is Ops.DEQUANTIZED for form in forms.values()):
         raise InvalidInputError(f"{request.name} in standard ops needs opset {_BLOCKS_SINCE} or later")
@@ -114,7 +115,6 @@ def plan_quantization(
         samples = feeds_of(text.split(_ROWS_IN_A_SAMPLE), model, language_model)
         calibration = f"{text.numel()} tokens that the model sampled"
     convolutions = [node for weight in forms for node in weight.read_by("Conv")]
-    is_static = bool(given) and bits == 8 and target != "cuda"
     in_float32 = (node for node in convolutions if is_static and node.outputs[0].dtype == ir.DataType.FLOAT)
     try:
         input_scales = find_input_scales(model, forms, given or example_feeds(model, args, kwargs))

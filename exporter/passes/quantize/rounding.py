@@ -22,6 +22,12 @@ class Grid:
     bits: int
     block: int
     has_zero_points: bool = False  # without them, zero is the middle code
+    taps: int = 0  # where a row meets 8-bit inputs: the places in a convolution's window, or 1 for a product
+
+    def neighbours(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Pairs of columns. Without VNNI, x86 adds each pair's products in 16 bits, so its levels may total 128."""
+        order = torch.arange(self.block).view(-1, self.taps).T.flatten()  # channels last, as the kernels have them
+        return order[:-1:2], order[1::2]
 
     @property
     def top(self) -> int:
@@ -120,6 +126,10 @@ def round_matrix(matrix: np.ndarray, grid: Grid, compensation: Compensation | No
             codes = (blocks / divisors).round_().add_(zeros).clamp_(0, grid.top).view_as(rows)
         else:
             codes = _compensated(rows, divisors[..., 0], zeros[..., 0], grid, compensation)
+        if grid.taps:
+            first, second = grid.neighbours()
+            taken = codes[:, first] - grid.middle
+            codes[:, second] = codes[:, second].clamp(-taken.clamp(max=0), 2 * grid.middle - taken.clamp(min=0))
         as_bytes = [one.to(torch.uint8).numpy() for one in (codes, zeros[..., 0])]
         pieces.append((pack(as_bytes[0], grid.bits), scales[..., 0].numpy(), as_bytes[1]))
     return Rounded(grid, *map(np.concatenate, zip(*pieces, strict=True)))
@@ -128,6 +138,9 @@ def round_matrix(matrix: np.ndarray, grid: Grid, compensation: Compensation | No
 def _search(blocks: torch.Tensor, grid: Grid, importance: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale and the zero of each block that leave the least squared error."""
     low, high = blocks.amin(-1, keepdim=True).clamp(max=0), blocks.amax(-1, keepdim=True).clamp(min=0)
+    if grid.taps and grid.block > 1:
+        first, second = grid.neighbours()
+        high = high.maximum((blocks[..., first] + blocks[..., second]).abs().amax(-1, keepdim=True))
     if grid.has_zero_points:
         full = high / grid.top - low / grid.top
         zeros = (-low / full).nan_to_num(0).round().clamp(0, grid.top)

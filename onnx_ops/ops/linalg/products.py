@@ -122,3 +122,8 @@ def grouped_mm(
     (done,) = loop(op.Size(busy), [full([0, width], 0, self.dtype)], append, fixed_shapes=False)
     unused = full([self.size(0) - done.size(0), width], 0, self.dtype)
     return op.Concat(done, unused, axis=0).shaped([self.size(0), width])
+
+
+@lowers("transformers.grouped_mm_fallback_backward")
+def grouped_mm_backward(input: Value, weight: Value, offs: Value, grad_output: Value) -> list[Value]:
+    return [grouped_mm(grad_output, transpose(weight), offs), grouped_mm(transpose(input), grad_output, offs)]

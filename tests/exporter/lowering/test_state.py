@@ -86,7 +86,7 @@ def test_state_that_grows_is_refused():
 
 
 def test_a_buffer_transposed_in_place_is_refused():
-    with pytest.raises(exporter.CaptureError, match="shape or strides"):
+    with pytest.raises(exporter.CaptureError, match="shape, strides or dtype"):
         exporter.export(Stateful(lambda self, x: self.table.t_() + x, table=ramp(2, 2)).eval(), (ramp(2),))
 
 

@@ -215,3 +215,15 @@ def test_the_value_projection_is_kept_wider(target):
     sizes = {name: value.const_value.nbytes for name, value in graph.initializers.items() if name.endswith(".codes")}
     key, value = (next(size for name, size in sizes.items() if part in name) for part in ("k_proj", "v_proj"))
     assert value == 2 * key
+
+
+@pytest.mark.parametrize("taps", [1, 9])
+@pytest.mark.parametrize("is_compensated", [False, True])
+def test_no_two_neighbouring_products_pass_16_bits(taps, is_compensated):
+    matrix, x = torch.rand(40, 5 * taps) * torch.randn(40, 1), torch.randn(20, 5 * taps)
+    rounded = round_matrix(
+        matrix.numpy(), Grid(8, 5 * taps, taps=taps), Compensation.of([x], [x]) if is_compensated else None
+    )
+    levels = (rounded.codes().astype(int) - 128).reshape(40, 5, taps).transpose(0, 2, 1).reshape(40, -1)
+    assert 32_000 < np.abs(255 * (levels[:, :-1:2] + levels[:, 1::2])).max() < 2**15
+    np.testing.assert_allclose(rounded.values(), matrix, atol=4 * rounded.scales.max())

@@ -155,7 +155,9 @@ def test_a_thread_that_only_waits_does_not_keep_the_random_state_from_being_rest
     assert random.getstate() == before
 
 
-def test_ctrl_c_at_any_line_of_an_eager_run_restores_everything():
+def test_ctrl_c_at_any_line_of_an_eager_run_restores_everything(request):
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, outer))
     model, x = Restless(), torch.randn(4, 3)
     interface = Interface((Port("x"),), (Port("y"),))
     eager, inputs = Eager(model, interface), Inputs.of((x,), {}, interface)
