@@ -98,6 +98,9 @@ class _FunctionMode(TorchFunctionMode):
         if isinstance(func, internals.HigherOrderOperator) and func.name() in tracer.overrides:
             with self:
                 return tracer.overrides[func.name()](*args, **kwargs)
+        if func in _DIFFERENTIATING and kwargs.get("create_graph") and not tracer.plan.differentiates_twice:
+            tracer.plan.differentiates = tracer.plan.differentiates_twice = True
+            tracer.retrace()
         if not tracer.plan.differentiates:
             if _needs_autograd(func, args, kwargs):
                 tracer.plan.differentiates = True

@@ -45,6 +45,7 @@ class Plan:
     setbacks: dict[Site, Setback] = dataclasses.field(default_factory=dict)
     mutable: set[int] = dataclasses.field(default_factory=set)  # storages of weights whose values are not known
     differentiates: bool = False
+    differentiates_twice: bool = False
     trains: bool = False
     has_counter: bool = False  # the next trace looks for its line
     gradients: dict[torch.Tensor, torch.Tensor] = dataclasses.field(default_factory=dict)  # zeros, for None

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tests.conformance.judging import DTYPES, TABLE
+from tests.conformance.judging import DTYPES, GRADIENT, TABLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ _TIES = "The values are right, but among equal ones another index is chosen. PyT
 _COMPLEX_CALLS = "It pads a complex tensor, and torch.onnx.export offers a custom table no complex calls."
 
 GAPS = [
-    Gap("chalf", f"{_in(*DTYPES)} {TABLE}", "refused", _NO_COMPLEX32),
+    Gap("chalf", f"{_in(*DTYPES)} {GRADIENT} {TABLE}", "refused", _NO_COMPLEX32),
     Gap("complex polar view_as_complex", _in("float16"), "refused", _NO_COMPLEX32),
     Gap("hash_tensor", f"{_in(*_REAL_DTYPES)} {TABLE}", "refused", "It has no lowering."),
     Gap("mode", f"{_HALVES} {_in('int64', 'bool')}", "WRONG", _TIES),
@@ -57,6 +57,7 @@ GAPS = [
         "With dilation and padding, eager's float16 CPU kernel departs from its own float32 result; the file does not.",
         is_drawn=False,
     ),
+    Gap("logcumsumexp", GRADIENT, "WRONG", "At inputs of 10,000, eager's own gradient is 2e-3 from its float64 one."),
     Gap("as_strided_scatter", TABLE, "refused", "It needs the storage, which torch.onnx.export does not keep."),
     Gap("fft.fftn fft.ifftn", TABLE, "refused", _COMPLEX_CALLS),
     Gap("fft.fft2 fft.ifft2", TABLE, "refused", _COMPLEX_CALLS, is_drawn=False),

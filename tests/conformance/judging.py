@@ -20,8 +20,8 @@ from tests.conformance.samples import Gradient, copies, draw, with_other_sizes
 from tests.conformance.torch_internals import speed_up_peer
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "bool", "complex64")
-OWN_COLUMNS = (*(dtype + mode for mode in ("", "/dynamic") for dtype in DTYPES), "float32/gradient")
-PEER, TABLE = "float32/torch.onnx", "float32/table"
+GRADIENT, PEER, TABLE = "float32/gradient", "float32/torch.onnx", "float32/table"
+OWN_COLUMNS = (*(dtype + mode for mode in ("", "/dynamic") for dtype in DTYPES), GRADIENT)
 COLUMNS = (*OWN_COLUMNS, TABLE, PEER)
 VERDICTS = ("ok", "refused", "unrunnable", "WRONG")  # from best to worst
 SEED, SAMPLES = 0, 3

@@ -59,7 +59,7 @@ class Gradient(torch.nn.Module):
         results = [torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for one in results]
         loss = sum((one.flatten() * torch.arange(one.numel()).cos()).sum() for one in results)
         gradients = torch.autograd.grad(loss, [one for one in tensors if one.requires_grad], allow_unused=True)
-        return [one for one in gradients if one is not None]
+        return [one.to_dense() for one in gradients if one is not None]
 
 
 def draw(name, dtype, count, seed):

@@ -10,6 +10,13 @@ IMAGE, LABELS = (2, 2, 4, 5), torch.tensor([[3, 0, 3, -1], [1, -1, 2, 0]])
 BAGS = torch.tensor([1, 0, 2, 2, 4]), torch.tensor([0, 2, 2])
 BLIND_FIRST_QUERY = torch.ones(3, 3, dtype=torch.bool).tril(-1)
 
+
+def grouped_product(*args):
+    import transformers.integrations.moe  # noqa: F401  (registers the op)
+
+    return torch.ops.transformers.grouped_mm_fallback(*args)
+
+
 CASES = {
     "attention": (
         lambda *qkv: F.scaled_dot_product_attention(*qkv, BLIND_FIRST_QUERY, enable_gqa=True),
@@ -34,6 +41,8 @@ CASES = {
         [(5, 3), (5,)],
     ),
     "cdist": (lambda a, b: torch.cdist(a, b, math.inf), [(3, 4), (2, 4)]),
+    "cdist of no batch": (torch.cdist, [(0, 3, 4), (1, 2, 4)]),
+    "experts": (lambda x, weights: grouped_product(x, weights, torch.tensor([2, 2, 5])), [(6, 4), (3, 4, 2)]),
     "determinant": (lambda a: torch.linalg.det(a) + a.mT.slogdet()[1], [(2, 3, 3)]),
     "softmax of far values": (lambda x: (x * 9).softmax(1), [(20, 10)]),
     "weighted covariance": (lambda a, w: torch.cov(a, fweights=BAGS[0], aweights=w.abs()), [(2, 5), (5,)]),

@@ -41,7 +41,7 @@ def _adaptive_avg_pool1d(pool: Callable[..., Any], input: torch.Tensor, output_s
     return pool(input, output_size)
 
 
-def _batch_norm(
+def batch_norm(
     function: Callable[..., Any],
     input: torch.Tensor,
     running_mean: torch.Tensor | None,
@@ -87,7 +87,7 @@ LAYERS: dict[Any, Callable[..., Any]] = {
         for kind in ("avg", "max")
         for rank in (1, 2, 3)
     },
-    F.batch_norm: _batch_norm,
+    F.batch_norm: batch_norm,
     F.adaptive_avg_pool1d: _adaptive_avg_pool1d,
     native_functions._pack_padded_sequence: _pack,
     native_functions._pad_packed_sequence: _pad,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from exporter.capture.training import ctc, recurrent
+from exporter.capture.training.second_order import TWICE_DIFFERENTIABLE
 from exporter.torch_internals import below_autograd
 from onnx_ops.core.arguments import leaves
 
@@ -49,12 +50,13 @@ def _unchunked(function: Callable[..., Any], *args: Any, weight: torch.Tensor | 
     return function(*args, weight=weight, **kwargs | {"options": None})
 
 
-def _where_differentiated(override: Callable[..., Any]) -> Callable[..., Any]:
+def _where_differentiated(override: Callable[..., Any], usual: Callable[..., Any] | None) -> Callable[..., Any]:
     def choose(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_needed = torch.is_grad_enabled() and any(
             getattr(leaf, "requires_grad", False) for leaf in leaves([args, kwargs])
         )
-        return override(function, *args, **kwargs) if is_needed else function(*args, **kwargs)
+        chosen = override if is_needed else usual
+        return chosen(function, *args, **kwargs) if chosen else function(*args, **kwargs)
 
     return choose
 
@@ -72,4 +74,9 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
         for name, cell in recurrent.CELLS.items()
     },
 }
-DIFFERENTIABLE = {function: _where_differentiated(override) for function, override in _OVERRIDES.items()}
+
+
+def differentiable(usual: Mapping[Any, Callable[..., Any]], *, twice: bool) -> dict[Any, Callable[..., Any]]:
+    """The overrides that take the place of the usual ones."""
+    overrides = _OVERRIDES | (TWICE_DIFFERENTIABLE if twice else {})
+    return {function: _where_differentiated(one, usual.get(function)) for function, one in overrides.items()}

@@ -18,6 +18,7 @@ from exporter.errors import CaptureError
 from exporter.torch_internals import step_counts_as_numbers, storage_id, untraced
 
 _FORMS = ("foreach", "fused", "capturable")  # they choose among kernels for one formula
+_STARTED = "has_stepped"  # state of our own, on the first parameter of a group with dampening
 _STEP_FIRST = "Take one step in PyTorch before the export."
 
 
@@ -59,6 +60,16 @@ class Optimizers:
             tracer.plan.mutable.update(map(storage_id, tensors))
         for rate in filter(_is_real, rates):
             rate.detach().copy_(rate.detach())  # makes it state, so that it can be set between calls
+        for group in optimizer.param_groups:
+            self._dampen_after_first_step(optimizer, group)
+
+    def _dampen_after_first_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        """SGD starts its momentum from the first gradient, as it would from zeros without dampening."""
+        states = [optimizer.state.get(weight, {}) for weight in group["params"]]
+        if (started := next((state[_STARTED] for state in states if _STARTED in state), None)) is not None:
+            self._in_step.callback(group.update, dampening=group["dampening"])
+            group["dampening"] = group["dampening"] * started.item()
+            started.fill_(1)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         tracer = self._tracer
@@ -81,11 +92,15 @@ class Optimizers:
     def _initial(self, optimizer: Optimizer, weight: torch.Tensor, key: str, value: Traced) -> torch.Tensor:
         if (initial := self._tracer.known.when_made(value.variable)) is not None:
             return initial
-        # SGD starts its momentum from the first gradient, as it would from zeros unless it is damped.
         group = next(group for group in optimizer.param_groups if any(one is weight for one in group["params"]))
-        if isinstance(optimizer, torch.optim.SGD) and key == "momentum_buffer" and not group["dampening"]:
+        if isinstance(optimizer, torch.optim.SGD) and key == "momentum_buffer":
             with untraced():
-                return torch.zeros_like(weight)
+                if not group["dampening"]:
+                    return torch.zeros_like(weight)
+                if not any((id(one), key) in self._entries for one in group["params"]):
+                    first = group["params"][0]
+                    self._tracer.plan.optimizer_state[optimizer, id(first), _STARTED] = first, torch.zeros(())
+                    return torch.zeros_like(weight)
         raise _refusal(f"{type(optimizer).__name__} starts its {key!r} from the first gradient", _STEP_FIRST)
 
 

@@ -12,7 +12,7 @@ from exporter.capture.signals import Plan
 from exporter.capture.tracer import Tracer
 from exporter.capture.training.counters import Counters
 from exporter.capture.training.gradients import Gradients
-from exporter.capture.training.layers import DIFFERENTIABLE
+from exporter.capture.training.layers import differentiable
 from exporter.capture.training.optimizers import Optimizers
 from exporter.snapshot import Snapshot
 from exporter.torch_internals import untraced
@@ -34,7 +34,8 @@ def training_watched(tracer: Tracer, function: Callable[..., Any], root: torch.n
     """Around the model's call. It traces again if there is more to lend, and refuses a counter."""
     plan, gradients = tracer.plan, Gradients(tracer)
     optimizers = Optimizers(tracer, gradients)
-    tracer.overrides = {**tracer.overrides, **gradients.overrides, **(DIFFERENTIABLE if plan.differentiates else {})}
+    layers = differentiable(tracer.overrides, twice=plan.differentiates_twice) if plan.differentiates else {}
+    tracer.overrides = {**tracer.overrides, **gradients.overrides, **layers}
     if not plan.differentiates:
         with optimizers.watched():
             yield

@@ -2,13 +2,15 @@
 
 import math
 
-from onnx_ops.core import Value, arange, aten, constant, lowers, op, unsqueeze
+from onnx_ops.core import Value, arange, aten, constant, full_like, lowers, op, unsqueeze
 from onnx_ops.ops.indexing.gathering import take_slices
 from onnx_ops.ops.reductions.sums import sum_
 
 
 @lowers(aten._cdist_backward, widen=True)
 def cdist_backward(grad: Value, x1: Value, x2: Value, p: float, cdist: Value) -> Value:
+    if 0 in (*cdist.dims, x1.dims[-1]):  # eager then does not broadcast the batch
+        return full_like(x1, 0, grad.dtype)
     differences, distances = unsqueeze(x1, [-2]) - unsqueeze(x2, [-3]), unsqueeze(cdist, [-1])
     slopes = op.Sign(differences)
     if p == 0:

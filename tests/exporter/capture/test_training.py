@@ -103,12 +103,26 @@ def test_sparse_gradients(optimizer, tmp_path):
     assert_trains(Step(optimizer, LookUp(4, 3, sparse=True)), tmp_path, verify=True)
 
 
-def test_damped_momentum_needs_a_first_step(tmp_path):
-    step = Step(lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9, dampening=0.5))
-    with pytest.raises(exporter.CaptureError, match="Take one step"):
-        exported(step, tmp_path)
-    step(torch.randn(2, 4))
-    assert_trains(step, tmp_path)
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_damped_momentum_starts_undamped(earlier_steps, tmp_path):
+    step = Step(lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9, dampening=0.3, weight_decay=0.1))
+    for _ in range(earlier_steps):
+        step(torch.randn(2, 4))
+    assert_trains(step, tmp_path, verify=True)
+
+
+def test_a_gradient_penalty_through_norms_and_groups(tmp_path):
+    class Penalized(Step):
+        def loss(self, x):
+            x = x.clone().requires_grad_()
+            [slopes] = torch.autograd.grad(self.model(x).sin().sum(), x, create_graph=True)
+            return slopes.square().mean()
+
+    norms = nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.BatchNorm1d(4).eval(), nn.InstanceNorm1d(4, affine=True)
+    layers = nn.Conv1d(4, 4, 2, groups=2), *norms, nn.ConvTranspose1d(4, 2, 2, groups=2)
+    step = Penalized(sgd, nn.Sequential(*layers))
+    runner = assert_trains(step, tmp_path, (4, 9), (2, 5))
+    torch.testing.assert_close(runner.state["model.1.running_var"], norms[0].running_var)
 
 
 class NeverZeroes(Step):
