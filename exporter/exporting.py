@@ -19,6 +19,7 @@ from exporter.files import atomic
 from exporter.files.saving import Destination, check_destination, save_model, save_rejected
 from exporter.files.source_metadata import remove_source_metadata
 from exporter.files.weight_inputs import with_weights_as_inputs
+from exporter.garbage import young_collections_only
 from exporter.passes.older_opsets.converting import OLDER_OPSETS
 from exporter.passes.quantize.quantizing import Request, plan_quantization
 from exporter.passes.serving.rewriting import check_serving_target
@@ -118,7 +119,7 @@ def export(
         check_destination(f, external_data)
     args, kwargs = with_trailing_keywords(model, *example_arguments(model, args, kwargs))
     more = verdict.calls_in(more_inputs, args, kwargs)
-    with ONE_AT_A_TIME, theirs.mode_of(model):
+    with ONE_AT_A_TIME, young_collections_only(), theirs.mode_of(model):
         compiled = compile_model(model, args, kwargs, options)
         if theirs.training is None and not compiled.captured.tracer.plan.trains:
             _warn_if_training(model)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from exporter.torch_internals import pytree
+
 Call = Callable[..., Any]
 Shape = tuple[int | str, ...]
 SIZES = {"b": (2, 3), "h": (32, 64), "w": (64, 32), "n": (9, 14), "e": (20, 31), "t": (400, 640)}  # example, other
@@ -86,6 +88,23 @@ def detector() -> torch.nn.Module:
         images = torch.nn.functional.interpolate(torch.rand(4, 3, 32, 64) * 2 - 1, (320, 320), mode="bilinear")
         model.head(list(model.backbone(images).values()))
     return model
+
+
+def yolo(config: str) -> Callable[[], Any]:
+    return lambda: named("ultralytics.YOLO")(config).model
+
+
+def mask2former() -> torch.nn.Module:
+    stages = {"depths": [1] * 4, "num_heads": [1] * 4, "out_indices": [1, 2, 3, 4]}
+    backbone = named("transformers.SwinConfig")(embed_dim=8, window_size=2, **stages)
+    widths = dict.fromkeys(("feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim"), 32)
+    depths = {"encoder_layers": 1, "decoder_layers": 3, "num_attention_heads": 2, "num_queries": 4}
+    model = "Mask2FormerForUniversalSegmentation"
+    return transformer(model, "Mask2FormerConfig", backbone_config=backbone, **widths, **depths)()
+
+
+def _with_lengths(model: Any, frames: torch.Tensor) -> Any:
+    return model(frames, torch.full(frames.shape[:1], frames.shape[1]))[0]
 
 
 def _first(model: Any, *args: torch.Tensor) -> Any:
@@ -182,6 +201,19 @@ ENTRIES: dict[str, Entry] = {
     ),
     "patchtsmixer": Entry(
         transformer("PatchTSMixerModel", "PatchTSMixerConfig", num_layers=1), (Input(("b", 32, 1)),), _first
+    ),
+    "mask2former": Entry(mask2former, _IMAGE, lambda model, image: model(image).masks_queries_logits),
+    **{
+        f"ultralytics_{name}": Entry(yolo(f"{name}.yaml"), _IMAGE, lambda model, x: pytree.tree_leaves(model(x))[0])
+        for name in ("yolov8n", "yolo11n-seg", "yolo11n-pose")
+    },
+    **{
+        f"torchaudio_{name}": Entry(new(f"torchaudio.transforms.{name}", *args), _WAVE)
+        for name, *args in [("MelSpectrogram",), ("MFCC",), ("Resample", 16_000, 11_025), ("Fade", 50, 50)]
+    },
+    "torchaudio_conformer": Entry(new("torchaudio.models.Conformer", 16, 2, 16, 1, 3), _TOKENS, _with_lengths),
+    "torchaudio_tasnet": Entry(
+        new("torchaudio.models.ConvTasNet", 2, 16, 8, 3, 8, 8, 2, 1), _WAVE, lambda model, wave: model(wave[:, None])
     ),
     "torchvision_lraspp": Entry(
         new("torchvision.models.segmentation.lraspp_mobilenet_v3_large", weights_backbone=None), _IMAGE

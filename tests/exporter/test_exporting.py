@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import gc
 import inspect
 import io
 import random
@@ -103,3 +104,10 @@ def test_channels_last_costs_no_nodes():
             len(exporter.export(model, images.to(memory_format=layout), dynamic_shapes=[{0: "n"}]).model.graph)
         )
     assert counts[0] == counts[1]
+
+
+def test_the_collector_is_left_as_it_was():
+    before = gc.get_threshold()
+    with pytest.raises(exporter.CaptureError):
+        exporter.export(lambda x: x.missing, (torch.ones(2),))
+    assert gc.get_threshold() == before
