@@ -237,6 +237,8 @@ def rounded(op: str, number: Any) -> Any:
         return add(number, 0)
     if isinstance(number, Expr) and number.op == "float":
         return number.args[0]
+    if isinstance(number, Expr) and number.op == "mul" and not _has_float(*(factors := [*map(_whole, number.args)])):
+        return multiply(*factors)
     if isinstance(number, Expr) and number.op == "truediv" and op in ("floor", "ceil"):
         top, bottom = map(_whole, number.args)
         if not _has_float(top, bottom):
@@ -385,7 +387,7 @@ def _whole(number: Any) -> Any:
     """A float as the int that it holds, if it plainly holds one."""
     if isinstance(number, Expr):
         return number.args[0] if number.op == "float" else number
-    return int(number) if float(number).is_integer() else number
+    return int(number) if float(number).is_integer() and abs(number) < 2**31 else number
 
 
 def _operands_of(op: str, number: Any) -> Sequence[Any]:

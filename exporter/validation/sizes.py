@@ -22,6 +22,7 @@ _HEAVY = 1 << 25  # elements that a run computes, beyond which a larger one is n
 LARGE_INPUT = 1 << 22  # elements
 _AFFORDABLE = 1 << 26  # elements in the largest result of a trial that aims at a condition
 _SHORT = 1025  # up to this size, a cost that grows with its square, as attention's does, is still small
+_MOST_GROWTH = 4
 _MOST_AXES_ALONE = 6
 _MOST_BROKEN_ASSUMPTIONS = 8
 _MOST_RELATED_AXES = 12
@@ -130,7 +131,7 @@ class DynamicAxes:
         return [sizes for sizes in found if self._may_grow_to(sizes, budget)]
 
     def near(self, thresholds: Iterable[float], budget: Budget) -> list[Sizes]:
-        """Sizes that may turn a branch on a size the other way: all axes at once, and one at a time."""
+        """Sizes that may turn a branch on a size the other way: one axis at a time, and all at once."""
         names = list(self.example)
         steps: list[Callable[[int, int], int]] = [
             lambda *_, size=int(number) + step: size  # type: ignore[misc]
@@ -139,9 +140,11 @@ class DynamicAxes:
             if number >= 1
         ]
         steps += [lambda size, _: size + 1, lambda *_: 2, lambda size, _: 4 * size, lambda size, _: 32 * size]
-        groups = [names, *([name] for name in names if len(names) > 1)]
-        found = (self._related(self._moved(group, step)) for group in groups for step in steps)
-        return [sizes for sizes in found if sizes != self.example and self._is_affordable(sizes, budget)]
+        groups = [*([name] for name in names if len(names) > 1), names]
+        found = (self._related(self._moved(group, step)) for step in steps for group in groups)
+        most = max(_MOST_GROWTH, _HEAVY / max(budget.work.computed, 1))  # for the many runs of a search
+        within = (sizes for sizes in found if sizes != self.example and self._growth(sizes) <= most)
+        return [sizes for sizes in within if self._is_affordable(sizes, budget)]
 
     def _relations_in_example(self) -> list[Relation]:
         names = list(self.example)[:_MOST_RELATED_AXES]
@@ -230,7 +233,8 @@ class DynamicAxes:
         return [*itertools.islice(filter(self.shapes_at, nearest), 3), *filter(self.shapes_at, broadcasting)]
 
     def _is_affordable(self, sizes: Sizes, budget: Budget) -> bool:
-        exponent = 1 if max(sizes.values()) <= _SHORT else 2
+        grown = math.prod(size for name, size in sizes.items() if size > self.example[name])  # an image has two axes
+        exponent = 1 if grown <= _SHORT else 2
         cost = budget.work.largest_result * self._growth(sizes) ** exponent
         return cost <= _AFFORDABLE and self._may_grow_to(sizes, budget)
 

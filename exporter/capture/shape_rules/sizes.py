@@ -19,6 +19,7 @@ from exporter.program.expressions import Expr, Size
 from exporter.program.statements import variables_in
 from exporter.program.symbols import minimum, same, sample, simplified
 from exporter.program.tensors import Variable
+from exporter.torch_internals import UPSAMPLERS
 from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -199,6 +200,24 @@ def _adaptive_pool(named: Named) -> Shape:
     return [*named["self"].shape[: -len(sizes)], *sizes]
 
 
+def _upsample(named: Named) -> Shape | None:
+    shape, sizes, factors = named["input"].shape, named["output_size"], named["scale_factors"]
+    if (sizes is None) == (factors is None):
+        return None
+    sizes = sizes or [ex.rounded("trunc", ex.multiply(*pair)) for pair in zip(shape[2:], factors, strict=False)]
+    if 0 in sizes:
+        return None
+    named["output_size"], named["scale_factors"] = [1 if size == 1 else 2 for size in sizes], None
+    return [*shape[:2], *sizes]
+
+
+def _grid_sample(named: Named) -> Shape | None:
+    image, grid = named["input"].shape, named["grid"].shape
+    if len(image) != len(grid) or len(grid) != 4 or grid[-1] != 2:
+        return None
+    return [_agreed((image[0], grid[0]), "there must be a grid for each image"), image[1], *grid[1:-1]]
+
+
 def _cat(named: Named) -> Shape | None:
     shapes = [tensor.shape for tensor in named["tensors"]]
     if len(set(map(len, shapes))) != 1 or not shapes[0]:
@@ -320,6 +339,7 @@ _RULES: dict[Any, Rule] = {
         for name in ("avg_pool{}d", "max_pool{}d", "max_pool{}d_with_indices")
         for rank in (1, 2, 3)
     },
+    **_for(_upsample, *(getattr(aten, name).vec for name in UPSAMPLERS)),
     **_for(_norm, aten.layer_norm, aten.rms_norm),
     **_for(_cat, aten.cat, aten.concat, aten.concatenate),
     **_for(_pad, aten.pad, aten.constant_pad_nd),
@@ -329,6 +349,7 @@ _RULES: dict[Any, Rule] = {
     aten.einsum: _einsum,
     aten.embedding: _embedding,
     aten.gather: _gather,
+    aten.grid_sampler: _grid_sample,
     aten.group_norm: _group_norm,
     aten.index.Tensor: _index,
     aten.linalg_svdvals: _singular_values,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from exporter.graph.cleanup import subgraphs_of
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.matching import attribute, integers, made_by, number, operands, same_dims
 from exporter.graph.rewriting import rule
@@ -110,6 +111,14 @@ def _static_shape(build: Builder, node: ir.Node, source: ir.Value) -> ir.Value |
     return build.vector(sizes) if len(sizes) == len(dims) else None
 
 
+@rule("If")
+def _idle_branch(build: Builder, node: ir.Node, condition: ir.Value) -> list[ir.Value] | None:
+    """Both sides hand on the same outer values, as where one only changes a layout."""
+    first, second = ([operands(one, "Identity", 1)[0] for one in side.outputs] for side in subgraphs_of(node))
+    results = [one for one, other in zip(first, second, strict=True) if one is not None and one is other]
+    return results if len(results) == len(first) else None
+
+
 PEEPHOLES = [
     _copy,
     _idle_cast,
@@ -120,4 +129,5 @@ PEEPHOLES = [
     _neutral_operand,
     _size_modulo_one,
     _static_shape,
+    _idle_branch,
 ]

@@ -357,3 +357,15 @@ def test_a_loop_that_would_fix_the_axis_is_refused_with_its_line():
 
     with pytest.raises(exporter.CaptureError, match=r"(?s)fixes its size to 2.*for _ in range.*rank"):
         exporter.export(program, (ramp(2),), dynamic_shapes=[{0: "n"}])
+
+
+def test_a_branch_that_only_changes_a_layout_costs_no_node():
+    def enlarged(x):
+        x = x.sin().mT
+        if x.shape[0] >= 64:
+            x = x.contiguous()
+        return torch.nn.functional.interpolate(x, scale_factor=2.0)
+
+    graph = exporter.export(enlarged, (torch.randn(2, 3, 4),), dynamic_shapes=[{0: "rows", 1: "width"}]).model.graph
+    assert [node.op_type for node in graph] == ["Sin", "Transpose", "Resize"]
+    assert str(graph.outputs[0].shape) == "[rows,4,2*width]"

@@ -114,3 +114,15 @@ def test_a_python_branch_on_a_size_is_taken_both_ways():
     report = exporter.export(model, (torch.randn(3),), dynamic_shapes=[{0: "n"}]).report.validation
     assert any(trial.sizes["n"] % 5 == 0 for trial in report.trials)
     assert not report.notes
+
+
+def test_a_branch_on_the_batch_is_reached_without_growing_the_image():
+    shapes = []
+
+    def model(x):
+        shapes.append(x.shape)
+        return x.cos() if x.shape[0] >= 64 else x.sin()
+
+    report = exporter.export(model, (torch.randn(2, 8, 8),), dynamic_shapes=[{0: "b", 1: "h", 2: "w"}]).report
+    assert "never ran" not in str(report)
+    assert {shape[1:] for shape in shapes if type(shape[0]) is int and shape[0] >= 64} == {(8, 8)}
