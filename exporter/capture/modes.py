@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from exporter import torch_internals as internals
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.overrides.arrays import as_operands
 from exporter.capture.symbolic import answered_by
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer, active
@@ -116,6 +117,9 @@ class _FunctionMode(TorchFunctionMode):
         override = self.tracer.overrides.get(func)
         if override is not None:
             return override(func, *args, **kwargs)
+        if self.tracer.has_arrays:  # PyTorch does not look for them among sizes
+            with self:
+                args, kwargs = as_operands((args, kwargs))
         if DynamicSequence in map(type, args) or TensorList in map(type, args):
             args = [list(arg) if isinstance(arg, DynamicSequence) else arg for arg in args]
         return func(*args, **kwargs)

@@ -63,6 +63,7 @@ class Tracer:
         self.cleanup = contextlib.ExitStack()
         self.final_checks: list[Callable[[], None]] = []  # for when the model has returned
         self.is_decomposing = False
+        self.has_arrays = False  # stand-ins for NumPy's
         self._inference = Inference(self.numbers, self.conditions, self.example)
         self._scalars = Scalars()
         self._steps: collections.Counter[str] = collections.Counter()

@@ -43,6 +43,32 @@ def _on_numbers(plain: Function, symbolic: Function, *, reads_tensors: bool = Tr
     return version
 
 
+class _NumpyScalar:
+    """The methods that a dynamic number has because NumPy computed it."""
+
+    def item(self) -> Any:
+        return current_tracer().wrapped(unwrapped(self))
+
+    def astype(self, dtype: Any) -> Any:
+        kind = np.dtype(dtype)
+        if kind not in (np.int32, np.int64, np.float64):
+            raise TypeError(f"a dynamic number can become an int32, an int64 or a float64, but not a {kind}")
+        number = ex.to_float(unwrapped(self)) if kind.kind == "f" else ex.rounded("trunc", unwrapped(self))
+        return _as_numpy(current_tracer().wrapped(number))
+
+
+_NUMPY_KINDS = {kind: type(kind.__name__, (_NumpyScalar, kind), {}) for kind in (torch.SymInt, torch.SymFloat)}
+
+
+def _as_numpy(number: Any) -> Any:
+    return _NUMPY_KINDS[type(number)](number.node) if type(number) in _NUMPY_KINDS else number
+
+
+def _in_numpy(plain: Function, symbolic: Function) -> Function:
+    version = _on_numbers(plain, symbolic, reads_tensors=False)
+    return lambda *args, **kwargs: _as_numpy(version(*args, **kwargs))
+
+
 def _log(number: Number, base: Number | None = None) -> Number:
     natural = ex.call("log", number)
     return natural if base is None else ex.call("truediv", natural, ex.call("log", base))
@@ -91,7 +117,7 @@ _NUMPY: dict[Function, Function] = {
 }
 ARITHMETIC: dict[Function, Function] = {
     **{plain: _on_numbers(plain, symbolic) for plain, symbolic in MATH.items()},
-    **{plain: _on_numbers(plain, symbolic, reads_tensors=False) for plain, symbolic in _NUMPY.items()},
+    **{plain: _in_numpy(plain, symbolic) for plain, symbolic in _NUMPY.items()},
     int: _on_numbers(int, functools.partial(ex.rounded, "trunc")),
     float: _on_numbers(float, ex.to_float),
     bool: lambda value=False: current_tracer().wrapped(condition_of(value)),

@@ -121,7 +121,7 @@ class State:
         if isinstance(value, (dict, CellType, *_LISTED)) and not isinstance(value, DynamicSequence):
             self.saved[id(value)] = value, (contents := contents_of(value))
             members = [v for k, v in contents.items() if k not in _HOOKS] if isinstance(contents, dict) else contents
-        elif isinstance(value, np.ndarray):
+        elif issubclass(type(value), np.ndarray):  # a traced array only says that it is one
             self._arrays += [(value, value.copy())] if value.flags.writeable else []
             members = []
         elif isinstance(value, tuple):

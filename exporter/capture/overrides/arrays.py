@@ -28,6 +28,7 @@ class TracedArray(NDArrayOperatorsMixin):
     def __init__(self, tensor: torch.Tensor, is_scalar: bool = False) -> None:
         """A scalar is a value of its own, which no write changes."""
         self.tensor, self._is_scalar = tensor.clone() if is_scalar else tensor, is_scalar
+        current_tracer().has_arrays = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -82,7 +83,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return bool(self.tensor)
 
     def __int__(self) -> int:
-        return int(self.tensor)
+        return int(self.item())
 
     __index__ = __int__
 
@@ -100,8 +101,7 @@ class TracedArray(NDArrayOperatorsMixin):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Beside a tensor, a NumPy scalar counts as a number."""
-        args, kwargs = _mapped(_as_operand, (args, kwargs or {}))
+        args, kwargs = as_operands((args, kwargs or {}))
         return function(*args, **kwargs)
 
 
@@ -129,10 +129,13 @@ def tensor_of(value: Any) -> Any:
     return value.tensor if type(value) is TracedArray else value
 
 
-def _as_operand(leaf: Any) -> Any:
-    if type(leaf) is not TracedArray:
-        return leaf
-    return leaf.tensor if leaf.tensor.ndim else leaf.item()
+def as_operands(nested: Any) -> Any:
+    """In a call to PyTorch, an array counts as its tensor, and a NumPy scalar as a number."""
+
+    def operand(leaf: Any) -> Any:
+        return leaf if type(leaf) is not TracedArray else leaf.tensor if leaf.tensor.ndim else leaf.item()
+
+    return _mapped(operand, nested)
 
 
 def needs_elements() -> NoReturn:

@@ -18,7 +18,7 @@ from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.samples import Sample, satisfying
 from exporter.program.statements import variables_in
-from exporter.program.symbols import Symbols, implies, sample
+from exporter.program.symbols import Symbols, decide, implies, sample
 from exporter.program.tensors import Variable
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload
@@ -60,7 +60,7 @@ class Generic:
     def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         call = _Call(self._fakes, target, args, kwargs)
         try:
-            results, assumed, required = self._attempt(call, {})
+            results, assumed, required = self._attempt(call, self._general_sample(call))
             suits_example = not any(self._example.of(condition) is False for condition in required)
         except (RuntimeError, IndexError, ValueError, AssertionError):
             if not call.symbols:
@@ -76,6 +76,21 @@ class Generic:
             self._conditions.require(condition)
         correct_strides(target, args, kwargs, results)
         return results
+
+    def _general_sample(self, call: _Call) -> Sample:
+        """Values at which no dynamic size is 1, as `n // 32` may be at the usual sample."""
+        scope = self._numbers.symbols.scope
+        values = scope.sample
+        for size in (size for variable in variables_in([call.args, call.kwargs]) for size in variable.shape):
+            if isinstance(size, Expr) and ex.evaluate(size, values) < 2 and decide(size < 2) is None:
+                values = next(satisfying(size >= 2, values, scope.facts), values)
+        return {} if values is scope.sample else {one: value for one, value in values.items() if one.op == "symbol"}
+
+    def _known_samples(self, call: _Call, usual: Sample) -> list[Sample]:
+        """The usual one and the example, for a condition that the search cannot turn."""
+        usual = {symbol: value for symbol, value in usual.items() if symbol.op == "symbol"}
+        example = {symbol: self._example.of(symbol, run=False) for symbol in call.symbols}
+        return [usual] if None in example.values() else [usual, usual | example]
 
     def _attempt(self, call: _Call, values: Sample) -> tuple[Any, list[Expr], list[Expr]]:
         """The results, the conditions without which eager raises, and those without which the results are others."""
@@ -100,6 +115,8 @@ class Generic:
             for facts in (outer.facts, symbols.declared_facts):  # the search may find nothing that meets every fact
                 others = itertools.islice(satisfying(opposite, inner.sample, facts), _MOST_TRIALS)
                 verdicts = verdicts or {call.agrees(results, other, born) for other in others}
+            for other in () if verdicts else self._known_samples(call, outer.sample):
+                verdicts |= {call.agrees(results, other, born)} if ex.evaluate(opposite, other) else set()
             if False in verdicts or not (verdicts or is_check):
                 required.append(condition)
             elif is_check and verdicts == {None} and not call.only_rules_out_zero(condition):

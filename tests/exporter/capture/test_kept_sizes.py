@@ -134,3 +134,17 @@ def test_a_size_of_one_is_a_size_like_any_other():
         return x if x.shape[0] == 1 else x * 2
 
     assert_exports(scaled, ramp(4), dynamic=[{0: "rows"}], more=[(ramp(1),), (ramp(0),)], verify=True)
+
+
+def test_a_derived_size_that_is_one_in_the_example():
+    def coarse(x):
+        y = F.avg_pool2d(x, 8)
+        return (
+            y.roll(1, 2),
+            y.cumprod(2),
+            F.normalize(y, dim=2),
+            F.unfold(y, 3, padding=1),
+            y[0, 0, 0].outer(y[0, 0, :, 0]),
+        )
+
+    assert_exports(coarse, torch.randn(1, 2, 8, 8), dynamic=[[2, 3]], more=[(torch.randn(1, 2, 16, 24),)])

@@ -20,7 +20,15 @@ def in_place(x):
     return y, torch.tensor(first), torch.tensor(total)
 
 
+def folded_by_period(x):
+    period = x.shape[0] // (x.sum(1).argmax(0, keepdim=True) + 1).numpy()
+    padded = torch.cat([x, torch.zeros(-x.shape[0] % period[0], 4)])
+    return padded.reshape((-1, period[0], 4)).cumsum(1)
+
+
 CASES = {
+    "scalars as sizes": folded_by_period,
+    "methods of a size": lambda x: x[: 2 * np.ceil(np.log(x.shape[0])).astype("int").item() - 2],
     "reduction": lambda x: x / torch.from_numpy(np.abs(x.numpy()).max(axis=1, keepdims=True) + 1e-3),
     "constant": lambda x: torch.tensor((WINDOW * x.detach().cpu().numpy()).astype(np.float32)),
     "joined": lambda x: torch.as_tensor(np.concatenate([x.numpy().T, np.where(x.numpy() > 0, 1.0, 0.0).T], axis=1)),
