@@ -7,6 +7,8 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from exporter.capture.assertions import catching_frame, truth_that_passes
 from exporter.capture.shortcuts import shortcut_answer
 from exporter.capture.signals import Setback, Site
@@ -26,6 +28,7 @@ OP_ERRORS = ("BaseException", "Exception", "RuntimeError", "IndexError")
 _RIGHT_EITHER_WAY = ("AccumulateGrad", "CumsumBackward0", "RepeatBackward0")
 _MOST_GUESSES = 200
 _RELAYS = (EXPORTER, *(os.path.join(TORCH, name) for name in ("__init__.py", "fx", "_tensor.py", "overrides.py")))
+_RELAYS += (os.path.dirname(np.__file__) + os.sep,)
 _OPS_IN_PYTHON = os.path.join(TORCH, "_")
 
 
@@ -135,9 +138,9 @@ class Conditions:
 
     def convert_after(self, error: BaseException) -> None:
         """Code that needs a real int fails on a dynamic one without asking. Its converted form may not."""
-        if isinstance(error, TypeError) and "Sym" in str(error):
+        if (isinstance(error, TypeError) and "Sym" in str(error)) or "TracedArray" in str(error):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            for frame in [one for one in frames if not one.f_code.co_filename.startswith((TORCH, EXPORTER))][-2:]:
+            for frame in [one for one in frames if not one.f_code.co_filename.startswith((TORCH, *_RELAYS))][-2:]:
                 self.can_convert(frame)
 
     def can_convert(self, frame: FrameType) -> bool:

@@ -16,7 +16,8 @@ from exporter.capture.control_flow.arithmetic import ARITHMETIC, MATH, bit_lengt
 from exporter.capture.control_flow.containers import METHODS, holds_symbol
 from exporter.capture.control_flow.iteration import ITERATION
 from exporter.capture.control_flow.one_sided import OneSided
-from exporter.capture.overrides.arrays import as_operands
+from exporter.capture.overrides.arrays import as_operands, numpy_version
+from exporter.capture.overrides.constructors import legacy_constructor
 from exporter.capture.tracer import active
 
 _ABSENT = object()
@@ -32,11 +33,13 @@ def callee(function: Any) -> Any:
         return functools.partial(METHODS[type(function.__self__), function.__name__], function.__self__)
     if isinstance(function, types.MethodType) and function.__func__ is getattr(torch.SymInt, "bit_length", None):
         return functools.partial(bit_length, function.__self__)
+    if constructor := legacy_constructor(function):
+        return constructor
     if tracer.has_arrays and _is_native(function):  # which would make plain ints of the scalars among its sizes
         return lambda *args, **kwargs: function(*as_operands(args), **as_operands(kwargs))
     if isinstance(function, _CACHED):
         return functools.partial(_uncached_on_symbols, function)
-    return _VERSIONS.get(id(function), function)
+    return _VERSIONS.get(id(function)) or numpy_version(function) or function
 
 
 def _is_native(function: object) -> bool:

@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.overrides.torch_internals import numpy_mirror
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.program.symbols import sample
 from exporter.torch_internals import untraced
-from onnx_ops.core.arguments import leaves
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_RIGHT_ON_SIZES = ("prod", "sum", "cumprod", "cumsum")  # as objects, which keeps what is known about them
 
 
 class TracedArray(NDArrayOperatorsMixin):
@@ -175,6 +177,11 @@ def _mapped(function: Callable[[Any], Any], nested: Any) -> Any:
 def _to_mirror(leaf: Any) -> Any:
     if type(leaf) is TracedArray:
         return numpy_mirror().ndarray(leaf.tensor)
+    if isinstance(leaf, SYMBOLIC):  # the mirror goes by the exact type
+        return current_tracer().wrapped(unwrapped(leaf))
+    if isinstance(leaf, DynamicSequence):
+        tensor = torch.tensor(leaf)
+        return numpy_mirror().ndarray(torch.tensor(leaf, dtype=torch.float64) if tensor.is_floating_point() else tensor)
     if isinstance(leaf, (np.ndarray, np.generic)):
         with untraced():
             return numpy_mirror().ndarray(torch.from_numpy(np.array(leaf)))
@@ -187,15 +194,24 @@ def _from_mirror(leaf: Any) -> Any:
     return TracedArray(leaf.tensor, not leaf.ndim) if isinstance(leaf, numpy_mirror().ndarray) else leaf
 
 
-def _creation(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def numpy_version(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """For converted code, as most of NumPy asks no protocol about a size, a tensor or a member of a list."""
+    name = getattr(function, "__name__", None)
+    if not isinstance(name, str) or vars(np).get(name) is not function or name in _RIGHT_ON_SIZES:
+        return None
+    return functools.partial(_call_if_traced, function)
+
+
+def _call_if_traced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def is_traced(leaf: Any) -> bool:
-        return type(leaf) is TracedArray or isinstance(leaf, SYMBOLIC) or hasattr(leaf, "tracer")
+        if isinstance(leaf, (list, tuple)):
+            return isinstance(leaf, DynamicSequence) or any(map(is_traced, leaf))
+        return type(leaf) is TracedArray or isinstance(leaf, (Traced, *SYMBOLIC))
 
-    if any(map(is_traced, leaves([args, kwargs]))):
-        return _call(_mirrored(function.__name__.replace("asany", "as")), *args, **kwargs)
-    return function(*args, **kwargs)
-
-
-ARRAYS: dict[Any, Callable[..., Any]] = dict.fromkeys(
-    (np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.arange, np.zeros, np.empty), _creation
-)
+    operands = [*args, *kwargs.values()]
+    has_protocol = isinstance(function, np.ufunc) or type(function) is type(np.sum)
+    if not is_traced(operands) or (has_protocol and TracedArray in map(type, operands)):
+        return function(*args, **kwargs)
+    if isinstance(function, type):  # a scalar's, such as np.float32
+        return _call(_mirrored("asarray"), *args, dtype=function)
+    return _call(_mirrored(function.__name__.replace("asany", "as")), *args, **kwargs)

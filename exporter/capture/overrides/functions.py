@@ -14,7 +14,7 @@ from exporter.capture.overrides.data import is_dynamic
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import current_tracer
 from exporter.program.symbols import sample
-from exporter.torch_internals import UPSAMPLERS
+from exporter.torch_internals import UPSAMPLERS, check
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 
 aten = torch.ops.aten
@@ -105,6 +105,16 @@ def _fill_diagonal(function: Callable[..., Any], self: torch.Tensor, fill_value:
     return self
 
 
+def unfold(function: Callable[..., Any], self: torch.Tensor, dimension: int, size: Any, step: Any) -> torch.Tensor:
+    if not is_dynamic([size, step]):
+        return function(self, dimension, size, step)
+    shape, strides = [*self.shape, size], [*self.stride(), self.stride(dimension)]
+    axis = dimension % self.ndim
+    check(size <= shape[axis])
+    shape[axis], strides[axis] = (shape[axis] - size) // step + 1, strides[axis] * step
+    return self.as_strided(shape, strides)
+
+
 def _attention(function: Callable[..., Any], *args: Any, scale: Any = None, **kwargs: Any) -> torch.Tensor:
     if is_dynamic(kwargs.get("is_causal")):
         calls = (
@@ -142,4 +152,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     torch.unravel_index: _unravel_index,
     torch.Tensor.fill_diagonal_: _fill_diagonal,
+    torch.Tensor.unfold: unfold,
 }

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from exporter.capture.overrides.data import is_dynamic
+from exporter.capture.overrides.functions import unfold
 from exporter.capture.symbolic import unwrapped
 from exporter.program.symbols import same
 from exporter.torch_internals import check, native_functions
@@ -17,20 +20,28 @@ from exporter.torch_internals import check, native_functions
 def _pool(
     kind: str, rank: int, pool: Callable[..., Any], input: torch.Tensor, kernel_size: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """`F.max_pool1d(x, x.size(2))` would fix the size, as a window must be static. A reduction gives the same."""
-    window = list(kernel_size) if isinstance(kernel_size, (list, tuple)) else [kernel_size] * rank
-    if len(window) == rank and any(isinstance(size, torch.SymInt) for size in window):
-        whole = [axis for axis in range(-rank, 0) if same(unwrapped(window[axis]), unwrapped(input.shape[axis]))]
-        single = [axis for axis in range(-rank, 0) if unwrapped(window[axis]) == 1]
-        options = dict(zip(["stride", "others"], args, strict=False)) | kwargs
-        stride = options.pop("stride", None)  # it has no effect along an axis that the window spans
-        is_plain = all(option == _POOL_DEFAULTS.get(name) for name, option in options.items())
-        if is_plain and len({*whole, *single}) == rank and (len(whole) == rank or stride in (None, 1)):
-            return (torch.mean if kind == "avg" else torch.amax)(input, whole, keepdim=True)
-    return pool(input, kernel_size, *args, **kwargs)
+    """The op's window must be static. A dynamic one, as in `F.max_pool1d(x, x.size(2))`, becomes a reduction."""
+    options = dict(zip(("stride", "padding", *_POOL_OPTIONS[kind]), args, strict=False)) | kwargs
+    given = kernel_size, options.pop("stride", None) or kernel_size, options.pop("padding", 0)
+    is_plain = all(option == _POOL_OPTIONS[kind][name] for name, option in options.items())
+    if not (is_plain and is_dynamic(given)):
+        return pool(input, kernel_size, *args, **kwargs)
+    reduce, filler = (torch.mean, 0) if kind == "avg" else (torch.amax, -math.inf)
+    by_axis = (list(one) * (rank // len(one)) if isinstance(one, (list, tuple)) else [one] * rank for one in given)
+    for axis, size, step, padding in zip(range(input.ndim - rank, input.ndim), *by_axis, strict=True):
+        if not same(unwrapped(padding), 0):
+            input = F.pad(input, [0, 0] * (input.ndim - 1 - axis) + [padding, padding], value=filler)
+        if same(unwrapped(size), unwrapped(input.shape[axis])):
+            input = reduce(input, axis, keepdim=True)
+        elif not (same(unwrapped(size), 1) and same(unwrapped(step), 1)):
+            input = reduce(unfold(torch.Tensor.unfold, input, axis, size, step), -1)
+    return input
 
 
-_POOL_DEFAULTS = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+_POOL_OPTIONS: dict[str, dict[str, object]] = {  # after the padding, with their defaults
+    "avg": {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+    "max": {"dilation": 1, "ceil_mode": False, "return_indices": False},
+}
 
 
 def _adaptive_avg_pool1d(pool: Callable[..., Any], input: torch.Tensor, output_size: Any) -> torch.Tensor:

@@ -3,7 +3,6 @@
 Those of higher-order ops go by the op's name, and get only the arguments.
 """
 
-from exporter.capture.overrides.arrays import ARRAYS
 from exporter.capture.overrides.data import DATA
 from exporter.capture.overrides.functions import FUNCTIONS
 from exporter.capture.overrides.higher_order import HIGHER_ORDER
@@ -16,8 +15,7 @@ from exporter.capture.overrides.quantized_recurrent import QUANTIZED_RECURRENT
 from exporter.capture.overrides.splitting import SPLITTING
 
 OVERRIDES = (
-    ARRAYS
-    | DATA
+    DATA
     | FUNCTIONS
     | HIGHER_ORDER
     | INDEXING

@@ -82,8 +82,8 @@ class Generic:
         scope = self._numbers.symbols.scope
         values = scope.sample
         for size in (size for variable in variables_in([call.args, call.kwargs]) for size in variable.shape):
-            if isinstance(size, Expr) and ex.evaluate(size, values) < 2 and decide(size < 2) is None:
-                values = next(satisfying(size >= 2, values, scope.facts), values)
+            if isinstance(is_general := size >= 2, Expr) and not ex.evaluate(is_general, values):
+                values = values if decide(size < 2) else next(satisfying(is_general, values, scope.facts), values)
         return {} if values is scope.sample else {one: value for one, value in values.items() if one.op == "symbol"}
 
     def _known_samples(self, call: _Call, usual: Sample) -> list[Sample]:

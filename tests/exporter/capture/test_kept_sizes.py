@@ -148,3 +148,23 @@ def test_a_derived_size_that_is_one_in_the_example():
         )
 
     assert_exports(coarse, torch.randn(1, 2, 8, 8), dynamic=[[2, 3]], more=[(torch.randn(1, 2, 16, 24),)])
+
+
+def test_legacy_constructors():
+    def program(x):
+        rows = x.size(0)
+        blank = torch.FloatTensor(rows, 2).zero_(), x.new(x.size()).fill_(1)
+        return blank, torch.LongTensor([rows] * rows), torch.Tensor(range(rows)), x.new([x.sum(), rows])
+
+    assert_exports(program, ramp(3, 2), dynamic=[[0]], more=[(ramp(5, 2),)])
+
+
+def test_windows_of_a_dynamic_size():
+    def pyramid(x):
+        window = [math.ceil(size / 3) for size in x.shape[2:]]
+        padding = [size // 2 for size in window]
+        y = x.clone()
+        y.unfold(2, window[0], window[0])[..., 0] = 0
+        return F.max_pool2d(x, window, window, padding), F.avg_pool2d(x, window, 2, padding), y
+
+    assert_exports(pyramid, torch.randn(1, 2, 7, 9), dynamic=[[2, 3]], more=[(torch.randn(1, 2, 13, 4),)])

@@ -27,6 +27,13 @@ def folded_by_period(x):
 
 
 CASES = {
+    "made to size": lambda x: torch.tensor(
+        np.triu(np.ones((len(x), 4))) + np.eye(len(x), 4) * np.linspace(0, 1, len(x))[:, None]
+    ),
+    "table": lambda x: x + torch.FloatTensor(np.sin(np.array([[at / 3**j for j in range(4)] for at in range(len(x))]))),
+    "numbers": lambda x: (
+        x[: int(np.clip(np.power(2, np.floor(np.log2(len(x)))), 1, np.min([len(x), 3])))] * np.float32(len(x))
+    ),
     "scalars as sizes": folded_by_period,
     "methods of a size": lambda x: x[: 2 * np.ceil(np.log(x.shape[0])).astype("int").item() - 2],
     "reduction": lambda x: x / torch.from_numpy(np.abs(x.numpy()).max(axis=1, keepdims=True) + 1e-3),
