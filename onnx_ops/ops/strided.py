@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnx_ops.core import INT64, Size, Value, arange, constant, unsqueeze
+from onnx_ops.core import INT64, Size, Value, arange, aten, constant, flatten, lowers, reshape, unsqueeze
+from onnx_ops.ops.indexing.scattering import scatter_slices
 
 
 def strided_addresses(sizes: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
@@ -11,3 +12,12 @@ def strided_addresses(sizes: Sequence[Size], strides: Sequence[Size], offset: Si
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         places = unsqueeze(arange(size) * stride, range(1, len(sizes) - axis)) + places
     return places
+
+
+@lowers(aten.as_strided_scatter)
+def as_strided_scatter(
+    self: Value, src: Value, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None
+) -> Value:
+    """Only for a tensor that is all of its storage, in order, which the caller has to see to."""
+    places = flatten(strided_addresses(size, stride, 0 if storage_offset is None else storage_offset))
+    return reshape(scatter_slices(flatten(self), 0, places, flatten(src.to(self.dtype))), self.sizes())

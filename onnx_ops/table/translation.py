@@ -31,7 +31,7 @@ _KEPT_WHOLE = frozenset(
     for names in (
         "linalg_cholesky linalg_inv linalg_ldl_factor linalg_lu_factor linalg_solve linalg_tensorinv",  # may raise
         "adaptive_max_pool2d adaptive_max_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",  # decline or fix sizes
-        "diagonal_scatter",  # mutates
+        "as_strided_scatter diagonal_scatter",  # mutate
         "fft_ihfft fft_ihfft2 fft_ihfftn fft_rfft fft_rfft2 fft_rfftn",  # make complex calls, but never are one
     )
     for name in names.split()
@@ -81,6 +81,8 @@ def _translation(target: OpOverload, names: Iterator[str]) -> Callable[..., Any]
 def _lower(target: OpOverload, named: dict[str, Any], opset: int, names: Iterator[str]) -> tuple[list[ir.Node], Any]:
     if opset not in OPSETS:
         raise Unsupported(f"onnx_ops writes opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}")
+    if target is torch.ops.aten.as_strided_scatter.default and not _is_its_storage(_example_of(named["self"])):
+        raise Unsupported("as_strided_scatter needs a contiguous tensor that starts its storage")
     recorder = Recorder(opset)
     stand_ins = {value: _stand_in(recorder, value) for value in leaves(named) if isinstance(value, ir.Value)}
 
@@ -109,8 +111,15 @@ def _stand_in(recorder: Recorder, value: ir.Value) -> Value:
     if not isinstance(value.type, ir.TensorType) or value.shape is None:
         raise Unsupported("an input is not a tensor of known dtype and rank")
     stand_in = recorder.new_value(value.dtype, value.shape)
-    step = (value.producer() or value).meta.get("node")
-    is_number = step is not None and isinstance(
-        step.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool, int)
-    )
+    is_number = isinstance(_example_of(value), (torch.SymInt, torch.SymFloat, torch.SymBool, int))
     return stand_in.as_number() if is_number else stand_in
+
+
+def _example_of(value: ir.Value) -> object:
+    """As PyTorch's program has it."""
+    step = (value.producer() or value).meta.get("node")
+    return None if step is None else step.meta.get("val")
+
+
+def _is_its_storage(tensor: object) -> bool:
+    return isinstance(tensor, torch.Tensor) and tensor.is_contiguous() and tensor.storage_offset() == 0

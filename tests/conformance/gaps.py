@@ -58,10 +58,8 @@ GAPS = [
         is_drawn=False,
     ),
     Gap("logcumsumexp", GRADIENT, "WRONG", "At inputs of 10,000, eager's own gradient is 2e-3 from its float64 one."),
-    Gap("as_strided_scatter", TABLE, "refused", "It needs the storage, which torch.onnx.export does not keep."),
     Gap("fft.fftn fft.ifftn", TABLE, "refused", _COMPLEX_CALLS),
     Gap("fft.fft2 fft.ifft2", TABLE, "refused", _COMPLEX_CALLS, is_drawn=False),
-    Gap("histogramdd", TABLE, "refused", "torch.onnx.export decomposes it into private ops that have no lowering."),
 ]
 
 

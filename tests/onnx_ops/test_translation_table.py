@@ -71,6 +71,23 @@ def test_complex_calls_stay_with_the_peer():
     assert_translates(lambda x: (torch.fft.rfft(x) * 2).abs() + torch.fft.fft(x).real[:, :4], torch.randn(2, 6))
 
 
+def test_a_histogram_of_several_axes():
+    def run(x):
+        counts, edges = torch.histogramdd(x, bins=[2, 3])
+        return counts, *edges
+
+    assert_translates(run, torch.randn(9, 2), torch.randn(9, 2))
+
+
+def test_a_strided_scatter_needs_a_contiguous_tensor():
+    def scatter(x):
+        return torch.as_strided_scatter(x, -torch.ones(2, 2), (2, 2), (1, 4), 1)
+
+    assert_translates(scatter, torch.randn(3, 4))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="needs a contiguous tensor"):
+        assert_translates(lambda x: scatter(x.T), torch.randn(3, 4))
+
+
 def test_inside_a_branch():
     def run(x):
         return torch.cond(x.sum() > 0, lambda t: t.cummax(0).values + 1, lambda t: t.cummin(0).values + 1, (x,))

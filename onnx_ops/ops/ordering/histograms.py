@@ -99,6 +99,20 @@ def histogramdd(
     return _as_density(totals, edges) if density else totals, edges
 
 
+@lowers(aten._histogramdd_bin_edges)
+def bin_edges(
+    self: Value, bins: Bins, *, range: Sequence[float] | None, weight: Value | None, density: bool
+) -> list[Value]:
+    return histogramdd(self, bins, range, weight, density)[1]
+
+
+@lowers(aten._histogramdd_from_bin_cts, aten._histogramdd_from_bin_tensors)
+def bin_totals(
+    self: Value, bins: Bins, *, range: Sequence[float] | None = None, weight: Value | None, density: bool
+) -> Value:
+    return histogramdd(self, bins, range, weight, density)[0]
+
+
 def _as_density(totals: Value, edges: Sequence[Value]) -> Value:
     shares = totals / sum_(totals)
     for axis, edge in enumerate(edges):

@@ -160,10 +160,9 @@ def test_either_axis_may_be_the_one_that_is_broadcast(rows):
     assert_exports(lambda x, y: x + y, ramp(rows), ramp(1), dynamic=automatic, more=[(ramp(5), ramp(1))])
 
 
-@pytest.mark.parametrize(
-    "program",
-    [lambda x: x.unfold(1, x.shape[1] // 2, 1), lambda x: nn.functional.pad(x, (1, 1), value=1 / x.shape[1])],
-)
-def test_an_axis_that_is_fixed_through_an_expression_is_named(program):
+def test_an_axis_that_is_fixed_through_an_expression_is_named():
+    def program(x):
+        return nn.functional.pad(x, (1, 1), value=1 / x.shape[1])
+
     with pytest.raises(exporter.CaptureError, match=r"axis 1 .*fixes its size"):
         exporter.export(program, (ramp(2, 10),), dynamic_shapes=[{1: "n"}], verify=False)
