@@ -122,4 +122,4 @@ def _example_of(value: ir.Value) -> object:
 
 
 def _is_its_storage(tensor: object) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.is_contiguous() and tensor.storage_offset() == 0
+    return isinstance(tensor, torch.Tensor) and tensor.is_contiguous() and bool(tensor.storage_offset() == 0)
