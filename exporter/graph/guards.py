@@ -46,15 +46,30 @@ def _varies(token: ir.Value) -> bool:
 def _hold_back_readers(editor: Editor, graph: ir.Graph, check: ir.Node) -> None:
     """Or a later node may fail first, with a message that does not name the condition."""
     nodes = list(graph)
-    later = dict.fromkeys(nodes[nodes.index(check) + 1 :])
+    waiting: set[ir.Value] = set()
+    from_sizes: set[ir.Value] = set()  # a gate on these could move them off the host
     gated: dict[ir.Value, ir.Value] = {}
-    for node in later:
-        for index, value in enumerate(node.inputs if node.op_type != "Shape" else ()):
-            if value is not None and value.producer() not in later and _holds_data(value):
-                if value not in gated:
-                    graph.insert_after(check, added := _gate(editor, value, check.outputs[0]))
-                    gated[value] = added[-1].outputs[0]
-                editor.rewire(node, index, gated[value])
+    for node in nodes[nodes.index(check) + 1 :]:
+        data = [value for value in node.inputs if value is not None and value not in from_sizes and _holds_data(value)]
+        if node.op_type != "Shape" and not waiting.isdisjoint(node.inputs):  # ONNX Runtime may fold a Shape
+            waiting.update(node.outputs)
+        elif node.op_type == "Shape" or not data:
+            from_sizes.update(node.outputs)
+        elif not _cannot_fail(node):
+            if data[0] not in gated:
+                graph.insert_before(node, added := _gate(editor, data[0], check.outputs[0]))
+                gated[data[0]] = added[-1].outputs[0]
+            editor.rewire(node, node.inputs.index(data[0]), gated[data[0]])
+            waiting.update(node.outputs)
+
+
+def _cannot_fail(node: ir.Node) -> bool:
+    """It has no index and no dynamic size for a condition to protect, like most of an optimizer's nodes."""
+    return all(
+        value.shape is not None and value.shape.is_static() and value.dtype and value.dtype.is_floating_point()
+        for value in (*node.inputs, *node.outputs)
+        if value is not None
+    )
 
 
 def _holds_data(value: ir.Value) -> bool:

@@ -26,6 +26,15 @@ def test_a_required_condition_raises_in_plain_onnx_runtime(target):
     assert "no host-device copies" in str(exported.report)
 
 
+def test_a_check_holds_back_only_the_nodes_that_could_fail():
+    program = eval("lambda x, w, at: x.view(-1, 8) @ (w * 2).sin()[(at * 2).long()] if x.shape[0] % 8 == 0 else x")
+    exported = exporter.export(program, (ramp(16), ramp(8), torch.zeros(8)), dynamic_shapes=[{0: "length"}, None, None])
+    (sine,) = (node for node in exported.model.graph if node.op_type == "Sin")
+    assert sine.inputs[0].producer().inputs[0].is_graph_input()
+    with pytest.raises(exporter.InvalidInputError, match="requires length % 8 == 0"):
+        exported(ramp(12), ramp(8), torch.full((8,), 99.0))
+
+
 def test_without_guards_the_condition_stays_in_the_metadata():
     exported = exporter.export(eval(WITHOUT_SOURCE), (ramp(16),), dynamic_shapes=[{0: "length"}], guards=False)
     assert "Gather" not in op_counts(exported)
