@@ -32,7 +32,7 @@ class PyTree:
         if caches.is_cache(value):
             held = {key: cls(member) for key, member in caches.members_of(value).items()}
             return cls(value, held, lambda items: caches.with_members(value, items), True)
-        members = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
+        members = pytree.tree_flatten(value, is_leaf=_is_other_than(value))
         if not members[1].is_leaf():
             return cls._of_registered(value, *members)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -51,7 +51,7 @@ class PyTree:
         if isinstance(value, Mapping) and len(value) == len(members):
             keys = list(value)
         elif dataclasses.is_dataclass(value):
-            paths, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
+            paths, _ = pytree.tree_flatten_with_path(value, is_leaf=_is_other_than(value))
             keys = [getattr(path[0], "name", getattr(path[0], "key", at)) for at, (path, _) in enumerate(paths)]
         pytrees = dict(zip(keys, map(cls.of, members), strict=True))
         return cls(value, pytrees, spec.unflatten, not isinstance(keys, range))
@@ -75,6 +75,12 @@ class PyTree:
         if self.is_keyed:
             return {"dict": [[_as_json(key), tree] for key, tree in trees.items()]}
         return {"list" if isinstance(self.value, list) else "tuple": list(trees.values())}
+
+
+def _is_other_than(value: object) -> Callable[[object], bool]:
+    """By id, since PyTorch keeps the test in a reference cycle, which would keep the value's tensors alive."""
+    identity = id(value)
+    return lambda node: id(node) != identity
 
 
 def _with_fields(instance: Any, fields: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import zlib
 from collections.abc import Sequence
 
@@ -22,6 +23,8 @@ def resized(name: str, example: torch.Tensor, shape: Sequence[int], shrunk: Shri
         return example
     generator = generator_for(name, shape)
     source = _thinned(example.detach(), shape).cpu()
+    if source.is_floating_point() and source.numel() > _LARGE and all(map(operator.le, shape, source.shape)):
+        return laid_out_like(example, _stretched(source, shape)[0])  # nothing repeats, so nothing need be varied
     source = source if source.is_complex() else source.to(torch.float64 if source.is_floating_point() else torch.int64)
     if not source.numel():
         source = _invented(name, source, shape, generator)

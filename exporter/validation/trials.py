@@ -144,10 +144,10 @@ class Trials:
 
     def _try_invented(self) -> None:
         if reference := self._cases.without_filler():
-            if self._try_first([(self._axes.example, reference)]):
-                self._for_unfused = self._first = reference
-            else:
+            self.latest = self._for_unfused = self._first = reference  # which frees the example's results
+            if not self._try_first([(self._axes.example, reference)]):
                 self._cases.pattern = self.example
+                self.latest = self._for_unfused = self._first = self._given(self.example, "these arguments")
         del reference
         for goal in self._axes.goals(self._budget):
             self._try_sizes(goal)

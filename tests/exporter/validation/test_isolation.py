@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import random
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -188,3 +190,20 @@ def test_ctrl_c_at_any_line_of_an_eager_run_restores_everything(request):
         with pytest.raises(KeyboardInterrupt):
             run_and_interrupt_at(line)
         assert everything() == before
+
+
+def test_the_copies_of_the_inputs_are_freed_without_the_garbage_collector():
+    seen, alive = [], []
+
+    def program(x):
+        if type(x) is torch.Tensor:
+            alive.append(sum(one() is not None for one in seen))
+            seen.append(weakref.ref(x))
+        return x + 1
+
+    gc.disable()
+    try:
+        exporter.export(program, (torch.zeros(5),))
+    finally:
+        gc.enable()
+    assert len(alive) > 1 and not any(alive)
