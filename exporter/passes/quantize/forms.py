@@ -14,8 +14,9 @@ from exporter.origin import Origin
 from exporter.passes.quantize.rounding import Grid
 from exporter.passes.quantize.weights import Weight
 
-_BLOCKS = (64, 32, 16)  # the first that divides a row is taken
+_BLOCKS = (128, 64, 32, 16)  # the longest allowed one that divides a row is taken
 _MEAN_BITS = 5  # of an int4 model, scales included: what plain blocks of 32 with a float32 scale take
+_WIDE_SHARE_FOR_SPEED = 0.025  # of a CPU decoder's weights, which it reads anew for every token
 _MINOR_SHARE = 0.02  # of all the weights; a table this small costs little at 8 bits
 
 
@@ -36,6 +37,7 @@ def choose_forms(
 ) -> dict[Weight, Form]:
     """A weight whose rows no block divides is left out. With `is_static`, convolutions run on integers."""
     total = sum(map(_size, weights))
+    for_speed = is_decoder and target == "cpu" and bits == 4  # zero points would cost it a tenth of its speed
     forms = {}
     for weight in weights:
         columns, products = weight.shape[1], weight.read_by("Gemm", "MatMul")
@@ -43,31 +45,31 @@ def choose_forms(
         # A decoder's activations have outliers, which one scale for a whole tensor does not survive.
         has_integer_products = bits == 8 and target != "cuda" and not is_decoder and all(map(_is_float32, products))
         is_tied = bool(products and weight.read_by("Gather"))  # its errors count twice, so its blocks are shorter
-        block = next(
-            (size for size in (_BLOCKS[1:] if is_tied and bits == 4 else _BLOCKS) if columns % size == 0), None
-        )
+        longest = 32 if is_tied and bits == 4 else 128 if for_speed and columns > weight.shape[0] else 64
+        block = next((size for size in _BLOCKS if size <= longest and columns % size == 0), None)
         if weight.read_by("Conv") or is_minor_table or has_integer_products:
             is_multiplied = products or (is_static and weight.read_by("Conv"))
             taps = math.prod(weight.parts[0].shape[2:]) if is_multiplied else 0
             forms[weight] = Form(Grid(8, columns, taps=taps), Ops.INTEGER)
         elif block is not None:
             # A lookup's zero points fill whole bytes, so that no kernel can differ on where a row's start.
-            has_zero_points = bits == 4 and not (weight.read_by("Gather") and columns // block % 2)
+            has_zero_points = bits == 4 and not for_speed and not (weight.read_by("Gather") and columns // block % 2)
             ops = Ops.DEQUANTIZED if target == "portable" else Ops.PACKED
             forms[weight] = Form(Grid(bits, block, has_zero_points), ops)
     if bits == 4:
-        _widen_value_projections(forms)
+        _widen_value_projections(forms, _WIDE_SHARE_FOR_SPEED * total if for_speed else total)
     return forms
 
 
-def _widen_value_projections(forms: dict[Weight, Form]) -> None:
+def _widen_value_projections(forms: dict[Weight, Form], most_weights: float) -> None:
     """For their size, these lose the most by rounding. They get 8 bits, first layer first, while there is room."""
     room = sum(_size(weight) * (_MEAN_BITS - form.grid.stored_bits) for weight, form in forms.items())
     for weight, form in forms.items():
         wide = Grid(8, form.grid.block)
         cost = _size(weight) * (wide.stored_bits - form.grid.stored_bits)
-        if form.grid.bits == 4 and cost <= room and any(map(_makes_values, weight.read_by("Gemm", "MatMul"))):
-            forms[weight], room = Form(wide, form.ops), room - cost
+        fits = cost <= room and _size(weight) <= most_weights
+        if form.grid.bits == 4 and fits and any(map(_makes_values, weight.read_by("Gemm", "MatMul"))):
+            forms[weight], room, most_weights = Form(wide, form.ops), room - cost, most_weights - _size(weight)
 
 
 def _makes_values(node: ir.Node) -> bool:

@@ -1,4 +1,4 @@
-"""One matrix product for an attention's query, key and value."""
+"""One matrix product for an attention's query, key and value, and one for the two halves of a gated layer."""
 
 from __future__ import annotations
 
@@ -52,7 +52,13 @@ class _Projection:
 @rule("com.microsoft::GroupQueryAttention", "com.microsoft::MultiHeadAttention")
 def joined_projections(build: Builder, attention: ir.Node, *_: ir.Value | None) -> None:
     """One product and a Split. It gives nothing up, so it also serves graphs that keep their masks."""
-    _join(build.editor, attention)
+    _join(build.editor, attention, attention.inputs[:3])
+
+
+@rule("Mul")
+def joined_gate(build: Builder, gate: ir.Node, *halves: ir.Value) -> None:
+    """On the CPU, a Split costs less than handing one more product to the threads."""
+    _join(build.editor, gate, halves)
 
 
 @rule("com.microsoft::GroupQueryAttention")
@@ -73,14 +79,14 @@ def _packed(three: Sequence[ir.Value | None]) -> ir.Value | None:
     return sources[0] if len(set(sources)) == 1 and columns == list(range(dims_of(sources[0])[-1])) else None  # type: ignore[arg-type]
 
 
-def _join(editor: Editor, attention: ir.Node) -> None:
-    parts = [part for value in attention.inputs[:3] if (part := _Projection.before(value)) is not None]
-    if len({part.weight for part in parts}) != 3 or len({(part.x, part.bias is None) for part in parts}) != 1:
+def _join(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
+    parts = [part for value in inputs if (part := _Projection.before(value)) is not None]
+    if len({part.weight for part in parts}) != len(inputs) or len({(part.x, part.bias is None) for part in parts}) != 1:
         return
     products = {reader for part in parts for reader, _ in part.weight.uses()}
-    if any(product.graph is not attention.graph for product in products):
+    if any(product.graph is not node.graph for product in products):
         return
-    build = Builder(editor, next(node for node in attention.graph or () if node in products))
+    build = Builder(editor, next(one for one in node.graph or () if one in products))
     widths, leading = [dims_of(part.weight)[1] for part in parts], dims_of(parts[0].x)[:-1]
     weight = _side_by_side([part.weight for part in parts])
     whole = build("MatMul", parts[0].x, weight, dims=[*leading, dims_of(weight)[1]] if leading else None)

@@ -19,7 +19,7 @@ from exporter.passes.serving.lengths import Lengths
 from exporter.passes.serving.matching import masked_attention_ending_at
 from exporter.passes.serving.norms import weight_after_narrowing
 from exporter.passes.serving.per_token import keep_last_token
-from exporter.passes.serving.projections import joined_projections, packed_projections
+from exporter.passes.serving.projections import joined_gate, joined_projections, packed_projections
 from exporter.passes.serving.step import Step, cannot_serve
 
 CONTEXT_LENGTH_KEY = "onnx_ops.context_length"  # in the metadata of serving files, and of no others
@@ -61,7 +61,7 @@ def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> No
     remove_dead_nodes(graph)
     _check_only_attention_reads(step, set(traced) - _only_for_checks(graph))
     _simplify(model)
-    apply_rules(model, [joined_projections, packed_projections])
+    apply_rules(model, [joined_projections, packed_projections, *([joined_gate] if target == "cpu" else [])])
     _restate_interface(model, step)
     model.metadata_props[CONTEXT_LENGTH_KEY] = str(context_length)
 

@@ -217,6 +217,16 @@ def test_the_value_projection_is_kept_wider(target):
     assert value == 2 * key
 
 
+def test_a_decoder_for_the_cpu_has_the_fastest_blocks():
+    model = decoder("llama", num_hidden_layers=1, intermediate_size=256)
+    options = {"quantize": "int4", "calibration": [torch.arange(40)[None]], "verify": False}
+    graph = export_step(model, target="cpu", serving=True, **options).model.graph
+    products = [node for node in graph if node.op_type == "MatMulNBits"]
+    blocks = {node.attributes["K"].as_int(): node.attributes["block_size"].as_int() for node in products}
+    assert blocks == {64: 64, 256: 128}
+    assert all(len(node.inputs) == 3 for node in products)  # no zero points
+
+
 @pytest.mark.parametrize("taps", [1, 9])
 @pytest.mark.parametrize("is_compensated", [False, True])
 def test_no_two_neighbouring_products_pass_16_bits(taps, is_compensated):

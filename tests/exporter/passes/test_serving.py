@@ -81,11 +81,11 @@ SCALED_ROPE = {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_the
         ("qwen3", "cuda", SCALED_ROPE, 5),
         ("gemma3_text", "cuda", WINDOWS, 5),
         ("phi", "cpu", {"head_dim": 32, "hidden_size": 128}, 4),
-        pytest.param("gemma2", "cpu", WINDOWS | {"attn_logit_softcapping": 0.5}, 5, marks=pytest.mark.sweep),
+        pytest.param("gemma2", "cpu", WINDOWS | {"attn_logit_softcapping": 0.5}, 4, marks=pytest.mark.sweep),
         pytest.param("phi3", "cuda", {}, 4, marks=pytest.mark.sweep),
-        pytest.param("gemma", "cpu", {}, 5, marks=pytest.mark.sweep),
-        pytest.param("qwen2", "cpu", {}, 5, marks=pytest.mark.sweep),
-        pytest.param("mistral", "cpu", {"sliding_window": 5}, 5, marks=pytest.mark.sweep),
+        ("gemma", "cpu", {}, 4),
+        pytest.param("qwen2", "cpu", {}, 4, marks=pytest.mark.sweep),
+        pytest.param("mistral", "cpu", {"sliding_window": 5}, 4, marks=pytest.mark.sweep),
     ],
 )
 def test_other_decoders_get_the_same_forms(kind, target, settings, products):
