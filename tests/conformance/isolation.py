@@ -51,6 +51,7 @@ def _silence():
 
 
 def _judge_in_time(name, column, options):
+    torch.backends.mkldnn.enabled = "float16" not in column  # or eager's rounding depends on the processor
     faulthandler.dump_traceback_later(SECONDS_PER_OPERATOR, exit=True)
     try:
         return judge(name, column, **options)
