@@ -26,7 +26,7 @@ from onnx_ops.core.promotion import common_dtype
 from onnx_ops.ops.linalg.matmul import linear
 from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.softmax import log_softmax
-from onnx_ops.ops.nn.windows import along
+from onnx_ops.ops.nn.windows import along, volume
 from onnx_ops.ops.reductions.axes import reduce
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -107,6 +107,34 @@ def unreduced_linear_cross_entropy(
     input: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, ignore: Size, *chunking: Any
 ) -> Value:
     return cross_entropy(linear(input, matrix, bias), target, weight, _NONE, ignore, 0.0)
+
+
+def as_rows(scores: Value) -> Value:
+    sizes = scores.sizes() or [1]
+    return reshape(scores, [volume(sizes[:-1]), sizes[-1]])
+
+
+def margin_excess(rows: Value, labels: Value) -> tuple[Value, Value]:
+    """How far each other class is inside a label's margin, by row, label and class; and how often a class is a label.
+
+    A row's labels end at its first negative one, and one that is repeated counts again.
+    """
+    is_listed = op.Equal(op.CumSum((labels < 0).to(INT64), 1), 0)
+    matches = op.Equal(unsqueeze(labels, [2]), arange(rows.size(1))) & unsqueeze(is_listed, [2])
+    counts = op.ReduceSum(matches.to(rows.dtype), [1], keepdims=0)
+    excess = 1 - unsqueeze(rows, [2]) + unsqueeze(rows, [1])
+    is_counted = (excess > 0) & unsqueeze(counts > 0, [2]) & unsqueeze(op.Equal(counts, 0), [1])
+    return op.Where(is_counted, excess, 0), counts
+
+
+@lowers(aten.multilabel_margin_loss_forward, widen=True)
+def multilabel_margin_loss(self: Value, target: Value, reduction: int) -> tuple[Value, Value]:
+    """The decomposition in torch 2.11 also counts the places after a row's last label."""
+    rows = as_rows(self)
+    excess, counts = margin_excess(rows, as_rows(target))
+    losses = op.ReduceSum(excess * unsqueeze(counts, [2]), [1, 2], keepdims=0) / rows.size(1)
+    is_label = reshape((counts > 0).to(rows.dtype), target.sizes())
+    return _reduced(reshape(losses, self.sizes()[:-1]), reduction, rows.size(0)), is_label
 
 
 @lowers(aten.ctc_loss, widen=True)
