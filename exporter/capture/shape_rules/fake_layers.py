@@ -59,6 +59,7 @@ def _cdist(x1: torch.Tensor, x2: torch.Tensor, *_: Any, **__: Any) -> torch.Tens
 LAYER_SHAPES: dict[Any, Any] = {
     **dict.fromkeys((aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _rnn),
     **dict.fromkeys((aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data), _packed_rnn),
+    aten._convolution.default: lambda *args: aten.convolution(*args[:9]),  # torch 2.11 takes only static sizes
     aten.cdist.default: _cdist,
     aten.pdist.default: lambda self, *_: self.new_empty(self.shape[0] * (self.shape[0] - 1) // 2),
     aten.cross_entropy_loss.default: _cross_entropy,

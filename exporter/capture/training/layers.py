@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from exporter.capture.training import ctc, recurrent
+from exporter.capture.training.products import PRODUCTS
 from exporter.capture.training.second_order import TWICE_DIFFERENTIABLE
 from exporter.torch_internals import below_autograd
 from onnx_ops.core.arguments import leaves
@@ -62,6 +63,7 @@ def _where_differentiated(override: Callable[..., Any], usual: Callable[..., Any
 
 
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
+    **(PRODUCTS if torch.__version__ < "2.14" else {}),
     F.interpolate: _interpolate,
     F.ctc_loss: ctc.ctc_loss,
     **dict.fromkeys((F.embedding, F.embedding_bag), _dense),

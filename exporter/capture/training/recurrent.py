@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from exporter.capture.overrides.higher_order import HIGHER_ORDER
+from exporter.capture.training.products import linear
 
 # From the gates' inputs, as the input and the hidden state give them, and the state: the next state, unit by unit.
 Cell = Callable[..., list[Tensor]]
@@ -56,7 +57,7 @@ def layers(cell: Cell, function: Callable[..., Any], input: Tensor, hx: Any, *ar
             place = layer * directions + direction
             w_ih, w_hh, *others = parameters[place * each : (place + 1) * each]
             (b_ih, b_hh), projection = (others[:2], others[2:]) if has_biases else ((None, None), others)
-            gates, state = F.linear(steps, w_ih, b_ih), [part[place] for part in initial]
+            gates, state = linear(steps, w_ih, b_ih), [part[place] for part in initial]
             states = _run(cell, gates.flip(0) if direction else gates, w_hh, b_hh, projection, state)
             outputs.append(states[0].flip(0) if direction else states[0])
             finals.append([part[-1] for part in states])
@@ -101,7 +102,7 @@ class _Recurrence(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *for_states: Tensor) -> Any:
         gates, weight, bias, *before = ctx.saved_tensors
-        slopes = _slopes(ctx.cell, gates, F.linear(before[0], weight, bias), *before)
+        slopes = _slopes(ctx.cell, gates, linear(before[0], weight, bias), *before)
         carried, parts = [torch.zeros_like(part[0]) for part in for_states], len(for_states)
 
         def step(rows: Sequence[Tensor]) -> list[Tensor]:

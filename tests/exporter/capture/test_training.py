@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import exporter
+from exporter.capture.training.products import PRODUCTS
 
 
 class Step(nn.Module):
@@ -111,6 +112,7 @@ def test_damped_momentum_starts_undamped(earlier_steps, tmp_path):
     assert_trains(step, tmp_path, verify=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the second derivative of a convolution takes only static sizes")
 def test_a_gradient_penalty_through_norms_and_groups(tmp_path):
     class Penalized(Step):
         def loss(self, x):
@@ -335,6 +337,13 @@ def test_a_recurrent_layer_trains_at_any_length(layer, tmp_path):
         torch.testing.assert_close(runner(x), step(x))
     for name, parameter in step.named_parameters():
         torch.testing.assert_close(runner.state[name], parameter.detach())
+
+
+@pytest.mark.parametrize("left", [(4,), (3, 4), (2, 1, 3, 4)])
+@pytest.mark.parametrize("right", [(4,), (4, 2), (5, 4, 2)])
+def test_the_products_for_an_older_torch_are_matmul(left, right):
+    left, right = torch.randn(left), torch.randn(right)
+    torch.testing.assert_close(PRODUCTS[torch.matmul](None, left, right), left @ right)
 
 
 def test_image_layers_take_any_batch(tmp_path):
