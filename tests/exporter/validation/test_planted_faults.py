@@ -131,4 +131,7 @@ def test_the_same_models_pass_without_a_fault(name, weights, dtype):
     report = exported.report.validation
     assert report.passed
     assert not report.notes
-    assert len(report.trials) >= 3
+    if weights == "real_weights" and name in ("resnet50", "vit"):  # too heavy to be tried above the example's size
+        assert [trial.sizes for trial in report.trials] == [{"batch_size": 2}, {"batch_size": 1}]
+    else:
+        assert len(report.trials) >= 3
