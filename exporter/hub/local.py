@@ -73,6 +73,8 @@ def from_torchscript(file: str, choices: Choices) -> Source:
     _refuse_hub_choices(file, choices)
     if choices.inputs is None:
         raise InvalidInputError(f"{file} is a TorchScript archive, which holds no example; give one with --inputs")
+    if not hasattr(torch.jit, "load"):
+        raise ModelFileError(f"{file} is a TorchScript archive, which torch {torch.__version__} cannot read; use 2.14")
     try:
         model = torch.jit.load(file, map_location="cpu").eval()
     except RuntimeError as error:
