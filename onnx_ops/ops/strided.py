@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnx_ops.core import INT64, Size, Value, arange, aten, constant, flatten, lowers, reshape, unsqueeze
-from onnx_ops.ops.indexing.scattering import scatter_slices
+from onnx_ops.core import INT64, Size, Value, arange, aten, constant, lowers, unsqueeze
+from onnx_ops.ops.view_scatter import put_elements
 
 
 def strided_addresses(sizes: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
@@ -19,5 +19,4 @@ def as_strided_scatter(
     self: Value, src: Value, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None
 ) -> Value:
     """Only for a tensor that is all of its storage, in order, which the caller has to see to."""
-    places = flatten(strided_addresses(size, stride, 0 if storage_offset is None else storage_offset))
-    return reshape(scatter_slices(flatten(self), 0, places, flatten(src.to(self.dtype))), self.sizes())
+    return put_elements(self, strided_addresses(size, stride, 0 if storage_offset is None else storage_offset), src)

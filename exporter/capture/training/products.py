@@ -9,17 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from exporter.torch_internals import decompositions_of
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    if left.ndim == 1:
-        return _product(left.unsqueeze(0), right).squeeze(-min(right.ndim, 2))
-    if right.ndim == 1:
-        return _product(left, right.unsqueeze(1)).squeeze(-1)
-    if right.ndim == 2:
-        return left.flatten(0, -2).mm(right).unflatten(0, left.shape[:-1])
-    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    left, right = (one.expand(*batch, *one.shape[-2:]).flatten(0, -3) for one in (left, right))
-    return left.bmm(right).unflatten(0, batch)
+_product = decompositions_of(torch.ops.aten.matmul.default)[0]  # the one in Python, which takes dynamic sizes
 
 
 def _matmul(_: object, input: Tensor, other: Tensor) -> Tensor:

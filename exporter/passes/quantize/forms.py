@@ -44,8 +44,10 @@ def choose_forms(
         is_minor_table = not products and (bits == 8 or _size(weight) < _MINOR_SHARE * total)
         # A decoder's activations have outliers, which one scale for a whole tensor does not survive.
         has_integer_products = bits == 8 and target != "cuda" and not is_decoder and all(map(_is_float32, products))
-        is_tied = bool(products and weight.read_by("Gather"))  # its errors count twice, so its blocks are shorter
-        longest = 32 if is_tied and bits == 4 else 128 if for_speed and columns > weight.shape[0] else 64
+        if bits == 4 and products and weight.read_by("Gather"):  # a tied embedding, whose errors count twice
+            longest = 32
+        else:
+            longest = 128 if for_speed and columns > weight.shape[0] else 64
         block = next((size for size in _BLOCKS if size <= longest and columns % size == 0), None)
         if weight.read_by("Conv") or is_minor_table or has_integer_products:
             is_multiplied = products or (is_static and weight.read_by("Conv"))
@@ -69,7 +71,9 @@ def _widen_value_projections(forms: dict[Weight, Form], most_weights: float) -> 
         cost = _size(weight) * (wide.stored_bits - form.grid.stored_bits)
         fits = cost <= room and _size(weight) <= most_weights
         if form.grid.bits == 4 and fits and any(map(_makes_values, weight.read_by("Gemm", "MatMul"))):
-            forms[weight], room, most_weights = Form(wide, form.ops), room - cost, most_weights - _size(weight)
+            forms[weight] = Form(wide, form.ops)
+            room -= cost
+            most_weights -= _size(weight)
 
 
 def _makes_values(node: ir.Node) -> bool:

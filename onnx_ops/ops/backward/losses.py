@@ -2,7 +2,7 @@
 
 from onnx_ops.core import Scalar, Value, arange, aten, lowers, op, reshape, unsqueeze
 from onnx_ops.ops.indexing.gathering import take_slices
-from onnx_ops.ops.nn.losses import as_rows, margin_excess
+from onnx_ops.ops.nn.losses import as_matrix, margin_excess
 
 _MEAN = 1
 
@@ -16,7 +16,7 @@ def _finished(slopes: Value, grad: Value, like: Value, reduction: int) -> Value:
 def multi_margin_backward(
     grad_output: Value, self: Value, target: Value, p: Scalar, margin: Scalar, weight: Value | None, reduction: int
 ) -> Value:
-    rows = as_rows(self)
+    rows = as_matrix(self)
     labels = reshape(target, [rows.size(0), 1])
     is_label, excess = op.Equal(arange(rows.size(1)), labels), rows - op.GatherElements(rows, labels, axis=1) + margin
     slopes = ((excess > 0) & ~is_label).to(rows.dtype)
@@ -30,8 +30,8 @@ def multi_margin_backward(
 def multilabel_margin_backward(
     grad_output: Value, self: Value, target: Value, reduction: int, is_target: Value
 ) -> Value:
-    rows = as_rows(self)
-    excess, counts = margin_excess(rows, as_rows(target))
+    rows = as_matrix(self)
+    excess, counts = margin_excess(rows, as_matrix(target))
     pairs = (excess > 0).to(rows.dtype) * unsqueeze(counts, [2])
     slopes = op.ReduceSum(pairs, [1], keepdims=0) - op.ReduceSum(pairs, [2], keepdims=0)
     return _finished(slopes.shaped_like(rows), grad_output, self, reduction)

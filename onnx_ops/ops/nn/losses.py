@@ -109,7 +109,7 @@ def unreduced_linear_cross_entropy(
     return cross_entropy(linear(input, matrix, bias), target, weight, _NONE, ignore, 0.0)
 
 
-def as_rows(scores: Value) -> Value:
+def as_matrix(scores: Value) -> Value:
     sizes = scores.sizes() or [1]
     return reshape(scores, [volume(sizes[:-1]), sizes[-1]])
 
@@ -130,8 +130,8 @@ def margin_excess(rows: Value, labels: Value) -> tuple[Value, Value]:
 @lowers(aten.multilabel_margin_loss_forward, widen=True)
 def multilabel_margin_loss(self: Value, target: Value, reduction: int) -> tuple[Value, Value]:
     """The decomposition in torch 2.11 also counts the places after a row's last label."""
-    rows = as_rows(self)
-    excess, counts = margin_excess(rows, as_rows(target))
+    rows = as_matrix(self)
+    excess, counts = margin_excess(rows, as_matrix(target))
     losses = op.ReduceSum(excess * unsqueeze(counts, [2]), [1, 2], keepdims=0) / rows.size(1)
     is_label = reshape((counts > 0).to(rows.dtype), target.sizes())
     return _reduced(reshape(losses, self.sizes()[:-1]), reduction, rows.size(0)), is_label
