@@ -20,6 +20,7 @@ class Entry:
     repository: str
     architecture: str
     tiny: dict[str, Any]  # arguments of the configuration class
+    full: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that give it its real size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,23 +34,39 @@ _LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, 
 _TEXT = {**_LAYERS, "vocab_size": 128, "bos_token_id": 1, "eos_token_id": 2}
 
 ZOO = {
-    "minilm": Entry("sentence-transformers/all-MiniLM-L6-v2", "BertModel", _TEXT),
+    "minilm": Entry(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "BertModel",
+        _TEXT,
+        {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
+    ),
     "bert": Entry("google-bert/bert-base-uncased", "BertForMaskedLM", _TEXT),
     "gpt2": Entry("openai-community/gpt2", "GPT2LMHeadModel", _TEXT),
     "smollm2": Entry(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "LlamaForCausalLM",
         {**_TEXT, "num_key_value_heads": 2, "tie_word_embeddings": True},
+        {
+            "vocab_size": 49152,
+            "hidden_size": 576,
+            "num_hidden_layers": 30,
+            "num_attention_heads": 9,
+            "num_key_value_heads": 3,
+            "intermediate_size": 1536,
+            "tie_word_embeddings": True,
+        },
     ),
     "resnet50": Entry(
         "microsoft/resnet-50",
         "ResNetForImageClassification",
         {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 1], "image_size": 32, "num_labels": 10},
+        {"num_labels": 1000},
     ),
     "vit": Entry(
         "google/vit-base-patch16-224",
         "ViTForImageClassification",
         {**_LAYERS, "image_size": 32, "patch_size": 8, "num_labels": 10},
+        {"num_labels": 1000},
     ),
 }
 
@@ -58,6 +75,7 @@ def load(
     name: str,
     *,
     tiny: bool = False,
+    pretrained: bool = True,
     dtype: torch.dtype = torch.float32,
     batch: int = 2,
     length: int = 16,
@@ -65,14 +83,16 @@ def load(
 ) -> Example:
     """A model in eval mode, with inputs. `config` overrides fields of its configuration, as in `num_hidden_layers=60`.
 
+    A tiny model has random weights, and so has one of full size that is not `pretrained`.
     Language models come without a cache. The result is the same on every call, and the random state is left alone.
     """
     entry = ZOO[name]
     architecture = getattr(transformers, entry.architecture)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        if tiny:
-            model = architecture(architecture.config_class(**entry.tiny | config)).to(dtype).eval()
+        if tiny or not pretrained:
+            sizes = entry.tiny if tiny else entry.full
+            model = architecture(architecture.config_class(**sizes | config)).to(dtype).eval()
             randomize_constants(model)
         else:
             model = architecture.from_pretrained(entry.repository, dtype=dtype, **config)

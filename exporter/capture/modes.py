@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from exporter import torch_internals as internals
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
 from exporter.capture.overrides.arrays import as_operands
+from exporter.capture.overrides.cuda_kernels import CUDA_KERNELS
 from exporter.capture.symbolic import answered_by
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer, active
@@ -61,6 +62,9 @@ class _OpMode(internals.TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "profiler":
             return func(*args, **kwargs)
+        if func in CUDA_KERNELS:
+            with self, internals.redispatching():
+                return CUDA_KERNELS[func](*args, **kwargs)
         has_subclass = not _PLAIN.issuperset(types) and any(hasattr(kind, "__tensor_flatten__") for kind in types)
         is_seen_in_parts = has_subclass or (self.is_autocasting and _hides_casts(func, _device_type(args)))
         if is_seen_in_parts and (parts := internals.eager_decomposition(func)):
@@ -99,6 +103,9 @@ class _FunctionMode(TorchFunctionMode):
         if isinstance(func, internals.HigherOrderOperator) and func.name() in tracer.overrides:
             with self:
                 return tracer.overrides[func.name()](*args, **kwargs)
+        if func in CUDA_KERNELS:
+            with self:
+                return CUDA_KERNELS[func](*args, **kwargs)
         if func in _DIFFERENTIATING and kwargs.get("create_graph") and not tracer.plan.differentiates_twice:
             tracer.plan.differentiates = tracer.plan.differentiates_twice = True
             tracer.retrace()

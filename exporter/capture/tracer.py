@@ -237,7 +237,7 @@ class Tracer:
         value = self.known.of(tensor.variable, [self.body, tensor.block])
         with untraced():
             value = self.example.of(tensor.variable) if value is None else value
-            become(tensor, torch.empty(0, dtype=tensor.dtype) if value is None else value.clone())
+            become(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device) if value is None else value.clone())
 
     def _size_in(self, variable: Variable) -> Size | None:
         return None if variable.storage in self.known.shared else self._scalars.of(variable)

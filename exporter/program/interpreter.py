@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from exporter.program import expressions as ex
+from exporter.program.device_asserts import check_operands_on_gpu
 from exporter.program.expressions import Expr
 from exporter.program.statements import Block, If, Loop, Op, Statement
 from exporter.program.tensors import ListVariable, Variable
 from onnx_ops.core.arguments import leaves, map_leaves
+from onnx_ops.torch_internals import OpOverload
 
 
 class Interpreter:
@@ -48,6 +50,8 @@ class Interpreter:
             args, kwargs = map_leaves(self.value, [statement.args, statement.kwargs])
             if statement.written and torch.Tag.inplace_view in getattr(statement.target, "tags", ()):
                 args[0] = args[0].detach()  # the variable that it was keeps its shape
+            if isinstance(statement.target, OpOverload):
+                check_operands_on_gpu(statement.target, args, kwargs)
             returned = statement.target(*args, **kwargs)
             values = [returned] if isinstance(statement.results, ListVariable) else leaves(returned)
             self._bind_all(leaves(statement.results), values)

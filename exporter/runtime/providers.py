@@ -14,11 +14,13 @@ import onnxruntime as ort
 import torch
 
 from exporter.errors import InvalidInputError, ProviderError
+from exporter.runtime.devices import current_gpu, on_device
 from onnx_ops.core.dtypes import HALVES
 
 ORT_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 SILENT = 4  # ONNX Runtime's log level for fatal errors alone; the others reach us as exceptions
 
+_PROVIDER = re.compile(r"auto|cpu|cuda(:(?P<gpu>[0-9]{1,2}))?")
 _PRODUCTS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 _NO_KERNEL_IMAGE = "no kernel image is available"
 _REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
@@ -28,28 +30,37 @@ _LIBRARIES = {
     "CUDA 13": "cublas64_13.dll" if _IS_WINDOWS else "libcublas.so.13",
     "cuDNN 9": "cudnn64_9.dll" if _IS_WINDOWS else "libcudnn.so.9",
 }
+_working_gpus: set[int] = set()
 
 
-def choose_provider(provider: str) -> str:
-    """The provider to use: "cpu" or "cuda". Only "auto" may settle for the CPU."""
-    if provider not in ("auto", *ORT_NAMES):
-        raise InvalidInputError(f"provider must be 'auto', 'cpu' or 'cuda', not {provider!r}")
+def choose_provider(provider: str, gpu: int | None = None) -> str:
+    """The provider to use: "cpu", or "cuda:N" for a GPU. Only "auto" may settle for the CPU.
+
+    `gpu` is the one to prefer where `provider` names none. By default that is PyTorch's current one.
+    """
+    if not isinstance(provider, str) or not (chosen := _PROVIDER.fullmatch(provider)):
+        raise InvalidInputError(f"provider must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {provider!r}")
     if provider == "cpu":
         return "cpu"
-    obstacle = cuda_obstacle()
-    if obstacle and provider == "cuda":
+    gpu = int(chosen["gpu"]) if chosen["gpu"] else gpu
+    obstacle = cuda_obstacle(gpu)
+    if obstacle and provider != "auto":
         raise ProviderError(f"cannot start the CUDA provider: {obstacle}")
-    return "cpu" if obstacle else "cuda"
+    return "cpu" if obstacle else f"cuda:{current_gpu() if gpu is None else gpu}"
 
 
-def provider_options(provider: str, model: ir.Model) -> dict[str, int | str]:
-    if provider == "cpu":
+def provider_options(device: torch.device, model: ir.Model) -> dict[str, int | str]:
+    if device.type == "cpu":
         return {}
     return {
-        "device_id": torch.cuda.current_device() if torch.cuda.is_available() else 0,
+        "device_id": device.index,
         "use_tf32": int(_tf32_changes_nothing(model)),
         "cudnn_conv_algo_search": "HEURISTIC",  # the default times every algorithm again at each new input size
     }
+
+
+def device_of(provider: str) -> torch.device:
+    return torch.device("cuda", current_gpu()) if provider == "cuda" else torch.device(provider)
 
 
 def _tf32_changes_nothing(model: ir.Model) -> bool:
@@ -60,10 +71,23 @@ def _tf32_changes_nothing(model: ir.Model) -> bool:
     )
 
 
+def cuda_obstacle(gpu: int | None = None) -> str | None:
+    """Why the CUDA provider does not work on this GPU and what to do about it, or None if it works."""
+    if obstacle := _installation_obstacle():
+        return obstacle
+    gpu = current_gpu() if gpu is None else gpu
+    if torch.cuda.is_available() and gpu >= torch.cuda.device_count():
+        return f"there is no GPU {gpu}; PyTorch sees {torch.cuda.device_count()}."
+    if gpu not in _working_gpus:  # a failure may pass, as when memory is freed
+        if obstacle := _session_obstacle(gpu):
+            return obstacle
+        _working_gpus.add(gpu)
+    return None
+
+
 @functools.cache
-def cuda_obstacle() -> str | None:
-    """Why the CUDA provider does not work here and what to do about it, or None if it works."""
-    return _wheel_obstacle() or _driver_obstacle() or _library_obstacle() or _session_obstacle()
+def _installation_obstacle() -> str | None:
+    return _wheel_obstacle() or _driver_obstacle() or _library_obstacle()
 
 
 def _wheel_obstacle() -> str | None:
@@ -94,7 +118,7 @@ def _library_obstacle() -> str | None:
     return None
 
 
-def _session_obstacle() -> str | None:
+def _session_obstacle(gpu: int) -> str | None:
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
     model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 21)])
@@ -102,10 +126,12 @@ def _session_obstacle() -> str | None:
     options.log_severity_level = SILENT
     advice = "Check that the driver supports CUDA 13 (nvidia-smi shows it) and that the GPU has free memory."
     try:
-        session = ort.InferenceSession(model.SerializeToString(), options, [ORT_NAMES["cuda"]], enable_fallback=0)
-        if ORT_NAMES["cuda"] not in session.get_providers():
-            return f"ONNX Runtime could not load its CUDA library. {advice}"
-        session.run(None, {"x": torch.ones(1, dtype=torch.float32, device="cpu").numpy()})
+        with on_device(torch.device("cuda", gpu)):
+            providers = [(ORT_NAMES["cuda"], {"device_id": gpu})]
+            session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+            if ORT_NAMES["cuda"] not in session.get_providers():
+                return f"ONNX Runtime could not load its CUDA library. {advice}"
+            session.run(None, {"x": torch.ones(1, dtype=torch.float32, device="cpu").numpy()})
     except Exception as error:  # ONNX Runtime's exceptions share no base
         if _NO_KERNEL_IMAGE in str(error):
             return (

@@ -24,7 +24,7 @@ from exporter.runtime.trees import bind_arguments, build_results, check_trees
 def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
     """Load an ONNX file, whoever exported it, as a callable that takes and returns torch tensors.
 
-    `provider` is "cpu", "cuda" (which never falls back), or "auto" for CUDA where it works and else the CPU.
+    `provider` is "cpu", "cuda" or "cuda:N" (which never fall back), or "auto" for CUDA where it works and else the CPU.
     """
     runner = Runner(path, provider)
     runner.reset()  # reads the state now, as the file may be replaced later
@@ -42,11 +42,12 @@ class Runner:
     ) -> None:
         """`graph_optimizations` are ONNX Runtime's own. With an `arena` it keeps its host memory between runs."""
         model = source if isinstance(source, ir.Model) else read_model(source)
-        self.provider = choose_provider(provider)
+        self.runs_on = choose_provider(provider)  # with the index of its GPU
+        self.provider = self.runs_on.partition(":")[0]
         self.interface = Interface.of(model)
         check_trees(self.interface)
         self.signature = Signature(model, self.interface)
-        self._session = Session(source, self.provider, graph_optimizations=graph_optimizations, arena=arena)
+        self._session = Session(source, self.runs_on, graph_optimizations=graph_optimizations, arena=arena)
         self._defaults = {port.name: model.graph.initializers[port.name].const_value for port in self.interface.state}
 
     @functools.cached_property

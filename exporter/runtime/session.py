@@ -14,11 +14,13 @@ import torch
 from exporter.errors import ProviderError
 from exporter.files.reading import read_model
 from exporter.files.saving import as_file
-from exporter.runtime.providers import ORT_NAMES, SILENT, provider_options
+from exporter.runtime.devices import OutOfGpuMemoryError, is_allocation_failure, on_device
+from exporter.runtime.providers import ORT_NAMES, SILENT, device_of, provider_options
 from exporter.runtime.versions import requirement_of
 
 Source = str | os.PathLike[str] | ir.Model
 
+_ALIGNMENT = 16  # bytes that CUDA's kernels read at a time
 # ONNX Runtime's messages start with a status code, and hold C++ paths and signatures.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
@@ -37,21 +39,18 @@ class Session:
         if not graph_optimizations:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = start_session(source, provider, options)
-        self._provider = provider
+        self._runs_on = device_of(provider)
         self._output_names = [output.name for output in self._session.get_outputs()]
         # Under a PyTorch without CUDA, tensors stay on the host and ONNX Runtime copies them.
-        on_gpu = provider == "cuda" and torch.cuda.is_available()
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.device = self._runs_on if torch.cuda.is_available() else torch.device("cpu")
 
     def run(self, feeds: Mapping[str, torch.Tensor], onto: Mapping[str, str] | None = None) -> dict[str, torch.Tensor]:
         """Every output, on `self.device`, in memory of its own unless `onto` names an input for it to overwrite."""
         onto = onto or {}
-        inputs = {name: tensor.detach().to(self.device).resolve_neg().contiguous() for name, tensor in feeds.items()}
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()  # a session does not wait for PyTorch's stream
-        # PyTorch lends a tensor through DLPack only on the current device.
-        current = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-        with current, _runtime_errors("run", self._provider):
+        with _running("run", self._runs_on):  # PyTorch lends a tensor through DLPack only on the current device
+            inputs = {name: _bindable(tensor, self.device) for name, tensor in feeds.items()}
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()  # a session does not wait for PyTorch's stream
             binding = self._session.io_binding()
             for name, tensor in inputs.items():
                 binding.bind_ortvalue_input(name, ort.OrtValue.from_dlpack(tensor))
@@ -75,11 +74,12 @@ def start_session(source: Source, provider: str, options: ort.SessionOptions) ->
         raise OutdatedRuntimeError(f"{needed}, and {ort.__version__} is installed")
     options.log_severity_level = SILENT
     options.intra_op_num_threads = torch.get_num_threads()
-    providers = [(ORT_NAMES[provider], provider_options(provider, model))]
-    with as_file(source) as path, _runtime_errors("load", provider):
+    device = device_of(provider)
+    providers = [(ORT_NAMES[device.type], provider_options(device, model))]
+    with as_file(source) as path, _running("load", device):
         session = ort.InferenceSession(path, options, providers, enable_fallback=0)
-    if ORT_NAMES[provider] not in session.get_providers():
-        raise ProviderError(f"ONNX Runtime did not start its {provider.upper()} provider for this model")
+    if ORT_NAMES[device.type] not in session.get_providers():
+        raise ProviderError(f"ONNX Runtime did not start its {device.type.upper()} provider for this model")
     return session
 
 
@@ -88,12 +88,21 @@ def cause_of(message: str) -> str:
 
 
 @contextlib.contextmanager
-def _runtime_errors(action: str, provider: str) -> Iterator[None]:
+def _running(action: str, device: torch.device) -> Iterator[None]:
+    """Around every call into ONNX Runtime: its errors become ours, and the current device stays the user's."""
     try:
-        yield
+        with on_device(device):
+            yield
     except Exception as error:  # ONNX Runtime's exceptions share no base
+        if device.type == "cuda" and is_allocation_failure(error):
+            raise OutOfGpuMemoryError("ONNX Runtime") from error
         cause = cause_of(str(error))
-        raise ProviderError(f"ONNX Runtime cannot {action} the model on {provider.upper()}: {cause}") from error
+        raise ProviderError(f"ONNX Runtime cannot {action} the model on {device.type.upper()}: {cause}") from error
+
+
+def _bindable(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    dense = tensor.detach().to(device).resolve_neg().contiguous()
+    return dense.clone() if dense.data_ptr() % _ALIGNMENT else dense
 
 
 def _unshared(tensor: torch.Tensor, taken: set[int]) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -17,7 +17,10 @@ _MOST_FILLERS_ALONE = 8
 
 
 class Cases:
-    def __init__(self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance) -> None:
+    def __init__(
+        self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance, bounds: Mapping[str, int]
+    ) -> None:
+        self._bounds = bounds
         self._eager, self._axes, self._tolerance = eager, axes, tolerance
         self.pattern = example  # what inputs of other sizes are made from
         self.refused: list[Sizes] = []
@@ -33,7 +36,7 @@ class Cases:
         example = self.pattern
         tensors = example.as_tensors()
         names = [name for name, tensor in tensors.items() if fillers.is_filler(name, tensor)]
-        changes = {name: fillers.varied(name, tensors[name], cautious=False) for name in names}
+        changes = {name: fillers.varied(name, tensors[name], False, self._bounds.get(name)) for name in names}
         if names or not self._axes.example:  # else the trials at other sizes bring padding
             masks = {name: fillers.padded(name, tensor) for name, tensor in tensors.items()}
             changes |= {name: mask for name, mask in masks.items() if mask is not None}
@@ -42,7 +45,7 @@ class Cases:
         if reference := self._varied(example.replaced(changes)):
             return reference
         for name in list(changes)[:_MOST_FILLERS_ALONE]:
-            cautious = [fillers.varied(name, tensors[name], cautious=True)] if name in names else []
+            cautious = [fillers.varied(name, tensors[name], True, self._bounds.get(name))] if name in names else []
             attempts = (self._varied(self.pattern.replaced({name: one})) for one in (changes[name], *cautious))
             reference = next(filter(None, attempts), reference)
         return reference

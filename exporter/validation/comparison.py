@@ -227,7 +227,7 @@ class Comparison:
     def _describe(self, at: int, allowed: float) -> str:
         actual, expected, shape = _flat(self._actual)[at].item(), _flat(self._expected)[at].item(), self._expected.shape
         found = f"{actual:.8g} for {expected:.8g}" if isinstance(actual, float) else f"{actual} for {expected}"
-        place = f" at {list(map(int, torch.unravel_index(torch.tensor(at), shape)))}" if shape else ""
+        place = f" at {list(map(int, torch.unravel_index(torch.tensor(at, device='cpu'), shape)))}" if shape else ""
         bound = f" (allowed: {allowed:.2g})" if allowed else ""
         return f"{self.wrong_elements} of {self._expected.numel()} values differ; the worst is {found}{place}{bound}"
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from exporter.errors import InvalidInputError
 from exporter.interface import UPDATED, Interface
 from exporter.pytree import Path, PyTree
 from exporter.randomness import private_randomness
+from exporter.runtime.devices import OutOfGpuMemoryError, gpu_of
 from exporter.silence import warnings_ignored
 from exporter.snapshot import Snapshot
 from exporter.validation.comparison import identical
@@ -77,6 +79,10 @@ class Eager:
         self.most_ops = math.inf
         self.sampled: set[str] = set()  # the outputs of which only a sample is compared
 
+    def gpu(self, inputs: Iterable[object]) -> int | None:
+        """The one that the model or its inputs are on."""
+        return gpu_of(itertools.chain(self.modules.parameters(), self.modules.buffers(), inputs))
+
     def compared_part(self, name: str, value: Result) -> Result:
         return sample_from(value) if name in self.sampled else value  # type: ignore[arg-type, return-value]
 
@@ -122,6 +128,8 @@ class Eager:
         try:
             return self.run(example)
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise OutOfGpuMemoryError("eager PyTorch") from error
             if not self.differentiates and "require grad" in str(error):
                 self.differentiates = True
                 return self.run_example(example, what)

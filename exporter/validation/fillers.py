@@ -18,11 +18,15 @@ def is_filler(name: str, example: torch.Tensor) -> bool:
     return "position" not in name and torch.equal(example, first.expand_as(example))  # a jump starts another text
 
 
-def varied(name: str, filler: torch.Tensor, cautious: bool) -> torch.Tensor:
-    """Random numbers near a filler's one, and of its sign if it has one. Cautious integers stay within 0 and 1."""
+def varied(name: str, filler: torch.Tensor, cautious: bool, greatest: int | None) -> torch.Tensor:
+    """Random numbers near a filler's one, and of its sign if it has one. Cautious integers stay within 0 and 1.
+
+    `greatest` is the bound of an input that is an index.
+    """
     generator, number = generator_for(name, filler.shape), filler[(0,) * filler.dim()].item()
 
     def integers(low: int, high: int) -> torch.Tensor:
+        high = high if greatest is None else max(low, min(high, greatest))
         values = torch.empty(filler.shape, dtype=filler.dtype, device="cpu").random_(low, high + 1, generator=generator)
         values.view(-1)[-1] = low if number == high else high  # so that even one element differs
         return values

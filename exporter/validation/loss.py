@@ -11,16 +11,19 @@ from typing import Any
 import torch
 
 from exporter.caches import PRESENT
+from exporter.capture.names import modules_of
 from exporter.errors import ProviderError
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.quantize.quantizing import Quantization
 from exporter.passes.quantize.text import LanguageModel, Tensors
-from exporter.runtime.providers import cuda_obstacle
+from exporter.runtime.devices import gpu_of
+from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
 from exporter.text import counted
 from exporter.validation.eager import Eager
 from exporter.validation.inputs import Inputs
+from onnx_ops.core.arguments import leaves
 
 Pair = tuple[str, torch.Tensor, torch.Tensor]  # an output's name, the original's values and the file's
 
@@ -46,8 +49,10 @@ def measure_loss(
     model: Any, source: Source, args: Sequence[Any], kwargs: Mapping[str, Any], done: Quantization
 ) -> tuple[str, list[Loss]]:
     """What it was measured on, and the loss in each floating-point output but a cache."""
+    function = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+    gpu = gpu_of([*modules_of(function).parameters(), *leaves([args, dict(kwargs)])])
     try:
-        runner = Runner(source, "cpu" if done.target == "cpu" else "auto")
+        runner = Runner(source, choose_provider("cpu" if done.target == "cpu" else "auto", gpu))
     except ProviderError:
         if done.target == "cuda" and cuda_obstacle():
             return "", []
@@ -58,8 +63,10 @@ def measure_loss(
             _on_text(done.language_model, runner, text)
         )
     example, samples = Inputs.of(args, kwargs, runner.interface), done.given[:_SAMPLES]
-    inputs = [example.replaced({name: sample[name] for name in example.tensors}) for sample in samples]
-    function = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+    inputs = [
+        example.replaced({name: sample[name].to(like.device) for name, like in example.tensors.items()})
+        for sample in samples
+    ]
     pairs = _on_inputs(Eager(function, runner.interface), runner, inputs or [example])
     return counted(len(samples), "calibration sample") if samples else "the example", _losses(pairs)
 

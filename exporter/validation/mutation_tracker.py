@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from exporter import interrupts
+from exporter.program.device_asserts import check_operands
 from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode, lazy_signs_honoured, written_by
 from exporter.validation.draws import Draws
 from exporter.validation.ops import Arithmetic, name_of, storages_of, tensors_in
@@ -93,6 +94,8 @@ class MutationTracker(TorchDispatchMode):
             if storage not in self._own and storage not in self._overwritten:
                 self._overwritten[storage] = storage.clone()
         with lazy_signs_honoured():
+            if self._most_ops < math.inf or any(storage.device.type == "cuda" for storage in read):
+                check_operands(op, args, kwargs)  # invented inputs are turned away alike on every device
             result, drew = self._run(op, args, kwargs)
         fresh = [storage for storage in storages_of(result) if storage not in read]
         self._own.update(storages_of(result) if op is torch.ops.aten.lift_fresh.default else fresh)

@@ -10,6 +10,7 @@ import torch
 from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.interface import UPDATED
+from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.runner import Runner
 from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.eager import Eager, Key, Outcome
@@ -41,6 +42,8 @@ class Reference:
         interrupts.checkpoint()
         try:
             actual = self._results_of(runner)
+        except OutOfGpuMemoryError:
+            raise
         except (ProviderError, InvalidInputError) as error:
             return [Check(THE_RUN, problem=str(error))]
         comparisons = {key: self._compare(key, actual[key]) for key in self.outcome.values if key in actual}

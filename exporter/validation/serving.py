@@ -16,7 +16,8 @@ from exporter.errors import ProviderError, ValidationError
 from exporter.graph.matching import attribute, dims_of
 from exporter.interface import Interface, Port
 from exporter.passes.serving.rewriting import CONTEXT_LENGTH_KEY
-from exporter.runtime.providers import cuda_obstacle
+from exporter.runtime.devices import gpu_of
+from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
 from exporter.validation.comparison import Tolerance
@@ -41,13 +42,15 @@ class _Conversation:
     def ends(self) -> list[int]:
         return list(itertools.accumulate([max(self.prompts), *self.turns]))
 
-    def inputs(self, vocabulary: int) -> Inputs:
+    def inputs(self, vocabulary: int, device: torch.device) -> Inputs:
         shape = len(self.prompts), self.ends[-1]
-        tokens = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(shape[1]))
-        prompt = torch.arange(max(self.prompts)) < torch.tensor(self.prompts)[:, None]
+        tokens = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(shape[1]), device="cpu").to(
+            device
+        )
+        prompt = torch.arange(max(self.prompts), device=device) < tokens.new_tensor(self.prompts)[:, None]
         mask = torch.ones_like(tokens)
         mask[:, : self.ends[0]] = prompt.flip(1) if self.padded_on_left else prompt
-        return Inputs.of((tokens, mask, torch.tensor(self.ends)), {}, _INTERFACE)
+        return Inputs.of((tokens, mask, tokens.new_tensor(self.ends)), {}, _INTERFACE)
 
 
 def verify_serving(
@@ -55,8 +58,9 @@ def verify_serving(
 ) -> ValidationReport:
     """`step` is the eager decoder that `model` was made from, and `example` its inputs."""
     empty = {name: tensor[:1, :, :0] for name, tensor in example.items() if name.startswith(PAST)}
+    device = next(iter(empty.values())).device
     try:
-        server = _Server(source, "cpu" if target == "cpu" else "auto", empty)
+        server = _Server(source, choose_provider("cpu" if target == "cpu" else "auto", gpu_of(empty.values())), empty)
     except ProviderError:
         if target == "cuda" and cuda_obstacle() and placement(model).loads:
             return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
@@ -65,7 +69,7 @@ def verify_serving(
     vocabulary = next(dims_of(output)[-1] for output in model.graph.outputs if output.name == "logits")
     trials = []
     for conversation in _conversations(model):
-        inputs = conversation.inputs(int(vocabulary))  # type: ignore[arg-type]
+        inputs = conversation.inputs(int(vocabulary), device)  # type: ignore[arg-type]
         checks = Reference(eager, inputs, eager.run_example(inputs), Tolerance()).check(server)
         sizes = {"batch_size": len(conversation.prompts), "total_sequence_length": conversation.ends[-1]}
         trials.append(Trial(sizes, tuple(checks)))
@@ -117,6 +121,6 @@ class _EachRowAlone(torch.nn.Module):
             ids = row[is_token][None]
             inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **self._empty}
             if self._takes_positions:
-                inputs["position_ids"] = torch.arange(ids.shape[1])[None]
+                inputs["position_ids"] = torch.arange(ids.shape[1], device=ids.device)[None]
             rows.append(self.step(**inputs)["logits"][0, is_token.cumsum(0)[ends - 1] - 1])
         return torch.stack(rows)

@@ -6,19 +6,22 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
+import torch
 
 from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.interface import UPDATED, Assumption, Interface
 from exporter.requirements import unmet_requirement
 from exporter.runtime.conditions import broken
+from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
 from exporter.runtime.signature import listed
 from exporter.validation import branches, draws, notes
+from exporter.validation.bounds import index_bounds
 from exporter.validation.cases import Cases
 from exporter.validation.comparison import Tolerance
 from exporter.validation.eager import Eager
@@ -68,6 +71,7 @@ class Trials:
         eager.sampled = _large_state(file.model, eager.interface)
         # Or eager's memory comes on top of what a session holds.
         self._arena = input_elements <= LARGE_INPUT and not eager.sampled
+        torch.cuda.empty_cache()  # ONNX Runtime cannot use what PyTorch keeps in reserve
         self.runner = Runner(file.source, file.provider, arena=self._arena)
         self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []
@@ -78,16 +82,16 @@ class Trials:
         self.latest = self._first = self._for_unfused = self._reference_at_example()
         self._budget = Budget(self._first.outcome.work, input_elements)
         self._axes = DynamicAxes(eager.interface, self.runner.signature, example.shapes, file.settled)
-        self._cases = Cases(eager, example, self._axes, tolerance)
+        self._cases = Cases(eager, example, self._axes, tolerance, index_bounds(file.model.graph))
 
     def run(self, more_inputs: Sequence[Inputs] = ()) -> ValidationReport:
         provider, refused = self.runner.provider, self._cases.refused
         try:
             self._try_given(more_inputs)
             self.eager.most_ops = 100 * self._first.outcome.work.ops + 20_000
-            self._try_invented()
-            self._try_other_branches()
-            self._try_unfused()
+            self._while_memory_lasts(self._try_invented, "other values and sizes")
+            self._while_memory_lasts(self._try_other_branches, "other branches")
+            self._while_memory_lasts(self._try_unfused, "the graph without ONNX Runtime's optimizations")
         except Mismatch:
             return ValidationReport("failed", provider, tuple(self.done), len(refused), self._causes())
         return ValidationReport("passed", provider, tuple(self.done), len(refused), self._caveats())
@@ -97,6 +101,13 @@ class Trials:
         if self.eager.draws == "paired":
             source = draws.with_paired_draws(source if isinstance(source, ir.Model) else self._file.model)
         return Runner(source, self._file.provider, graph_optimizations=graph_optimizations, arena=self._arena)
+
+    def _while_memory_lasts(self, stage: Callable[[], None], what: str) -> None:
+        """The trials that have passed still stand."""
+        try:
+            stage()
+        except (OutOfGpuMemoryError, torch.OutOfMemoryError):
+            self._notes.append(f"the GPU's memory ran out while trying {what}")
 
     def _reference_at_example(self) -> Reference:
         eager = self.eager
@@ -185,7 +196,7 @@ class Trials:
     def _try_other_branches(self) -> None:
         if not branches.has_branches(self._file.model):
             return
-        counter = branches.BranchCounter(self._file.model, self.runner.provider)
+        counter = branches.BranchCounter(self._file.model, self._file.provider)
 
         def taken(inputs: Inputs) -> set[branches.Side]:
             interrupts.checkpoint()

@@ -20,8 +20,9 @@ from exporter.files.saving import as_file
 from exporter.interface import Interface
 from exporter.lowering.model import Lowered
 from exporter.requirements import requirements_of
+from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.live_placement import live_placement
-from exporter.runtime.providers import cuda_obstacle
+from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.session import OutdatedRuntimeError, Source
 from exporter.runtime.signature import listed
 from exporter.validation.blame.finding import ExportContext, find_blame
@@ -105,25 +106,33 @@ def verify(
     checked = {one.condition for one in requirements_of(onnx_model)}
     settled = [one for one in interface.assumptions if trusts_assumptions or one.condition in checked]
     provider = "cpu" if provider == "auto" and context and context.target == "cpu" else provider
+    eager = Eager(function, interface)
+    runs_on = choose_provider(provider, eager.gpu(example.leaves.values()))
     with interrupts.deferred(), as_file(source) as path:
         try:
-            trials = Trials(Eager(function, interface), File(onnx_model, path, provider, settled), example, tolerance)
-        except OutdatedRuntimeError:
+            trials = Trials(eager, File(onnx_model, path, runs_on, settled), example, tolerance)
+        except (OutdatedRuntimeError, OutOfGpuMemoryError):
             raise
         except ProviderError as error:
             if (foreign := _foreign_op(onnx_model)) and "is not a registered function/op" in str(error):
                 return ValidationReport("not run", notes=(f"ONNX Runtime does not have the custom op {foreign}",))
             is_for_cuda = context is None or context.target == "cuda"
-            if is_for_cuda and provider == "auto" and cuda_obstacle() and placement(onnx_model).loads:
+            if is_for_cuda and provider == "auto" and runs_on == "cpu" and placement(onnx_model).loads:
                 return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
             raise
         report = trials.run(others)
         if not report.passed:
             report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, context))
             raise ValidationError(str(report), report)
-        if report.provider == "cuda":
-            return dataclasses.replace(report, placement=live_placement(path).summary())
-    return report
+        del trials  # so that one session holds the weights at a time
+        return report if runs_on == "cpu" else _with_live_placement(report, path, runs_on)
+
+
+def _with_live_placement(report: ValidationReport, path: Source, provider: str) -> ValidationReport:
+    try:
+        return dataclasses.replace(report, placement=live_placement(path, provider).summary())
+    except ProviderError as error:
+        return dataclasses.replace(report, notes=(*report.notes, f"its placement was not read: {error}"))
 
 
 def check_example(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], lowered: Lowered) -> None:

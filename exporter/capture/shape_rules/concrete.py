@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from exporter.capture.weights import type_of
+from exporter.program.device_asserts import check_operands_on_gpu
 from exporter.program.statements import variables_in
 from exporter.program.symbols import sample
 from exporter.program.tensors import TensorType, Variable, dense_strides
@@ -47,6 +48,7 @@ def _run_concrete(
 
     with untraced(), warnings_ignored():
         real_args, real_kwargs = map_leaves(real, [args, dict(kwargs)])
+        check_operands_on_gpu(target, real_args, real_kwargs)
         results = leaves(target(*real_args, **real_kwargs))
         return [type_of(result) if isinstance(result, torch.Tensor) else result for result in results]
 

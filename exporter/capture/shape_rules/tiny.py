@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from exporter.capture.weights import type_of
+from exporter.program.device_asserts import check_operands_on_gpu
 from exporter.program.expressions import Size
 from exporter.program.symbols import same, sample
 from exporter.program.tensors import TensorType, Variable
@@ -41,6 +42,7 @@ def run_tiny(target: OpOverload, named: Mapping[str, Any], shape: Sequence[Size]
     with untraced(), warnings_ignored():
         try:
             args, kwargs = unbind(target, map_leaves(shrunk, named))
+            check_operands_on_gpu(target, args, kwargs)
             returned = target(*args, **kwargs)
         except (RuntimeError, IndexError, TypeError, ValueError, AssertionError):  # PyTorch's shape function will say
             return NotImplemented

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from exporter.capture.training import ctc, recurrent
 from exporter.capture.training.products import PRODUCTS
@@ -51,6 +53,13 @@ def _unchunked(function: Callable[..., Any], *args: Any, weight: torch.Tensor | 
     return function(*args, weight=weight, **kwargs | {"options": None})
 
 
+def _unfused_on_gpu(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """CUDA's kernels draw their dropout again in the backward pass, and pad a mask by the remainder of its size."""
+    is_on_gpu = any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves([args, kwargs]))
+    with sdpa_kernel(SDPBackend.MATH) if is_on_gpu else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
 def _where_differentiated(override: Callable[..., Any], usual: Callable[..., Any] | None) -> Callable[..., Any]:
     def choose(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_needed = torch.is_grad_enabled() and any(
@@ -80,5 +89,9 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
 
 def differentiable(usual: Mapping[Any, Callable[..., Any]], *, twice: bool) -> dict[Any, Callable[..., Any]]:
     """The overrides that take the place of the usual ones."""
-    overrides = _OVERRIDES | (TWICE_DIFFERENTIABLE if twice else {})
+    attention = {
+        function: functools.partial(_unfused_on_gpu, usual[function]) if function in usual else _unfused_on_gpu
+        for function in (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+    }
+    overrides = _OVERRIDES | attention | (TWICE_DIFFERENTIABLE if twice else {})
     return {function: _where_differentiated(one, usual.get(function)) for function, one in overrides.items()}

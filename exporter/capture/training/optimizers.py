@@ -99,7 +99,10 @@ class Optimizers:
                     return torch.zeros_like(weight)
                 if not any((id(one), key) in self._entries for one in group["params"]):
                     first = group["params"][0]
-                    self._tracer.plan.optimizer_state[optimizer, id(first), _STARTED] = first, torch.zeros(())
+                    self._tracer.plan.optimizer_state[optimizer, id(first), _STARTED] = (
+                        first,
+                        torch.zeros((), device="cpu"),
+                    )
                     return torch.zeros_like(weight)
         raise _refusal(f"{type(optimizer).__name__} starts its {key!r} from the first gradient", _STEP_FIRST)
 

@@ -26,7 +26,9 @@ class Grid:
 
     def neighbours(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Pairs of columns. Without VNNI, x86 adds each pair's products in 16 bits, so its levels may total 128."""
-        order = torch.arange(self.block).view(-1, self.taps).T.flatten()  # channels last, as the kernels have them
+        order = (
+            torch.arange(self.block, device="cpu").view(-1, self.taps).T.flatten()
+        )  # channels last, as the kernels have them
         return order[:-1:2], order[1::2]
 
     @property
@@ -88,7 +90,7 @@ class Compensation:
     def of(cls, originals: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Compensation | None:
         """None for inputs that say nothing: all zero, or not finite."""
         width = inputs[0].shape[-1]
-        moments, drift = torch.zeros(2, width, width, dtype=torch.float32)
+        moments, drift = torch.zeros(2, width, width, dtype=torch.float32, device="cpu")
         for original, given in zip(originals, inputs, strict=True):
             x = given.reshape(-1, width)
             moments.addmm_(x.T, x)
@@ -103,7 +105,9 @@ class Compensation:
         # The upper Cholesky factor of the inverse, from the factor of the matrix reversed.
         last_first = order.flip(0)
         factor = torch.linalg.cholesky(moments[last_first][:, last_first]).flip(0, 1)
-        upper = torch.linalg.solve_triangular(factor, torch.eye(width, dtype=factor.dtype), upper=True).float()
+        upper = torch.linalg.solve_triangular(
+            factor, torch.eye(width, dtype=factor.dtype, device="cpu"), upper=True
+        ).float()
         correction = torch.empty_like(upper)
         correction[:, order] = _CORRECTED_SHARE * drift[:, order].float() @ upper.T @ upper
         return cls(moments.diagonal().float(), order, upper / upper.diagonal()[:, None], correction)
@@ -168,7 +172,7 @@ def _compensated(
 ) -> torch.Tensor:
     """Round a column at a time, and let the columns that are left make up for its error."""
     order, carry = compensation.order, compensation.carry
-    columns, codes = rows.T[order].contiguous(), torch.empty(rows.shape[::-1], dtype=torch.float32)
+    columns, codes = rows.T[order].contiguous(), torch.empty(rows.shape[::-1], dtype=torch.float32, device="cpu")
     steps, lowest = scales.T.contiguous().numpy(), (-zeros).T.contiguous().numpy()
     highest, indices = lowest + grid.top, order.tolist()
     pending, levels = columns.numpy(), codes.numpy()  # NumPy's calls cost less

@@ -57,7 +57,7 @@ class LanguageModel:
     def sampled(self, rows: int, seed: int) -> torch.Tensor:
         """Each row starts with a token of its own, which spreads the topics."""
         generator, length = torch.Generator().manual_seed(seed), min(_LENGTH, context_length_of(self.step))
-        tokens = torch.randint(self.vocabulary, (rows, length), generator=generator)
+        tokens = torch.randint(self.vocabulary, (rows, length), generator=generator, device="cpu")
         steps = (
             (batch, at, logits)
             for batch in tokens.split(_ROWS_AT_ONCE)
@@ -65,7 +65,9 @@ class LanguageModel:
         )
         for batch, at, logits in tracked(steps, "sampling text", -(-rows // _ROWS_AT_ONCE) * (length - 1)):
             totals = logits.softmax(-1).cumsum(-1)  # several times quicker than torch.multinomial
-            drawn = torch.searchsorted(totals, torch.rand(len(batch), 1, generator=generator) * totals[:, -1:])
+            drawn = torch.searchsorted(
+                totals, torch.rand(len(batch), 1, generator=generator, device="cpu") * totals[:, -1:]
+            )
             batch[:, at] = drawn[:, 0].clamp(max=self.vocabulary - 1)
         return tokens
 

@@ -68,6 +68,13 @@ class _Packed(_Stored):
             self.constant("zero_points", zeros, T.UINT8) if self.grid.has_zero_points else None,
         )
 
+    @functools.cached_property
+    def middle_zero_points(self) -> ir.Value:
+        """Older CUDA builds take a lookup's missing zero points for 0. These are the same in every half of a byte."""
+        middles = pack(np.full((1, 2), self.grid.middle, np.uint8), self.grid.bits)
+        shape = pack(self.rounded.zeros, self.grid.bits).shape
+        return self.constant("zero_points", np.full(shape, middles[0, 0]), T.UINT8)
+
     def product(self, build: Builder, x: ir.Value) -> ir.Value:
         codes, scales, zeros = self.constants
         settings = {"K": self.columns, "N": self.rows, "bits": self.grid.bits, "block_size": self.grid.block}
@@ -81,6 +88,8 @@ class _Packed(_Stored):
         codes, scales, zeros = self.constants
         if self.target == "cpu":  # the op gives zeros for an index out of range, where Gather raises
             indices = build("Gather", build("Range", build.editor.constant(0, T.INT64), self.rows, 1), indices)
+        if self.target == "cuda" and zeros is None:
+            zeros = self.middle_zero_points
         table, rows = build("Reshape", codes, [self.rows, -1]), build.editor.value(scales.dtype)
         settings = {"bits": self.grid.bits, "block_size": self.grid.block, "gather_axis": 0, "quantize_axis": 1}
         build.add("com.microsoft::GatherBlockQuantized", [table, indices, scales, zeros], [rows], **settings)

@@ -70,7 +70,7 @@ def _captured_again(trials: Trials) -> Captured:
 def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) -> Blame:
     is_fusion = stage == "runtime optimizations"
     inputs, runner = trials.latest.inputs, trials.runner
-    probe = Probe(model.clone(), runner.signature.checked(inputs.feeds()), runner.provider, is_fusion)
+    probe = Probe(model.clone(), runner.signature.checked(inputs.feeds()), runner.runs_on, is_fusion)
     search = Search(captured, inputs, trials.latest.tolerance, is_optimized=stage != "lowering")
     probe, divergence = (probe, search.among_fusions(probe)) if is_fusion else search.first_divergence(probe)
     if divergence is None:
@@ -105,7 +105,7 @@ def _reproduction(probe: Probe, divergence: Divergence, description: str) -> str
         divergence.expected,
         allowed=divergence.allowed,
         description=description,
-        provider=probe.provider,
+        provider=probe.provider.partition(":")[0],
         graph_optimizations=probe.graph_optimizations,
     )
 

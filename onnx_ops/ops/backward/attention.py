@@ -20,7 +20,23 @@ def flash_attention_backward(
     attn_mask: Value | None,
     scale: float | None,
 ) -> list[Value]:
-    """The weights are written as in the forward pass, so the optimizer keeps one copy of them."""
+    return attention_gradients(grad_out, query, key, value, attn_mask, dropout_p, is_causal, scale)[:3]
+
+
+def attention_gradients(
+    grad_out: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> list[Value]:
+    """For the query, the key, the value, and a bias with the shape of the scores.
+
+    The weights are written as in the forward pass, so the optimizer keeps one copy of them.
+    """
     if dropout_p:
         raise Unsupported("the forward pass does not keep its dropout mask")
     narrow, dtype = query.dtype, widened(query.dtype)
@@ -29,10 +45,10 @@ def flash_attention_backward(
     weights = op.Softmax(scores_of(query, key, bias, scale, grouped=True), axis=-1)
     grad = grad if sighted is None else grad * sighted
     for_weights = grouped_product(grad, move_axis(value, -1, -2), grouped=True)
-    for_scores = weights * (for_weights - op.ReduceSum(for_weights * weights, [3]))
+    for_bias = weights * (for_weights - op.ReduceSum(for_weights * weights, [3]))
     width = largest(query.size(-1), 1)
     factor = scale if scale is not None else width**-0.5 if isinstance(width, int) else 1 / op.Sqrt(width.to(dtype))
-    for_scores = for_scores * factor
+    for_scores = for_bias * factor
 
     def summed_over_queries(left: Value, right: Value) -> Value:
         """Also over the heads that share a key."""
@@ -42,5 +58,5 @@ def flash_attention_backward(
         return matmul(move_axis(left, -1, -2), right)
 
     for_query = grouped_product(for_scores, key, grouped=True)
-    found = for_query, summed_over_queries(for_scores, query), summed_over_queries(weights, grad)
+    found = for_query, summed_over_queries(for_scores, query), summed_over_queries(weights, grad), for_bias
     return [gradient.to(narrow) for gradient in found]

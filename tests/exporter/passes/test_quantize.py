@@ -237,3 +237,13 @@ def test_no_two_neighbouring_products_pass_16_bits(taps, is_compensated):
     levels = (rounded.codes().astype(int) - 128).reshape(40, 5, taps).transpose(0, 2, 1).reshape(40, -1)
     assert 32_000 < np.abs(255 * (levels[:, :-1:2] + levels[:, 1::2])).max() < 2**15
     np.testing.assert_allclose(rounded.values(), matrix, atol=4 * rounded.scales.max())
+
+
+@pytest.mark.parametrize(("quantize", "middle"), [("int4", 0x88), ("int8", 0x80)])
+def test_a_lookup_for_cuda_always_has_zero_points(quantize, middle):
+    """Rows of three blocks, so that the grid has none of its own."""
+    model = decoder("llama", hidden_size=96, num_hidden_layers=1, tie_word_embeddings=True)
+    exported = export_step(model, target="cuda", quantize=quantize)
+    (lookup,) = (node for node in exported.model.graph if node.op_type == "GatherBlockQuantized")
+    assert set(lookup.inputs[3].const_value.numpy().flat) == {middle}
+    assert exported.report.validation.status == "passed"

@@ -26,7 +26,8 @@ def machine(monkeypatch):
         )
         monkeypatch.setattr(providers.importlib.metadata, "distributions", lambda name: [name in wheels])
         monkeypatch.setattr(providers, "_load_library", lambda name: None if lacks in name else library)
-        monkeypatch.setattr(providers, "cuda_obstacle", providers.cuda_obstacle.__wrapped__)
+        monkeypatch.setattr(providers, "_installation_obstacle", providers._installation_obstacle.__wrapped__)
+        monkeypatch.setattr(providers, "_working_gpus", set())
 
     return describe
 
@@ -70,7 +71,7 @@ def test_a_gpu_that_the_wheel_has_no_code_for_is_not_blamed_on_the_driver(machin
 def test_tf32_is_on_only_where_no_product_is_in_float32(dtypes, use_tf32):
     image, matrix = (torch.ones(1, 1, 2, 2, dtype=torch.half if kind == "h" else torch.float) for kind in dtypes)
     exported = exporter.export(lambda x, y: (torch.conv2d(x, x), y @ y), (image, matrix), target="cuda", verify=False)
-    assert providers.provider_options("cuda", exported.model)["use_tf32"] == use_tf32
+    assert providers.provider_options(torch.device("cuda:0"), exported.model)["use_tf32"] == use_tf32
 
 
 def test_a_file_that_needs_a_newer_runtime_says_so(monkeypatch):
@@ -82,5 +83,5 @@ def test_a_file_that_needs_a_newer_runtime_says_so(monkeypatch):
 
 
 def test_unknown_provider():
-    with pytest.raises(exporter.InvalidInputError, match="'auto', 'cpu' or 'cuda', not 'gpu'"):
+    with pytest.raises(exporter.InvalidInputError, match="'cuda' or 'cuda:N', not 'gpu'"):
         Runner(adder(1), "gpu")

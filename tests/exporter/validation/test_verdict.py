@@ -239,7 +239,7 @@ def test_an_op_that_conjugates_inside_raises_no_false_alarm():
 
 
 def test_a_file_for_the_cpu_is_validated_there_even_beside_a_gpu(monkeypatch):
-    monkeypatch.setattr("exporter.runtime.providers.cuda_obstacle", lambda: None)
+    monkeypatch.setattr("exporter.runtime.providers.cuda_obstacle", lambda gpu=None: None)
     assert exporter.export(torch.neg, (torch.randn(2),), target="cpu").report.validation.provider == "cpu"
 
 
