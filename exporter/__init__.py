@@ -14,11 +14,11 @@ from exporter.errors import (
 )
 
 if TYPE_CHECKING:
+    from exporter.api.exported import ExportedModel
+    from exporter.api.exporting import export
+    from exporter.api.model_coverage import coverage
     from exporter.cuda.placement import placement
-    from exporter.exported import ExportedModel
-    from exporter.exporting import export
     from exporter.generation.generating import generate
-    from exporter.model_coverage import coverage
     from exporter.runtime.runner import load
     from exporter.validation.verdict import validate
 
@@ -41,9 +41,9 @@ __all__ = [
 
 # Imported on first use, so that `onnx-ops --help` does not wait for torch.
 _HOME_OF = {
-    "ExportedModel": "exporter.exported",
-    "coverage": "exporter.model_coverage",
-    "export": "exporter.exporting",
+    "ExportedModel": "exporter.api.exported",
+    "coverage": "exporter.api.model_coverage",
+    "export": "exporter.api.exporting",
     "generate": "exporter.generation.generating",
     "load": "exporter.runtime.runner",
     "placement": "exporter.cuda.placement",

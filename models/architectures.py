@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from exporter.hub.tasks import TASKS
+from exporter.hub.sources.tasks import TASKS
 from models.zoo import randomize_constants
 
 # A field is set wherever a configuration has it.

@@ -102,7 +102,7 @@ def _measure_here(who: str, name: str, options: Mapping[str, Any]) -> Cost:
 
 def measure(who: str, name: str, **options: Any) -> Cost:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["models.zoo", "transformers.modeling_utils", "exporter.exporting"])
+    context.set_forkserver_preload(["models.zoo", "transformers.modeling_utils", "exporter.api.exporting"])
     with concurrent.futures.ProcessPoolExecutor(1, context) as process:
         return process.submit(_measure_here, who, name, options).result()
 

@@ -19,9 +19,9 @@ import torch
 import transformers
 
 import exporter
-from exporter.caches import PAST
-from exporter.hub.graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of
 from exporter.hub.parts import Part
+from exporter.interface.caches import PAST
 from models import architectures
 
 

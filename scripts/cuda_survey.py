@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 import exporter
-from exporter.hub.cached_graphs import decoder_only_part
+from exporter.hub.graphs.cached_graphs import decoder_only_part
 from exporter.hub.parts import Choices
 from models import zoo
 from tests.conformance import samples

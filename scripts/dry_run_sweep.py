@@ -29,7 +29,7 @@ import torch
 
 import exporter
 from exporter.errors import OnnxOpsError
-from exporter.graph.checks import CHECK_PREFIX
+from exporter.graph.guards import GUARD_PREFIX
 from scripts import cuda_stand_ins
 from scripts.dry_run import A100, DryRun
 from tests.conformance import samples
@@ -64,7 +64,7 @@ def judge(dry_run: DryRun, name: str, dtype: str, target: str, count: int = 3) -
 def _verdict(dry_run: DryRun, path: Path, feed: dict[str, torch.Tensor]) -> Verdict:
     """A file may turn sizes away by a check of its own, which is no fault of the provider."""
     cuda, cpu = dry_run(path, feed), dry_run(path, feed, device="cpu")
-    if CHECK_PREFIX in cuda.fault and not cuda.read_device and cpu.fault:
+    if GUARD_PREFIX in cuda.fault and not cuda.read_device and cpu.fault:
         return Verdict("accepted")
     if cuda.fault:
         kind = "undecided" if cuda.read_device else "rejected"

@@ -17,7 +17,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _without_the_threads_of_xdist(monkeypatch):
     """They draw no random numbers, but any thread that runs keeps an export from rewinding the generators."""
-    from exporter import randomness
+    from exporter.isolation import randomness
 
     def is_of_xdist(frame):
         return any("execnet" in outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))

@@ -9,8 +9,8 @@ import functools
 from collections.abc import Collection
 from types import CodeType, FrameType
 
-from exporter.capture.control_flow.source_files import syntax_tree
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
+from exporter.capture.syntax.source_files import syntax_tree
 
 _FILLERS = ("EXTENDED_ARG", "NOP", "NOT_TAKEN")
 _LEAVING = ("JUMP", "RETURN", "YIELD", "FOR_ITER")

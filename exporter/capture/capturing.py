@@ -12,9 +12,7 @@ from typing import Any
 
 import torch
 
-from exporter.caches import PRESENT, CacheKey
 from exporter.capture.attributes import Update, assignments
-from exporter.capture.control_flow.conversion import Conversions
 from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.failures import explain
 from exporter.capture.inputs import programs
@@ -27,16 +25,18 @@ from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
 from exporter.capture.signals import Plan, Signal
 from exporter.capture.sources import enter_model
+from exporter.capture.syntax.conversion import Conversions
 from exporter.capture.tracer import Tracer
 from exporter.capture.training.step import state_lent, training_watched
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
-from exporter.interface import Tree
-from exporter.interrupts import deferred
+from exporter.interface.caches import PRESENT, CacheKey
+from exporter.interface.metadata import Tree
+from exporter.interface.pytree import Path, PyTree
+from exporter.isolation.interrupts import deferred
+from exporter.isolation.randomness import private_randomness
+from exporter.isolation.snapshot import Snapshot
 from exporter.program.aliasing import Aliasing, analyze
 from exporter.program.statements import Program
-from exporter.pytree import Path, PyTree
-from exporter.randomness import private_randomness
-from exporter.snapshot import Snapshot
 from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
 
 # The flags in `patches.py` are those of the whole process, and so is onnxscript's evaluator.
@@ -142,7 +142,7 @@ class _Attempt:
                 return self._finish(*self._trace(), output_names, dynamic_axes)
         except (Exception, Signal) as error:
             tracer.conditions.convert_after(error)
-            failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.setbacks)
+            failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.graph_breaks)
             traceback.clear_frames(error.__traceback__)
             if tracer.is_lost:
                 return None
@@ -204,7 +204,10 @@ class _Attempt:
             results.tree(dict(zip(outputs, names, strict=True))),
             [
                 *notes,
-                *(f"{setback}, so the file requires the example's path" for setback in tracer.conditions.setbacks),
+                *(
+                    f"{graph_break}, so the file requires the example's path"
+                    for graph_break in tracer.conditions.graph_breaks
+                ),
             ],
             tracer,
         )
@@ -224,7 +227,7 @@ class _Attempt:
                 raise CaptureError(
                     f"{axis} is marked dynamic, but the model fixes its size to {axis.input.size(axis.index)}"
                     + (f"\n    at {axis.source}" if axis.source else "")
-                    + "".join(f"\n{setback}" for setback in self._tracer.conditions.setbacks)
+                    + "".join(f"\n{graph_break}" for graph_break in self._tracer.conditions.graph_breaks)
                     + "\nLeave the axis out of the dynamic ones, or make the code take the size from the shape."
                 )
         if fixed:

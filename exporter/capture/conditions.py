@@ -11,12 +11,12 @@ import numpy as np
 
 from exporter.capture.assertions import catching_frame, truth_that_passes
 from exporter.capture.shortcuts import shortcut_answer
-from exporter.capture.signals import Setback, Site
+from exporter.capture.signals import GraphBreak, Site
 from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
 from exporter.capture.symbolic import Question
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr
-from exporter.program.statements import Require
+from exporter.program.statements import Guard
 from exporter.program.symbols import decide, sample
 from exporter.torch_internals import running_backward
 
@@ -42,7 +42,7 @@ class Conditions:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._guesses = 0
-        self.setbacks: dict[str, None] = {}  # each branch or loop that stayed Python, and why
+        self.graph_breaks: dict[str, None] = {}  # each branch or loop that stayed Python, and why
         self.stated: dict[Expr, str] = {}  # what holds for the whole program, with the line that says so
 
     def truth(self, condition: Expr, question: Question) -> bool:
@@ -110,21 +110,21 @@ class Conditions:
 
     def follow_at(self, site: Site, condition: Condition, otherwise: bool | None = None) -> bool:
         """For a branch or a loop that could not be converted."""
-        setback = self._note(site)
-        return self.follow(condition, setback.safe_answer if otherwise is None else otherwise)
+        graph_break = self._note(site)
+        return self.follow(condition, graph_break.safe_answer if otherwise is None else otherwise)
 
     def value_at(self, site: Site, number: Expr) -> int:
         self._note(site)
         return self._fixed(number)
 
-    def _note(self, site: Site) -> Setback:
-        setback = self._tracer.plan.setbacks[site]
-        self.setbacks[f"{describe(site.file, site.line)} cannot be converted as it is: {setback.reason}"] = None
-        return setback
+    def _note(self, site: Site) -> GraphBreak:
+        graph_break = self._tracer.plan.graph_breaks[site]
+        self.graph_breaks[f"{describe(site.file, site.line)} cannot be converted as it is: {graph_break.reason}"] = None
+        return graph_break
 
     def require(self, condition: Condition) -> None:
         if isinstance(condition, Expr) and not decide(condition):
-            self._tracer.block.statements.append(Require(condition, self._tracer.origin("requires")))
+            self._tracer.block.statements.append(Guard(condition, self._tracer.origin("requires")))
             self._state(condition)
 
     def _state(self, condition: Expr) -> None:

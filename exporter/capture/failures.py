@@ -31,13 +31,13 @@ _KNOWN = {
 }
 
 
-def explain(error: BaseException, setbacks: Iterable[str]) -> CaptureError:
+def explain(error: BaseException, graph_breaks: Iterable[str]) -> CaptureError:
     text = f"{type(error).__name__}: {error}"
     cause, remedy = next((known for pattern, known in _KNOWN.items() if re.search(pattern, text)), ("", ""))
     remedy = remedy or "Check that the model runs on the example inputs, then try with fewer dynamic axes."
     lines = [f"cannot capture the model: {cause or _first_paragraph(error)}"]
     lines += [f"    at {source}"] if (source := _failing_source(error)) else []
-    return CaptureError("\n".join([*lines, *setbacks, remedy]))
+    return CaptureError("\n".join([*lines, *graph_breaks, remedy]))
 
 
 def summary_of(error: BaseException) -> str:

@@ -28,7 +28,7 @@ class Retrace(Signal):
 
 
 @dataclasses.dataclass
-class Setback:
+class GraphBreak:
     """Why a site could not be converted."""
 
     reason: str
@@ -42,7 +42,7 @@ class Plan:
 
     converted: set[CodeType] = dataclasses.field(default_factory=set)  # nothing more can be done for these
     to_convert: dict[CodeType, dict[str, object]] = dataclasses.field(default_factory=dict)  # with their globals
-    setbacks: dict[Site, Setback] = dataclasses.field(default_factory=dict)
+    graph_breaks: dict[Site, GraphBreak] = dataclasses.field(default_factory=dict)
     mutable: set[int] = dataclasses.field(default_factory=set)  # storages of weights whose values are not known
     differentiates: bool = False
     differentiates_twice: bool = False

@@ -15,14 +15,14 @@ from exporter.capture.conditions import Conditions
 from exporter.capture.names import attributes_of
 from exporter.capture.scalars import Scalars
 from exporter.capture.shape_rules.inference import Inference, may_change_geometry
-from exporter.capture.signals import Plan, Retrace, Setback, Signal, Site
+from exporter.capture.signals import GraphBreak, Plan, Retrace, Signal, Site
 from exporter.capture.sources import Locator
 from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.values import ExampleValues, KnownValues
 from exporter.capture.weights import Weights
-from exporter.interrupts import checkpoint
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
+from exporter.isolation.interrupts import checkpoint
 from exporter.program.expressions import Expr, Size
 from exporter.program.statements import Block, Op, variables_in
 from exporter.program.symbols import Symbols, simplified
@@ -220,8 +220,8 @@ class Tracer:
     def give_up(self, site: Site, reason: str, safe_answer: bool | None = None) -> NoReturn:
         """Trace again, and take the next best way at this branch or loop."""
         if not self.is_lost:  # or the cause may be a guess
-            earlier = self.plan.setbacks.get(site)
-            self.plan.setbacks[site] = Setback(reason, safe_answer, earlier.count + 1 if earlier else 1)
+            earlier = self.plan.graph_breaks.get(site)
+            self.plan.graph_breaks[site] = GraphBreak(reason, safe_answer, earlier.count + 1 if earlier else 1)
         self.retrace()
 
     def give_up_block(self, reason: str) -> NoReturn:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from exporter.capture.weights import Weights
+from exporter.isolation.randomness import private_randomness
 from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
 from exporter.program.statements import Block, Op, variables_in, walk
 from exporter.program.tensors import Storage, Variable
-from exporter.randomness import private_randomness
 from exporter.torch_internals import storage_id, untraced
 from onnx_ops.core.arguments import leaves
 

@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _coverage_of(source: Source, options: argparse.Namespace) -> CoverageReport:
-    from exporter.model_coverage import coverage
+    from exporter.api.model_coverage import coverage
     from exporter.reports.coverage_report import merged
 
     choices = {"opset_version": options.opset, "target": options.target or "portable"}

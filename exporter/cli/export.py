@@ -16,7 +16,7 @@ from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
 from exporter.errors import CaptureError
 
 if TYPE_CHECKING:
-    from exporter.exported import ExportedModel
+    from exporter.api.exported import ExportedModel
     from exporter.hub.calibration import Sample
     from exporter.hub.parts import Part
 
@@ -52,8 +52,8 @@ def add_parser(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> None:
     from exporter.files.atomic import check_not_among
     from exporter.hub.calibration import read_calibration
-    from exporter.hub.graph_files import hub_suffix
-    from exporter.hub.writing import Destination, write_graphs, write_sidecar_files
+    from exporter.hub.folder.graph_files import hub_suffix
+    from exporter.hub.folder.writing import Destination, write_graphs, write_sidecar_files
 
     console, is_hub = options.console, options.layout == "hub"
     given = [options.source, options.source.rpartition(":")[0], *options.inputs, options.weights or ""]
@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _export(part: Part, path: Path | None, options: argparse.Namespace, samples: list[Sample] | None) -> ExportedModel:
-    from exporter.exporting import export
+    from exporter.api.exporting import export
 
     return export(
         part.model,

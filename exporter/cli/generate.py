@@ -48,7 +48,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from exporter.hub.sources import require_hub_extra
+    from exporter.hub.sources.resolving import require_hub_extra
 
     if options.model is None:
         if len(options.audio) < 2:

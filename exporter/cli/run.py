@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _only_graph(path: Path) -> Path:
-    from exporter.hub.graph_files import find_main_graph, helpers_of
+    from exporter.hub.folder.graph_files import find_main_graph, helpers_of
 
     main = find_main_graph(path)
     helpers = helpers_of(main) if path.is_dir() else []

@@ -6,8 +6,8 @@ import argparse
 import re
 from typing import TYPE_CHECKING
 
-from exporter.hub.tasks import TASKS
-from exporter.hub.unsupported import KINDS
+from exporter.hub.sources.tasks import TASKS
+from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Source
@@ -48,7 +48,7 @@ def load_source(options: argparse.Namespace, *, hub_layout: bool = False) -> Sou
 
     from exporter.hub.input_files import read_inputs
     from exporter.hub.parts import Choices
-    from exporter.hub.sources import resolve
+    from exporter.hub.sources.resolving import resolve
 
     dynamic_axes: dict[str, dict[int, str]] = {}
     for name, axis, label in options.dynamic:

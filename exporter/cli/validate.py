@@ -36,7 +36,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from exporter.files.reading import read_model
-    from exporter.hub.graph_files import find_main_graph, graph_beside, is_merged
+    from exporter.hub.folder.graph_files import find_main_graph, graph_beside, is_merged
     from exporter.text import printable
 
     main = find_main_graph(Path(options.model))
@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _cases(part: Part) -> list[Part]:
     """A merged decoder is compared once for each of its branches."""
-    from exporter.hub.merging import USE_CACHE
+    from exporter.hub.folder.merging import USE_CACHE
 
     if not part.branches:
         return [part]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from exporter.cuda.diagnosis import Diagnosis
 from exporter.graph.matching import attribute, dims_of, integers, same
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from onnx_ops.core.dtypes import is_float8
 from onnx_ops.kernels.registry import tensor_dtypes
 

@@ -19,7 +19,7 @@ from exporter.cuda.partitioning import Copy, Partition, Place
 from exporter.errors import ModelFileError
 from exporter.files.reading import read_model
 from exporter.graph.cleanup import is_read
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.text import counted, printable
 from onnx_ops.kernels.registry import tables_version
 

@@ -6,8 +6,8 @@ import dataclasses
 
 import onnx_ir as ir
 
-from exporter.interface import Assumption, Interface
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
+from exporter.interface.metadata import Assumption, Interface
 
 
 def remove_source_metadata(model: ir.Model) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from exporter.caches import PAST, as_past
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files.reading import read_model
-from exporter.hub.graph_files import PAIR_KEY, graph_beside
-from exporter.hub.merging import USE_CACHE
-from exporter.hub.steps import IMAGE_FEATURES, Tensors, is_cross_attention
+from exporter.hub.folder.graph_files import PAIR_KEY, graph_beside
+from exporter.hub.folder.merging import USE_CACHE
+from exporter.hub.graphs.steps import IMAGE_FEATURES, Tensors, is_cross_attention
+from exporter.interface.caches import PAST, as_past
 from exporter.runtime.runner import Runner
 from exporter.runtime.shared_cache import DecoderRunner
 

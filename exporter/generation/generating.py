@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from exporter.generation.request import File, Generation, Message, Request
-from exporter.hub.sources import require_hub_extra
+from exporter.hub.sources.resolving import require_hub_extra
 
 _One = TypeVar("_One", bound=File)
 

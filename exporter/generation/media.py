@@ -9,7 +9,7 @@ import numpy as np
 
 from exporter.errors import ModelFileError
 from exporter.generation.request import File
-from exporter.hub.sources import require_hub_extra
+from exporter.hub.sources.resolving import require_hub_extra
 
 if TYPE_CHECKING:
     from PIL import Image

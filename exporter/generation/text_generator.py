@@ -20,11 +20,11 @@ from exporter.generation.session_model import SessionModel, WhisperSessionModel
 from exporter.generation.settings import end_tokens_of, settings_for
 from exporter.generation.stopping import StopStrings
 from exporter.generation.streaming import TextStream
-from exporter.hub.checkpoints import loading_errors
-from exporter.hub.graph_files import find_main_graph
-from exporter.hub.layouts import member_of, setting
-from exporter.hub.pretrained import load_processor, quiet_transformers
-from exporter.hub.sidecar_files import find_sidecar_files
+from exporter.hub.folder.graph_files import find_main_graph
+from exporter.hub.folder.sidecar_files import find_sidecar_files
+from exporter.hub.graphs.layouts import member_of, setting
+from exporter.hub.sources.checkpoints import loading_errors
+from exporter.hub.sources.pretrained import load_processor, quiet_transformers
 from exporter.runtime.signature import listed
 
 _WHISPER_PROMPT = 4  # the start, the language, the task, and "no timestamps"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, MutableSequence, Sequence
 
 import onnx_ir as ir
 
-from exporter.graph.checks import is_check
+from exporter.graph.guards import is_guard
 from onnx_ops.core.signatures import signature_of
 
 _WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap"})
@@ -34,7 +34,7 @@ def is_read(value: ir.Value) -> bool:
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
     for node in reversed(graph):
-        if not all(map(is_read, node.outputs)) and not any(map(is_check, nodes_within(node))):
+        if not all(map(is_read, node.outputs)) and not any(map(is_guard, nodes_within(node))):
             if not any(map(is_read, node.outputs)):
                 remove(node)
                 continue

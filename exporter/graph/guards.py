@@ -1,92 +1,36 @@
-"""Tying the checks of required conditions into a graph, so that each runs, and runs before what it protects."""
+"""A guard in a graph: a Gather from a table of one element, whose index is out of range when a condition is false."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
 
 import onnx_ir as ir
 
-from exporter.graph.checks import CHECK_PREFIX
-from exporter.graph.cleanup import remove_dead_nodes, subgraphs_of
-from exporter.graph.editing import Editor
-from exporter.graph.naming import register_constants
+from exporter.graph.constants import elements
+from exporter.graph.origin import Origin
+from exporter.interface.metadata import Assumption
 
-TOKEN = "onnx_ops.token"  # marks a graph output that only carries the results of checks, which are zeros
-
-
-def tie_guards(model: ir.Model) -> None:
-    """Until this runs, the results of the checks are extra outputs of the graph."""
-    graph, editor = model.graph, Editor(model)
-    tokens = [value for value in graph.outputs if TOKEN in value.metadata_props or _is_check(value.producer())]
-    if not tokens:
-        return
-    for token in tokens:
-        graph.outputs.remove(token)
-    for owner in (graph, *(body for node in graph.all_nodes() for body in subgraphs_of(node))):
-        for check in [node for node in owner if _is_check(node)]:
-            _hold_back_readers(editor, owner, check)
-    output = graph.outputs[0]
-    for token in filter(_varies, tokens):
-        nodes = _gate(editor, output, token)
-        graph.extend(nodes)
-        editor.take_over_output(output, output := nodes[-1].outputs[0])
-    remove_dead_nodes(graph)
-    register_constants(graph)
+GUARD_PREFIX = "requires "  # the node's name goes on with the condition, so ONNX Runtime's error quotes it
+TOKEN = "onnx_ops.token"  # marks a graph output that only carries the results of guards, which are zeros
 
 
-def _is_check(node: ir.Node | None) -> bool:
-    return node is not None and (node.name or "").startswith(CHECK_PREFIX)
+def is_guard(node: ir.Node) -> bool:
+    """A check whose condition is known to hold is an ordinary Gather."""
+    if not (node.name or "").startswith(GUARD_PREFIX):
+        return False
+    index = elements(node.inputs[1]) if node.op_type == "Gather" else None
+    return index is None or bool(((index < -1) | (index > 0)).any())
 
 
-def _varies(token: ir.Value) -> bool:
-    node = token.producer()
-    return node is not None and (node.op_type != "Identity" or _varies(node.inputs[0]))  # type: ignore[arg-type]
+def guards_of(model: ir.Model) -> list[Assumption]:
+    found: dict[str, str] = {}
+    for node in model.graph.all_nodes():
+        if node.name and node.name.startswith(GUARD_PREFIX):
+            found.setdefault(node.name.removeprefix(GUARD_PREFIX), Origin.of(node).source)
+    return [Assumption(*entry) for entry in found.items()]
 
 
-def _hold_back_readers(editor: Editor, graph: ir.Graph, check: ir.Node) -> None:
-    """Or a later node may fail first, with a message that does not name the condition."""
-    nodes = list(graph)
-    waiting: set[ir.Value] = set()
-    from_sizes: set[ir.Value] = set()  # a gate on these could move them off the host
-    gated: dict[ir.Value, ir.Value] = {}
-    for node in nodes[nodes.index(check) + 1 :]:
-        data = [value for value in node.inputs if value is not None and value not in from_sizes and _holds_data(value)]
-        if node.op_type != "Shape" and not waiting.isdisjoint(node.inputs):  # ONNX Runtime may fold a Shape
-            waiting.update(node.outputs)
-        elif node.op_type == "Shape" or not data:
-            from_sizes.update(node.outputs)
-        elif not _cannot_fail(node):
-            if data[0] not in gated:
-                graph.insert_before(node, added := _gate(editor, data[0], check.outputs[0]))
-                gated[data[0]] = added[-1].outputs[0]
-            editor.rewire(node, node.inputs.index(data[0]), gated[data[0]])
-            waiting.update(node.outputs)
-
-
-def _cannot_fail(node: ir.Node) -> bool:
-    """It has no index and no dynamic size for a condition to protect, like most of an optimizer's nodes."""
-    return all(
-        value.shape is not None and value.shape.is_static() and value.dtype and value.dtype.is_floating_point()
-        for value in (*node.inputs, *node.outputs)
-        if value is not None
-    )
-
-
-def _holds_data(value: ir.Value) -> bool:
-    is_constant = value.const_value is not None and not value.is_graph_input()
-    is_size = (
-        value.shape is None or not len(value.shape) or (value.dtype == ir.DataType.INT64 and value.shape.is_static())
-    )
-    return isinstance(value.type, ir.TensorType) and not is_constant and not is_size
-
-
-def _gate(editor: Editor, value: ir.Value, token: ir.Value) -> Sequence[ir.Node]:
-    """The same tensor, once the token exists. Reshape copies nothing."""
-    like, rank = token.producer(), None if value.shape is None else len(value.shape)
-    assert like is not None
-    sizes, waited = (editor.value(ir.DataType.INT64, ir.Shape([rank])) for _ in range(2))
-    return [
-        editor.node(like, "Shape", [value], [sizes]),
-        editor.node(like, "Add", [sizes, token], [waited]),
-        editor.node(like, "Reshape", [value, waited], [editor.value(value.dtype, value.shape)], allowzero=1),
-    ]
+def failed_guard(error: str) -> str:
+    """The condition, if this is the message of a run that such a node stopped."""
+    match = re.search(rf"Name:'{GUARD_PREFIX}(.*?)' Status", error)
+    return match[1] if match else ""

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from exporter.graph.checks import CHECK_PREFIX
 from exporter.graph.cleanup import subgraphs_of
+from exporter.graph.guards import GUARD_PREFIX
 
 
 def register_constants(graph: ir.Graph) -> None:
@@ -44,7 +44,7 @@ def _name_nodes(nodes: Iterable[ir.Node]) -> None:
     """A check keeps its name, but ONNX Runtime refuses a graph in which two nodes have the same."""
     checks: set[tuple[ir.Graph | None, str]] = set()
     for number, node in enumerate(nodes):
-        if not (name := node.name or "").startswith(CHECK_PREFIX):
+        if not (name := node.name or "").startswith(GUARD_PREFIX):
             node.name = f"{node.op_type}_{number}"
         elif (node.graph, name) in checks:
             node.name = f"{name} ({number})"

@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from exporter.graph.checks import is_check
 from exporter.graph.cleanup import is_read, remove, remove_dead_nodes, subgraphs_of
 from exporter.graph.editing import Builder, Editor
+from exporter.graph.guards import is_guard
 
 Replacement = ir.Value | Sequence[ir.Value] | None
 Rewrite = Callable[..., Replacement]
@@ -80,7 +80,7 @@ class _Driver:
             self.editor.in_scope = self.editor.in_scope.new_child()
             self.visit_graph(body, makers)
             self.editor.in_scope = self.editor.in_scope.parents
-        if is_check(node) or (self._checked and not self._checked.isdisjoint(node.inputs)):
+        if is_guard(node) or (self._checked and not self._checked.isdisjoint(node.inputs)):
             if not self._keep_inputs:
                 self._checked.update(filter(_could_be_sizes, node.outputs))
             return

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from exporter.caches import PAST
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.hub.input_files import read_inputs
 from exporter.hub.parts import Part, Source
+from exporter.interface.caches import PAST
 from exporter.passes.serving.rewriting import context_length_of
 
 Sample = dict[str, torch.Tensor] | tuple[torch.Tensor, ...]
@@ -46,8 +46,8 @@ def _from_text(path: Path, part: Part, source: Source) -> list[Sample]:
     """A decoder reads the text in passages, and an encoder each line by itself."""
     import transformers
 
-    from exporter.hub.layouts import member_of
-    from exporter.hub.tokenizer_files import ProcessorFiles
+    from exporter.hub.folder.tokenizer_files import ProcessorFiles
+    from exporter.hub.graphs.layouts import member_of
 
     processor = next((one.processor for one in source.sidecars if isinstance(one, ProcessorFiles)), None)
     tokenizer = member_of(processor, "tokenizer", transformers.PreTrainedTokenizerBase)

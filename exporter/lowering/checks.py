@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from exporter.graph.checks import CHECK_PREFIX
+from exporter.graph.guards import GUARD_PREFIX
 from onnx_ops.core import INT64, Value, constant, op, reshape
 
 
@@ -15,5 +15,5 @@ def check(condition: Value, text: str, *, is_on_values: bool) -> Value:
     fails = reshape(op.Not(condition).to(INT64), [1])
     # On the device Gather does not raise. Reshape reads its sizes on the host, wherever they come from.
     token = op.Reshape(no_checks(), fails + 1) if is_on_values else op.Gather(no_checks(), fails)
-    token.producer().name = CHECK_PREFIX + text
+    token.producer().name = GUARD_PREFIX + text
     return token.shaped([1])

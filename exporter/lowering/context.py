@@ -22,7 +22,7 @@ from exporter.lowering.results import conform
 from exporter.lowering.sizes import Sizes
 from exporter.lowering.tensors import constant_of
 from exporter.program.expressions import Expr
-from exporter.program.statements import Op, Require
+from exporter.program.statements import Guard, Op
 from exporter.program.tensors import Variable
 from exporter.torch_internals import is_composite, written_formals
 from onnx_ops.core import Unsupported
@@ -141,7 +141,7 @@ class LoweringContext:
             raise Unsupported("PyTorch's decomposition of it does not take these arguments")
         with self.symbols.within(block.scope):
             for part in block.statements:
-                if isinstance(part, Require):
+                if isinstance(part, Guard):
                     self.require(part.condition)
                     continue
                 if not (isinstance(part, Op) and isinstance(part.target, OpOverload)):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 
 from exporter.errors import Problem
+from exporter.graph.origin import Origin
 from exporter.lowering import control_flow
 from exporter.lowering.checks import check
 from exporter.lowering.context import LoweringContext
@@ -19,10 +20,9 @@ from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.requests import DroppedRequest, requests_in
 from exporter.lowering.results import conform
 from exporter.lowering.sizes import dtype_of_number
-from exporter.origin import Origin
 from exporter.program import lists
 from exporter.program.expressions import Expr
-from exporter.program.statements import Block, If, Loop, Op, Require, Statement, operands_of, variables_in
+from exporter.program.statements import Block, Guard, If, Loop, Op, Statement, operands_of, variables_in
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 from onnx_ops.core import FLOAT, INT64, Complex, Tensor, Unsupported, Value
 from onnx_ops.core.arguments import bind, leaves, map_leaves
@@ -127,7 +127,7 @@ class Interpreter:
             control_flow.lower_if(self, statement)
         elif isinstance(statement, Loop):
             control_flow.lower_loop(self, statement)
-        elif isinstance(statement, Require):
+        elif isinstance(statement, Guard):
             self._require(statement.condition)
         elif isinstance(statement.target, OpOverload):
             nodes = self.context.recorder.nodes

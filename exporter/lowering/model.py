@@ -16,7 +16,7 @@ from exporter.capture.inputs.symbols import FixedAxis
 from exporter.capture.weights import type_of
 from exporter.errors import Problem, UnsupportedError
 from exporter.graph.guards import TOKEN
-from exporter.interface import UPDATED, Assumption, Interface, Port
+from exporter.interface.metadata import UPDATED, Assumption, Interface, Port
 from exporter.lowering import geometry
 from exporter.lowering.assembly import assemble
 from exporter.lowering.context import LoweringContext
@@ -29,7 +29,7 @@ from exporter.lowering.tensors import as_real, port
 from exporter.lowering.weights import Weights, store_default
 from exporter.program.expressions import Expr
 from exporter.program.facts import Facts
-from exporter.program.statements import Operand, Require, Weight, operands_of, variables_in, walk
+from exporter.program.statements import Guard, Operand, Weight, operands_of, variables_in, walk
 from exporter.program.symbols import simplified
 from exporter.program.tensors import Storage, Variable
 from exporter.torch_internals import storage_id
@@ -76,7 +76,7 @@ class _Attempt:
         self.problems = self.interpreter.problems
         replaced = {update.old for update in captured.updates}
         self.weights = Weights(self.program.weights, captured.aliasing.written, replaced, whole)
-        self._has_requirements = any(isinstance(one, Require) for one in walk(self.program.body))
+        self._has_requirements = any(isinstance(one, Guard) for one in walk(self.program.body))
         self.input_values: list[Value] = []
 
     def run(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.program.expressions import Condition, Expr, Number, Size
 from exporter.program.symbols import Scope, Symbols
 from exporter.program.tensors import Variable
@@ -60,14 +60,14 @@ class Loop:
 
 
 @dataclasses.dataclass(eq=False)
-class Require:
+class Guard:
     """What follows is right only if the condition holds."""
 
     condition: Expr
     origin: Origin
 
 
-Statement: TypeAlias = Op | If | Loop | Require
+Statement: TypeAlias = Op | If | Loop | Guard
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from exporter.cuda.placement import Placement, placement
-from exporter.interface import Interface, Port
+from exporter.graph.guards import guards_of
+from exporter.interface.metadata import Interface, Port
 from exporter.lowering.requests import DroppedRequest
 from exporter.reports.quantization_report import QuantizationReport
-from exporter.requirements import requirements_of
 from exporter.runtime.signature import describe
 from exporter.text import counted, printable
 from exporter.validation.report import ValidationReport
@@ -90,7 +90,7 @@ class ExportReport:
             "outputs": _ports(interface.outputs, graph.outputs),
             "state": inputs[len(interface.inputs) :],
             "assumptions": list(map(dataclasses.asdict, interface.assumptions)),
-            "requirements": list(map(dataclasses.asdict, requirements_of(self.model))),
+            "requirements": list(map(dataclasses.asdict, guards_of(self.model))),
         }
 
 

@@ -13,8 +13,8 @@ import torch
 
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.files.reading import read_model
-from exporter.interface import UPDATED, Interface, Port
-from exporter.requirements import unmet_requirement
+from exporter.graph.guards import failed_guard
+from exporter.interface.metadata import UPDATED, Interface, Port
 from exporter.runtime.providers import choose_provider
 from exporter.runtime.session import Session, Source
 from exporter.runtime.signature import Signature, listed
@@ -175,6 +175,6 @@ def _requirements_as_input_errors() -> Iterator[None]:
     try:
         yield
     except ProviderError as error:
-        if condition := unmet_requirement(str(error)):
+        if condition := failed_guard(str(error)):
             raise InvalidInputError(f"the model requires {condition}, which these inputs do not meet") from error
         raise

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import onnx_ir as ir
 import torch
 
-from exporter.caches import PAST
 from exporter.files.reading import read_model
+from exporter.interface.caches import PAST
 from exporter.runtime.runner import Runner
 
 _PAST_INPUTS = {3: 1, 4: 2}  # of GroupQueryAttention, each with the output that extends it

@@ -13,7 +13,7 @@ import torch
 from onnx_ir import tensor_adapters
 
 from exporter.errors import InvalidInputError, ModelFileError, ProviderError
-from exporter.interface import METADATA_KEY, UPDATED, Assumption, Axis, Interface
+from exporter.interface.metadata import METADATA_KEY, UPDATED, Assumption, Axis, Interface
 from exporter.runtime import conditions
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from exporter import caches
 from exporter.errors import InvalidInputError, ModelFileError
-from exporter.interface import METADATA_KEY, Interface, Tree
+from exporter.interface import caches
+from exporter.interface.metadata import METADATA_KEY, Interface, Tree
 from exporter.runtime.signature import listed
 from exporter.torch_internals import pytree
 

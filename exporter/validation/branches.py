@@ -11,9 +11,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.runtime.session import Session
-from exporter.validation.inputs import Inputs
+from exporter.validation.inputs.call import Inputs
 
 _SIDES = {"then_branch": True, "else_branch": False}
 _MOST_TURNS = 1000  # of a `while` loop, which inputs of our own making may keep going for ever

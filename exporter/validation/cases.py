@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from exporter.validation import fillers
-from exporter.validation.comparison import Tolerance
-from exporter.validation.eager import Eager
-from exporter.validation.inputs import Inputs
+from exporter.validation.eager.running import Eager
+from exporter.validation.inputs import fillers
+from exporter.validation.inputs.call import Inputs
+from exporter.validation.inputs.sizes import DynamicAxes, Sizes
 from exporter.validation.reference import Reference
-from exporter.validation.sizes import DynamicAxes, Sizes
+from exporter.validation.tolerance.comparison import Tolerance
 
 _MOST_FILLERS_ALONE = 8
 

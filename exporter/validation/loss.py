@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from exporter.caches import PRESENT
 from exporter.capture.names import modules_of
 from exporter.errors import ProviderError
+from exporter.interface.caches import PRESENT
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.quantize.quantizing import Quantization
 from exporter.passes.quantize.text import LanguageModel, Tensors
@@ -21,8 +21,8 @@ from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
 from exporter.text import counted
-from exporter.validation.eager import Eager
-from exporter.validation.inputs import Inputs
+from exporter.validation.eager.running import Eager
+from exporter.validation.inputs.call import Inputs
 from onnx_ops.core.arguments import leaves
 
 Pair = tuple[str, torch.Tensor, torch.Tensor]  # an output's name, the original's values and the file's

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 
 from exporter.runtime.signature import listed
 from exporter.text import counted
-from exporter.validation.comparison import Comparison, Tolerance
-from exporter.validation.eager import Eager
+from exporter.validation.eager.running import Eager
 from exporter.validation.reference import Reference
 from exporter.validation.report import Check, Trial
+from exporter.validation.tolerance.comparison import Comparison, Tolerance
 
 _UNCHECKED = {
     "random": "random, and the file's draws could not be paired with eager's",

@@ -7,16 +7,16 @@ import functools
 
 import torch
 
-from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
-from exporter.interface import UPDATED
+from exporter.interface.metadata import UPDATED
+from exporter.isolation import interrupts
 from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.runner import Runner
-from exporter.validation.comparison import Comparison, Tolerance
-from exporter.validation.eager import Eager, Key, Outcome
-from exporter.validation.error_analysis import Experiment, Values, explain, is_repeatable, rerun
-from exporter.validation.inputs import Inputs
+from exporter.validation.eager.running import Eager, Key, Outcome
+from exporter.validation.inputs.call import Inputs
 from exporter.validation.report import THE_RUN, Check
+from exporter.validation.tolerance.comparison import Comparison, Tolerance
+from exporter.validation.tolerance.error_analysis import Experiment, Values, explain, is_repeatable, rerun
 
 _MOST_BYTES_KEPT = 1 << 26
 

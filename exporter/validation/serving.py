@@ -10,21 +10,21 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter.caches import PAST, as_past
 from exporter.cuda.placement import placement
 from exporter.errors import ProviderError, ValidationError
 from exporter.graph.matching import attribute, dims_of
-from exporter.interface import Interface, Port
+from exporter.interface.caches import PAST, as_past
+from exporter.interface.metadata import Interface, Port
 from exporter.passes.serving.rewriting import CONTEXT_LENGTH_KEY
 from exporter.runtime.devices import gpu_of
 from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
-from exporter.validation.comparison import Tolerance
-from exporter.validation.eager import Eager
-from exporter.validation.inputs import Inputs
+from exporter.validation.eager.running import Eager
+from exporter.validation.inputs.call import Inputs
 from exporter.validation.reference import Reference
 from exporter.validation.report import Trial, ValidationReport
+from exporter.validation.tolerance.comparison import Tolerance
 
 Tensors = dict[str, torch.Tensor]
 

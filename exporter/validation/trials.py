@@ -11,27 +11,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 import torch
 
-from exporter import interrupts
 from exporter.errors import InvalidInputError, ProviderError
-from exporter.interface import UPDATED, Assumption, Interface
-from exporter.requirements import unmet_requirement
+from exporter.graph.guards import failed_guard
+from exporter.interface.metadata import UPDATED, Assumption, Interface
+from exporter.isolation import interrupts
+from exporter.isolation.variables import Variables
 from exporter.runtime.conditions import broken
 from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.runner import Runner
 from exporter.runtime.session import Source
 from exporter.runtime.signature import listed
-from exporter.validation import branches, draws, notes
-from exporter.validation.bounds import index_bounds
+from exporter.validation import branches, notes
 from exporter.validation.cases import Cases
-from exporter.validation.comparison import Tolerance
-from exporter.validation.eager import Eager
-from exporter.validation.inputs import Inputs
-from exporter.validation.python_state import lines_that_draw
+from exporter.validation.eager import draws
+from exporter.validation.eager.python_state import lines_that_draw
+from exporter.validation.eager.running import Eager
+from exporter.validation.inputs.bounds import index_bounds
+from exporter.validation.inputs.call import Inputs
+from exporter.validation.inputs.sizes import LARGE_INPUT, Budget, DynamicAxes, Sizes
 from exporter.validation.reference import Reference
 from exporter.validation.report import THE_RUN, Trial, ValidationReport
-from exporter.validation.sizes import LARGE_INPUT, Budget, DynamicAxes, Sizes
-from exporter.validation.tolerances import SAMPLE
-from exporter.variables import Variables
+from exporter.validation.tolerance.comparison import Tolerance
+from exporter.validation.tolerance.floors import SAMPLE
 
 _PAST_A_TABLE = "out of data bounds"  # in the error of ONNX Runtime's Gather
 _OUT_OF_RANGE = re.compile(r"out of (data bounds|range)", re.IGNORECASE)
@@ -185,7 +186,7 @@ class Trials:
         """Why the file raised, if it had every right to: inputs of our own making may be ones that nobody meant."""
         error = next((check.problem for check in trial.failures if check.name == THE_RUN), "")
         unmet = [one.condition for one in broken(self.eager.interface.assumptions, trial.sizes)]
-        if condition := unmet_requirement(error):
+        if condition := failed_guard(error):
             return [condition]
         if unmet and _PAST_A_TABLE in error:  # eager grows a table of positions on demand, and the file's has an end
             return unmet

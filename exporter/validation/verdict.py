@@ -10,26 +10,26 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter import interrupts
 from exporter.capture.capturing import example_arguments
 from exporter.capture.inputs.programs import Replay
 from exporter.cuda.placement import placement
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model
 from exporter.files.saving import as_file
-from exporter.interface import Interface
+from exporter.graph.guards import guards_of
+from exporter.interface.metadata import Interface
+from exporter.isolation import interrupts
 from exporter.lowering.model import Lowered
-from exporter.requirements import requirements_of
 from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.session import OutdatedRuntimeError, Source
 from exporter.runtime.signature import listed
 from exporter.validation.blame.finding import ExportContext, find_blame
-from exporter.validation.comparison import Tolerance
-from exporter.validation.eager import Eager
-from exporter.validation.inputs import Inputs
+from exporter.validation.eager.running import Eager
+from exporter.validation.inputs.call import Inputs
 from exporter.validation.report import ValidationReport
+from exporter.validation.tolerance.comparison import Tolerance
 from exporter.validation.trials import File, Trials
 from onnx_ops.core import Unsupported
 
@@ -103,7 +103,7 @@ def verify(
     interface = Interface.of(onnx_model)
     tolerance = dataclasses.replace(tolerance or Tolerance(), float64_is_narrowed=_narrows_float64(onnx_model))
     example, *others = (Inputs.of(*call, interface) for call in [(args, kwargs), *more_inputs])
-    checked = {one.condition for one in requirements_of(onnx_model)}
+    checked = {one.condition for one in guards_of(onnx_model)}
     settled = [one for one in interface.assumptions if trusts_assumptions or one.condition in checked]
     provider = "cpu" if provider == "auto" and context and context.target == "cpu" else provider
     eager = Eager(function, interface)

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 import exporter
 import onnx_ops
-from exporter.interface import UPDATED
-from exporter.requirements import unmet_requirement
+from exporter.graph.guards import failed_guard
+from exporter.interface.metadata import UPDATED
 from exporter.runtime.session import Session
 from tests.conformance.samples import Gradient, copies, draw, with_other_sizes
 from tests.conformance.torch_internals import speed_up_peer
@@ -77,7 +77,7 @@ def judge_sample(module, inputs, mode, provider, tolerances, path):
                 _check(session, graph, module, resized, tolerances, mutations=True)
                 break
             except exporter.ProviderError as error:
-                if not unmet_requirement(str(error)):  # a file may turn sizes away, as Dim.AUTO may fix them
+                if not failed_guard(str(error)):  # a file may turn sizes away, as Dim.AUTO may fix them
                     raise
     except AssertionError as error:
         return Outcome("WRONG", _cause(error))

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import exporter
-from exporter.hub.graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of
 
 VOCABULARY = 96
 _SIZES = {

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
 
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 
 ORIGIN = Origin("aten.example.default", "example", "", "net.py:7: y = example(x)")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from exporter.hub.graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of
 from models import architectures, sweep
 
 ALWAYS = {"mixtral", "whisper", "timm/test_convnext"}

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from exporter.capture.control_flow.exits import RESULT, RETURNED
 from exporter.capture.control_flow.merging import Grows, Merger, saved_state, with_saved_state
 from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
 from exporter.capture.control_flow.state import Changes, State, Unmergeable, cells_of, contents_of, unbind
@@ -18,6 +17,7 @@ from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Site
 from exporter.capture.sources import user_location
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.syntax.exits import RESULT, RETURNED
 from exporter.capture.tracer import Tracer, active, current_tracer
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Size
@@ -58,7 +58,7 @@ def branch(place: Any, test: Any, then: Side, otherwise: Side, dead: Names = ())
     condition = condition_of(test)
     if isinstance(condition, Expr):
         tracer, site = current_tracer(), site_of(place)
-        if site not in tracer.plan.setbacks:
+        if site not in tracer.plan.graph_breaks:
             trace = _Branch(tracer, site, condition, (then, otherwise), dead, cells_of(then, otherwise)).trace
             return with_saved_state(tracer, site, (then, otherwise), trace)
         condition = tracer.conditions.follow_at(site, condition)
@@ -73,8 +73,12 @@ def if_statement(
     condition = condition_of(test)
     if isinstance(condition, Expr):
         tracer, site = current_tracer(), site_of(place)
-        setback = tracer.plan.setbacks.get(site)
-        if setback and (setback.count, setback.safe_answer) == (1, None) and len(tracer.states) < _DEEPEST_COPY:
+        graph_break = tracer.plan.graph_breaks.get(site)
+        if (
+            graph_break
+            and (graph_break.count, graph_break.safe_answer) == (1, None)
+            and len(tracer.states) < _DEEPEST_COPY
+        ):
             sides = _followed_by(then, rest), _followed_by(otherwise, rest)
             trace = _Branch(tracer, site, condition, sides, finally_dead, cells_of(then, otherwise, rest)).trace
             return with_saved_state(tracer, site, sides, trace)

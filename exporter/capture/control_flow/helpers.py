@@ -10,7 +10,6 @@ import torch
 from exporter.capture.control_flow.arithmetic import as_summand
 from exporter.capture.control_flow.branches import as_value, branch, choose, condition_of, if_statement
 from exporter.capture.control_flow.builtins import callee
-from exporter.capture.control_flow.catching import passes, raise_if_any, try_statement
 from exporter.capture.control_flow.comprehensions import comprehension, search
 from exporter.capture.control_flow.containers import (
     concatenate,
@@ -28,6 +27,7 @@ from exporter.capture.control_flow.formatting import interpolated, printable
 from exporter.capture.control_flow.iteration import transposed, unpacked
 from exporter.capture.control_flow.loops import for_loop, while_loop
 from exporter.capture.control_flow.optionals import is_none, nothing, present
+from exporter.capture.syntax.catching import passes, raise_if_any, try_statement
 from exporter.program import expressions as ex
 
 __all__ = [

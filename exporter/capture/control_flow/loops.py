@@ -28,7 +28,7 @@ from exporter.program.tensors import RAGGED, ListVariable, Variable
 
 Stop = Callable[[], Iterable[Any]]  # the flags of `break` and `return`
 _MOST_PASSES = 8
-_PEELED, _UNROLLED = 1, 2  # the ways after one setback and after two
+_PEELED, _UNROLLED = 1, 2  # the ways after one graph_break and after two
 
 
 def dynamic_sequence(iterable: Any) -> DynamicSequence | None:
@@ -52,7 +52,7 @@ def for_loop(
     if (sequence := dynamic_sequence(iterable)) is None:
         return _static_loop(place, iterable, body, stop, dead)
     tracer, site = current_tracer(), site_of(place)
-    way = tracer.plan.setbacks[site].count if site in tracer.plan.setbacks else 0
+    way = tracer.plan.graph_breaks[site].count if site in tracer.plan.graph_breaks else 0
     if way >= _UNROLLED:
         count = tracer.conditions.value_at(site, unwrapped(sequence.length))
         return _static_loop(place, map(sequence.item, range(count)), body, stop, dead)
@@ -71,7 +71,7 @@ def _static_loop(place: Any, iterable: Any, body: Callable[[Any], Any], stop: St
     for done, item in enumerate(iterable):
         if goes_on is True:
             body(item)
-        elif isinstance(iterable, range) and site_of(place) not in current_tracer().plan.setbacks:
+        elif isinstance(iterable, range) and site_of(place) not in current_tracer().plan.graph_breaks:
             rest = iterable[done:]
             sequence = DynamicSequence(len(rest), lambda index, rest=rest: rest.start + index * rest.step)  # type: ignore[misc]
             return _Loop(current_tracer(), site_of(place), sequence, body, None, stop, dead).run(True)
@@ -97,7 +97,7 @@ def while_loop(
     while (condition := _next_round(place, test, stop)) is not False:
         if isinstance(condition, Expr):
             tracer, site = current_tracer(), site_of(place)
-            way = tracer.plan.setbacks[site].count if site in tracer.plan.setbacks else 0
+            way = tracer.plan.graph_breaks[site].count if site in tracer.plan.graph_breaks else 0
             if way == 0 or (way == _PEELED and has_peeled):
                 return _Loop(tracer, site, None, lambda _: body(), test, stop, dead, body).run(condition)
             if not tracer.conditions.follow_at(site, condition, True if way == _PEELED else None):

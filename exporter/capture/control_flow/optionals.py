@@ -28,7 +28,7 @@ def as_maybe(value: object) -> Maybe:
 
 def nothing(place: Place) -> Maybe | None:
     tracer = active.get()
-    return None if tracer is None or Site(*place) in tracer.plan.setbacks else as_maybe(None)
+    return None if tracer is None or Site(*place) in tracer.plan.graph_breaks else as_maybe(None)
 
 
 def is_none(held: object) -> bool | torch.SymBool:

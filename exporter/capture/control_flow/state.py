@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from exporter.capture.control_flow.one_sided import OneSided
-from exporter.capture.control_flow.rewriting import BLOCK
 from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence
+from exporter.capture.syntax.rewriting import BLOCK
 from exporter.capture.tracer import Tracer
 from exporter.program.tensors import Variable
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from exporter.caches import is_cache
 from exporter.errors import InvalidInputError
-from exporter.pytree import Path, PyTree
+from exporter.interface.caches import is_cache
+from exporter.interface.pytree import Path, PyTree
 
 
 @dataclasses.dataclass(frozen=True)

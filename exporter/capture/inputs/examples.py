@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from exporter.caches import PAST, CacheKey
 from exporter.capture.inputs import axes
 from exporter.capture.inputs.axes import AxesOf, DynamicAxis
 from exporter.errors import InvalidInputError
-from exporter.pytree import Path, PyTree
+from exporter.interface.caches import PAST, CacheKey
+from exporter.interface.pytree import Path, PyTree
 
 _ARGS, _KWARGS = 0, 1
 

@@ -12,7 +12,7 @@ from exporter.capture.inputs.axes import DynamicAxis
 from exporter.capture.inputs.examples import Input, sizes_of
 from exporter.capture.weights import type_of
 from exporter.errors import InvalidInputError
-from exporter.interface import Axis
+from exporter.interface.metadata import Axis
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.facts import Facts

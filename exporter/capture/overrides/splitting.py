@@ -12,9 +12,9 @@ import torch
 
 from exporter.capture.control_flow.loops import as_tensor_list
 from exporter.capture.control_flow.sequences import DynamicSequence
-from exporter.capture.control_flow.source_files import syntax_tree
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import expect, unwrapped
+from exporter.capture.syntax.source_files import syntax_tree
 from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
 from exporter.program.symbols import decide, maximum

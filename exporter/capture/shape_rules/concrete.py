@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from exporter.capture.weights import type_of
+from exporter.isolation.silence import warnings_ignored
 from exporter.program.device_asserts import check_operands_on_gpu
 from exporter.program.statements import variables_in
 from exporter.program.symbols import sample
 from exporter.program.tensors import TensorType, Variable, dense_strides
-from exporter.silence import warnings_ignored
 from exporter.torch_internals import untraced
 from onnx_ops.core.arguments import leaves, map_leaves
 from onnx_ops.torch_internals import OpOverload, schema_of

@@ -11,11 +11,11 @@ from exporter.capture.shape_rules import views
 from exporter.capture.shape_rules.fake_kernels import FAKE_KERNELS
 from exporter.capture.symbolic import BY_SAMPLE, Environment, answered_by, unwrapped
 from exporter.capture.weights import dense
+from exporter.isolation.silence import warnings_ignored
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.symbols import sample
 from exporter.program.tensors import TensorType, Variable, dense_strides
-from exporter.silence import warnings_ignored
 from exporter.torch_internals import (
     FakeTensor,
     FakeTensorMode,

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from exporter.capture.weights import type_of
+from exporter.isolation.silence import warnings_ignored
 from exporter.program.device_asserts import check_operands_on_gpu
 from exporter.program.expressions import Size
 from exporter.program.symbols import same, sample
 from exporter.program.tensors import TensorType, Variable
-from exporter.silence import warnings_ignored
 from exporter.torch_internals import share_storage, untraced
 from onnx_ops.core.arguments import map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload

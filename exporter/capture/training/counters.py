@@ -13,8 +13,8 @@ import torch
 from exporter.capture.names import trained_outside
 from exporter.capture.sources import describe
 from exporter.errors import CaptureError
-from exporter.snapshot import Snapshot
-from exporter.variables import Variables, changed_numbers, is_library
+from exporter.isolation.snapshot import Snapshot
+from exporter.isolation.variables import Variables, changed_numbers, is_library
 
 _REMEDY = (
     "A file cannot change a Python number. Keep a count in a buffer. For a schedule, give the optimizer "

@@ -14,7 +14,7 @@ from exporter.capture.training.counters import Counters
 from exporter.capture.training.gradients import Gradients
 from exporter.capture.training.layers import differentiable
 from exporter.capture.training.optimizers import Optimizers
-from exporter.snapshot import Snapshot
+from exporter.isolation.snapshot import Snapshot
 from exporter.torch_internals import untraced
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from exporter.cuda.limits import REDUCTIONS, cuda_has_cast, dropped_dims
-from exporter.graph.checks import CHECK_PREFIX
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.formulas import formula_rule
+from exporter.graph.guards import GUARD_PREFIX
 from exporter.graph.matching import Dim, attribute, dims_of, integers, made_by, number
+from exporter.graph.origin import Origin
 from exporter.graph.rewriting import rule
-from exporter.origin import Origin
 from onnx_ops.core import Value, op
 from onnx_ops.core.dtypes import widened
 
@@ -93,7 +93,7 @@ def checked_positions(build: Builder, node: ir.Node, table: ir.Value, indices: i
     is_inside = number(start) is not None and number(start) <= length
     is_past = build("Greater", stop, length if is_inside else build("Max", start, length, dims=()), dims=())
     zero = build("Gather", build.vector([0]), build.cast(is_past, T.INT64), dims=())
-    build.nodes[-1].name = f"{CHECK_PREFIX}positions below {length}, where their table ends"
+    build.nodes[-1].name = f"{GUARD_PREFIX}positions below {length}, where their table ends"
     build.editor.rewire(positions, 1, build("Add", stop, zero, dims=()))
 
 

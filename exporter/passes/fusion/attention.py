@@ -22,8 +22,8 @@ from exporter.graph.matching import (
     same,
     same_dims,
 )
+from exporter.graph.origin import Origin
 from exporter.graph.rewriting import rule
-from exporter.origin import Origin
 from exporter.passes.fusion.positions import conditions_of
 
 LAST_OPS = ("Cast", "MatMul", "Mul", "Reshape")  # the ops that an attention's result can come from

@@ -9,9 +9,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from exporter.cuda.partitioning import LONGEST_SHAPE
-from exporter.graph.checks import is_check
 from exporter.graph.cleanup import subgraphs_of
 from exporter.graph.editing import Builder, Operand
+from exporter.graph.guards import is_guard
 from exporter.graph.rewriting import rule
 from onnx_ops.kernels.registry import operator_of
 
@@ -70,7 +70,7 @@ def _steps_to(size: Operand) -> list[ir.Node] | None:
         if value.const_value is not None and not value.is_graph_input():
             return value.const_value.size <= LONGEST_SHAPE
         node = value.producer()
-        if node is None or node.domain or is_check(node) or max(depth, len(steps)) > _MOST_STEPS:
+        if node is None or node.domain or is_guard(node) or max(depth, len(steps)) > _MOST_STEPS:
             return False
         is_size = node in steps or node.op_type in ("Shape", "Size")
         is_size = is_size or (node.op_type in _ARITHMETIC and all(visit(one, depth + 1) for one in node.inputs))

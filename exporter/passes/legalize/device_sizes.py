@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from exporter.cuda.partitioning import LONGEST_SHAPE, Partition, Place
-from exporter.graph.checks import is_check
 from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Builder, Editor
+from exporter.graph.guards import is_guard
 from exporter.graph.matching import made_by
 from exporter.graph.naming import register_constants
 from onnx_ops.core.inference import infer_shape
@@ -40,7 +40,7 @@ class _Mover:
 
     def feed(self, node: ir.Node) -> None:
         """Give a node, for each size that it reads as data, the twin on the device."""
-        operator = None if is_check(node) else self.partition.support(node).operator
+        operator = None if is_guard(node) else self.partition.support(node).operator
         for index, value in enumerate(node.inputs):
             is_data = operator is not None and index not in operator.host_inputs
             if is_data and value is not None and self.is_size(value) and (twin := self._twin(value)) is not None:
@@ -60,7 +60,7 @@ class _Mover:
         support = self.partition.support(node)
         if self.partition.places[node] is not Place.SHAPES or not support.cuda or len(node.outputs) > 1:
             return None
-        if is_check(node):  # on the device, it would not raise
+        if is_guard(node):  # on the device, it would not raise
             return None
         sizes = [value for value in node.inputs if value is not None and self.is_size(value)]
         if any(self._twin(size) is None for size in sizes):

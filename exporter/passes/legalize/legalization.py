@@ -14,8 +14,8 @@ from exporter.graph.constants import elements
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import attribute
 from exporter.graph.naming import register_constants
+from exporter.graph.origin import Origin
 from exporter.graph.rewriting import Rule, apply_rules
-from exporter.origin import Origin
 from exporter.passes.cuda_workarounds.rules import cuda_workarounds
 from exporter.passes.legalize.body_sizes import count_on_host, read_sizes_in_body
 from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS

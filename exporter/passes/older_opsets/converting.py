@@ -13,8 +13,8 @@ from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.constants import elements
 from exporter.graph.matching import attribute
 from exporter.graph.naming import register_constants
+from exporter.graph.origin import Origin
 from exporter.graph.rewriting import apply_rules
-from exporter.origin import Origin
 from exporter.passes.older_opsets.rules import RULES
 from onnx_ops.core.recorder import OPSETS
 

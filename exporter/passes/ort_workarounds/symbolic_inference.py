@@ -11,7 +11,7 @@ from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import attribute, dims_of, made_by, number, operands
 from exporter.graph.naming import register_constants
 from exporter.graph.rewriting import apply_rules, rule
-from exporter.interface import Interface
+from exporter.interface.metadata import Interface
 
 _SUM = re.compile(r"(\w+) == (\w+) \+ (\w+)")
 _CLAMPED = re.compile(r"min\((\w+), (\d+)\)")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from exporter.graph.matching import made_by
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.passes.quantize.rounding import Grid
 from exporter.passes.quantize.weights import Weight
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from exporter.caches import PAST
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Editor
 from exporter.graph.naming import register_constants
 from exporter.graph.rewriting import apply_rules
+from exporter.interface.caches import PAST
 from exporter.passes.quantize.activations import Range, activations_around, round_activation, without_rounding
 from exporter.passes.quantize.calibration import find_input_scales, find_ranges, round_weights
 from exporter.passes.quantize.forms import Form, Ops, choose_forms

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from exporter.errors import InvalidInputError
-from exporter.interface import Interface
+from exporter.interface.metadata import Interface
 from exporter.passes.quantize.text import LanguageModel, Tensors
 from exporter.passes.serving.rewriting import CONTEXT_LENGTH_KEY
 from exporter.runtime.signature import Signature

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 import onnx_ir as ir
 import torch
 
-from exporter.caches import PAST, as_past
 from exporter.graph.matching import dims_of
+from exporter.interface.caches import PAST, as_past
+from exporter.isolation.randomness import private_randomness
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.serving.rewriting import context_length_of
-from exporter.randomness import private_randomness
 
 Tensors = dict[str, torch.Tensor]
 

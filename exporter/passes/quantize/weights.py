@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from exporter.graph.derived import Joined
 from exporter.graph.matching import attribute
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from onnx_ops.core.dtypes import HALVES
 
 _SMALLEST = 1024  # elements; the scales and nodes of a smaller weight cost what it saves

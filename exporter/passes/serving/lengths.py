@@ -6,8 +6,8 @@ import dataclasses
 
 import onnx_ir as ir
 
-from exporter.graph.checks import CHECK_PREFIX
 from exporter.graph.editing import Builder
+from exporter.graph.guards import GUARD_PREFIX
 from exporter.graph.matching import dims_of
 from exporter.passes.serving.step import Step
 
@@ -60,6 +60,6 @@ class Lengths:
             conditions["padding only before or after a prompt"] = build.cast(all_fit, T.BOOL)
         for text, holds in conditions.items():
             zero = build("Gather", [0], build.cast(build("Not", holds), T.INT64), dims=())
-            build.nodes[-1].name = CHECK_PREFIX + text
+            build.nodes[-1].name = GUARD_PREFIX + text
             total = build("Add", total, zero, dims=())
         return cls(tokens, positions, last_slot, build("Unsqueeze", last_token, [2]), build.cast(total, T.INT32))

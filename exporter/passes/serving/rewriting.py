@@ -7,12 +7,12 @@ import dataclasses
 import onnx_ir as ir
 
 from exporter.errors import InvalidInputError
-from exporter.graph.checks import is_check
 from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Builder, Editor
+from exporter.graph.guards import is_guard
 from exporter.graph.matching import attribute, dims_of
 from exporter.graph.rewriting import apply_rules
-from exporter.interface import Interface
+from exporter.interface.metadata import Interface
 from exporter.passes.optimize import SIMPLIFICATIONS
 from exporter.passes.serving.attention import AttentionWriter
 from exporter.passes.serving.lengths import Lengths
@@ -89,7 +89,7 @@ def _only_for_checks(graph: ir.Graph) -> set[ir.Node]:
     nodes = set[ir.Node]()
     for node in reversed(graph):
         readers = [reader for value in node.outputs for reader, _ in value.uses()]
-        if is_check(node) or (readers and nodes.issuperset(readers)):
+        if is_guard(node) or (readers and nodes.issuperset(readers)):
             nodes.add(node)
     return nodes
 

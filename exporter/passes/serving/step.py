@@ -6,10 +6,10 @@ import dataclasses
 
 import onnx_ir as ir
 
-from exporter.caches import PAST
 from exporter.errors import Problem, UnsupportedError
 from exporter.graph.matching import dims_of
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
+from exporter.interface.caches import PAST
 
 
 @dataclasses.dataclass(frozen=True)

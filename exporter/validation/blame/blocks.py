@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.validation.blame.probing import Probe
 
 

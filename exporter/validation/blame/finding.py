@@ -11,14 +11,14 @@ import torch
 
 from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
 from exporter.errors import ProviderError
-from exporter.origin import Origin
-from exporter.randomness import private_randomness
+from exporter.graph.origin import Origin
+from exporter.isolation.randomness import private_randomness
 from exporter.validation.blame.locating import Divergence
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.reproduction import write_reproduction
 from exporter.validation.blame.searching import Search
-from exporter.validation.comparison import Comparison, Tolerance
 from exporter.validation.report import Blame, Stage
+from exporter.validation.tolerance.comparison import Comparison, Tolerance
 from exporter.validation.trials import Trials
 
 

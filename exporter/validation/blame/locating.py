@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 import torch
 
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.validation.blame.matching import Haystack, first_lost
 from exporter.validation.blame.probing import Probe, tensor_names
 from exporter.validation.blame.steps import Steps
-from exporter.validation.comparison import Tolerance
 from exporter.validation.report import Check
+from exporter.validation.tolerance.comparison import Tolerance
 
 _ABSENT = "its result is nowhere in the graph"
 

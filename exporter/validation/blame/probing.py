@@ -12,7 +12,7 @@ from onnx_ir import tensor_adapters
 
 from exporter.errors import ProviderError
 from exporter.runtime.session import Session
-from exporter.validation.inputs import plain
+from exporter.validation.inputs.call import plain
 
 Tensors = Mapping[str, torch.Tensor]
 

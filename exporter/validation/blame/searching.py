@@ -12,8 +12,8 @@ from exporter.validation.blame.blocks import loops_of, up_to_round, with_taken_s
 from exporter.validation.blame.locating import Divergence, Locator
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.steps import Steps
-from exporter.validation.comparison import Tolerance
-from exporter.validation.inputs import Inputs
+from exporter.validation.inputs.call import Inputs
+from exporter.validation.tolerance.comparison import Tolerance
 
 Finding = tuple[Probe, Divergence | None]  # the graph that has the divergent value, and the divergence
 

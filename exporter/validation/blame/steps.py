@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from exporter.capture.capturing import Captured
-from exporter.interface import Interface, Port
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
+from exporter.interface.metadata import Interface, Port
+from exporter.interface.pytree import PyTree
 from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
 from exporter.program.statements import Block, If, Loop, Op, Statement, blocks_of, operands_of, variables_in, walk
 from exporter.program.tensors import ListVariable, Variable
-from exporter.pytree import PyTree
-from exporter.validation.comparison import Comparison, Tolerance
-from exporter.validation.eager import Eager, Outcome
-from exporter.validation.error_analysis import Experiment, Values, explain, rerun
-from exporter.validation.inputs import Inputs
+from exporter.validation.eager.running import Eager, Outcome
+from exporter.validation.inputs.call import Inputs
 from exporter.validation.report import Check
+from exporter.validation.tolerance.comparison import Comparison, Tolerance
+from exporter.validation.tolerance.error_analysis import Experiment, Values, explain, rerun
 
 OUTPUT = "output"
 _ROUNDS = " rounds"

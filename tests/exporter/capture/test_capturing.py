@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import exporter
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from tests.support import assert_exports, assert_same, ramp
 
 

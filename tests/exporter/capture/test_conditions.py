@@ -8,7 +8,7 @@ from torch import nn
 
 import exporter
 from exporter.capture.capturing import capture
-from exporter.interface import Interface
+from exporter.interface.metadata import Interface
 from exporter.program.statements import Op
 from models import zoo
 from tests.support import assert_exports, op_counts, ramp

@@ -4,7 +4,7 @@ from torch import nn
 from torch.export import Dim
 
 import exporter
-from exporter.interface import Axis, Interface
+from exporter.interface.metadata import Axis, Interface
 from tests.support import assert_exports, assert_same, op_counts, ramp
 
 

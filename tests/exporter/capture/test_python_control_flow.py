@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exporter
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from tests.support import assert_exports, assert_same, op_counts, ramp
 
 SIZES = [(ramp(size, 2) - 6,) for size in (1, 2, 5, 9)]

@@ -11,7 +11,7 @@ from torch import nn
 
 import exporter
 from exporter.capture.capturing import capture
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from tests.support import assert_exports, assert_same, op_counts, ramp
 
 

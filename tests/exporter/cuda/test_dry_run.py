@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.hub.cached_graphs import decoder_only_part
+from exporter.hub.graphs.cached_graphs import decoder_only_part
 from exporter.hub.parts import Choices
 from models import zoo
 from scripts.dry_run_sweep import DTYPES, judge

@@ -15,7 +15,7 @@ import transformers
 import exporter
 from exporter.cli import main
 from exporter.generation.decoding import Generator
-from exporter.hub.graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of
 from models import architectures
 
 PROMPTS = ["w10 w20 w30 w40", "w50 w60"]

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import exporter
-from exporter.hub.graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of
 from exporter.hub.parts import Choices
-from exporter.hub.sources import resolve
+from exporter.hub.sources.resolving import resolve
 from models import architectures
 
 TEXT = {0: "batch_size", 1: "sequence_length"}

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import exporter
-from exporter.hub.sources import resolve
+from exporter.hub.sources.resolving import resolve
 from tests import checkpoints
 
 

@@ -8,7 +8,7 @@ import torch
 from onnxscript import opset18 as op
 
 import exporter
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from tests.support import assert_exports, op_counts, ramp
 
 library = torch.library.Library("calls_test", "DEF")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.interface import Interface
+from exporter.interface.metadata import Interface
 from exporter.runtime.conditions import broken
 from tests.random_programs import Program
 from tests.support import assert_same

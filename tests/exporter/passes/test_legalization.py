@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from exporter.errors import InvalidInputError, UnsupportedError
-from exporter.origin import Origin
+from exporter.graph.origin import Origin
 from exporter.passes.legalize.legalization import default_opset, legalize
 from exporter.runtime.runner import Runner
 from tests.exporter.graphs import ORIGIN, apply, constant, graph_of, model_of, one_node, op_types, placeholder

@@ -3,7 +3,7 @@ import torch
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
 import exporter
-from exporter.hub.graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of
 from models import architectures
 
 

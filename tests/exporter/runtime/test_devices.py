@@ -9,7 +9,8 @@ import torch
 
 import exporter
 from exporter.runtime import providers, session
-from exporter.validation import eager, verdict
+from exporter.validation import verdict
+from exporter.validation.eager import running
 from tests.exporter.decoders import decoder, export_step
 from tests.onnx_files import adder
 
@@ -76,7 +77,7 @@ def export_linear():
 
 
 def test_a_model_on_the_second_gpu_is_validated_there_one_session_at_a_time(machine, monkeypatch):
-    monkeypatch.setattr(eager, "gpu_of", lambda _: 1)
+    monkeypatch.setattr(running, "gpu_of", lambda _: 1)
     validation = export_linear().report.validation
     assert (validation.status, validation.provider) == ("passed", "cuda")
     assert validation.placement.endswith("0 Memcpy")

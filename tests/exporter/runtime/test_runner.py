@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import exporter
 from exporter.files.saving import save_model
-from exporter.interface import METADATA_KEY, Assumption, Axis, Interface, Port
+from exporter.interface.metadata import METADATA_KEY, Assumption, Axis, Interface, Port
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.runner import Runner
 from tests.onnx_files import adder, model_from

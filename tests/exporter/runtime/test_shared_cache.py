@@ -1,9 +1,9 @@
 import torch
 
 import exporter
-from exporter.caches import as_past
-from exporter.hub.cached_graphs import decoder_only_part
+from exporter.hub.graphs.cached_graphs import decoder_only_part
 from exporter.hub.parts import Choices
+from exporter.interface.caches import as_past
 from exporter.runtime.shared_cache import DecoderRunner
 from models import zoo
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import exporter
-from exporter import pipeline
+from exporter.api import compiling as pipeline
 from exporter.lowering import context as calls
 from exporter.runtime import session
 from tests.exporter.validation.planting import afterwards, failed_export, plant, with_arguments

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.interface import Assumption, Axis, Interface, Port
+from exporter.interface.metadata import Assumption, Axis, Interface, Port
 from tests.exporter.validation.planting import file_of, rejection, summary_of
 from tests.onnx_files import model_from
 

@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 import exporter
-from exporter.interface import Interface, Port
-from exporter.validation.eager import Eager
-from exporter.validation.inputs import Inputs
-from exporter.validation.isolation import full_float32
+from exporter.interface.metadata import Interface, Port
+from exporter.isolation.torch_settings import full_float32
+from exporter.validation.eager.running import Eager
+from exporter.validation.inputs.call import Inputs
 from models import zoo
 from tests.onnx_files import model_from
 

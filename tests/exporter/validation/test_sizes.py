@@ -4,8 +4,8 @@ from torch import nn
 from torch.export import Dim
 
 import exporter
-from exporter.interface import Assumption, Axis, Interface, Port
-from exporter.validation.resizing import resized
+from exporter.interface.metadata import Assumption, Axis, Interface, Port
+from exporter.validation.inputs.resizing import resized
 from tests.onnx_files import model_from
 
 

@@ -1,0 +1,79 @@
+"""Which ops of a model would export, and as what. It takes the steps of an export, but stops at no gap."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from exporter.api.compiling import Options, compile_model
+from exporter.capture.capturing import example_arguments
+from exporter.cuda.placement import placement
+from exporter.errors import Problem
+from exporter.graph.origin import Origin
+from exporter.lowering.interpreter import Call
+from exporter.reports.coverage_report import CoverageReport, OpCoverage, combined
+
+
+def coverage(
+    model: Callable[..., Any] | torch.export.ExportedProgram,
+    args: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    custom_translation_table: Mapping[Any, Any] | None = None,
+    target: str = "portable",
+) -> CoverageReport:
+    """Report each op of a model: how it is lowered or why it is not. Arguments are those of `exporter.export`.
+
+    A missing op raises nothing; see the report's `complete`. A model that cannot be traced raises CaptureError.
+    """
+    options = Options(
+        dynamic_shapes=dynamic_shapes,
+        dynamic_axes=dynamic_axes,
+        input_names=input_names,
+        output_names=output_names,
+        opset_version=opset_version,
+        custom_translation_table=custom_translation_table,
+        target=target,
+    )
+    compiled = compile_model(model, *example_arguments(model, args, kwargs), options, past_gaps=True)
+    ops = combined(_entries(compiled.lowered.calls, compiled.model, compiled.without_kernel))
+    problems = tuple(dict.fromkeys([*compiled.lowered.problems, *compiled.without_kernel]))
+    return CoverageReport(_name_of(model), target, compiled.model.opset_imports[""], ops, problems, (*compiled.notes,))
+
+
+def _entries(calls: Sequence[Call], model: ir.Model, without_kernel: Iterable[Problem]) -> Iterator[OpCoverage]:
+    """One for each call. `without_kernel` are the problems that show only in the lowered graph."""
+    nodes_of = collections.defaultdict[str, list[ir.Node]](list)
+    for number, node in enumerate(model.graph.all_nodes()):
+        node.name = str(number)  # a placement knows nodes by name
+        nodes_of[Origin.of(node).step].append(node)
+    off_device = {name: f"{one.reason}; {one.remedy}" for one in placement(model).findings for name in one.nodes}
+    without_kernel_lines = {(problem.op, problem.source) for problem in without_kernel}
+    for call in calls:
+        origin = call.origin
+        is_missing = call.route == "missing" or (origin.op, origin.source) in without_kernel_lines
+        nodes = [] if is_missing else nodes_of[origin.step]
+        reasons = tuple(off_device[node.name] for node in nodes if node.name in off_device)
+        yield OpCoverage(
+            op=origin.op,
+            calls=1,
+            dtypes=tuple(str(dtype).removeprefix("torch.") for dtype in call.dtypes),
+            routes={"missing" if is_missing else call.route: 1},
+            onnx_ops=collections.Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes),
+            stays_on_cuda=None if is_missing else not reasons,
+            cuda_reasons=reasons,
+            sources=(origin.source,) if origin.source else (),
+        )
+
+
+def _name_of(model: Any) -> str:
+    return getattr(model, "__name__", type(model).__name__)

@@ -1,0 +1,1 @@
+"""Rewriting a function's source so that its branches and loops can be traced."""

@@ -1,0 +1,1 @@
+"""Writing graphs and the files beside them."""

@@ -1,0 +1,37 @@
+"""CLIP and its like as two graphs: one embeds texts, and one embeds pictures."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from exporter.errors import InvalidInputError
+from exporter.hub.graphs.examples import Example
+from exporter.hub.graphs.layouts import BATCH
+from exporter.hub.parts import Part
+
+_TOWERS = {"text model": ("get_text_features", "text_embeds"), "vision model": ("get_image_features", "image_embeds")}
+
+
+class Tower(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, method: str, output: str) -> None:
+        super().__init__()
+        self.model, self.method, self.output = model, method, output
+        self.train(False)
+
+    def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        features = getattr(self.model, self.method)(**inputs)
+        return {self.output: features if isinstance(features, torch.Tensor) else features.pooler_output}
+
+
+def tower_parts(model: Any, example: Example) -> tuple[Part, ...]:
+    parts = []
+    for role, (method, output) in _TOWERS.items():
+        accepted = inspect.signature(getattr(model, method)).parameters if hasattr(model, method) else ()
+        if not (inputs := {name: one for name, one in example.tensors.items() if name in accepted}):
+            raise InvalidInputError(f"{type(model).__name__} has no {role} of its own to export")
+        axes = {name: example.axes[name] | {0: BATCH.name} for name in inputs}
+        parts.append(Part(Tower(model, method, output), (), inputs, {"dynamic_axes": axes}, role))
+    return tuple(parts)

@@ -1,0 +1,1 @@
+"""Loading the model that a name, a folder or a file stands for."""

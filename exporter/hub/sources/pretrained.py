@@ -1,0 +1,185 @@
+"""Loading a model of transformers or timm, from the Hugging Face Hub or from a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib.util
+import types
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from exporter.errors import InvalidInputError
+from exporter.hub.folder.tokenizer_files import ProcessorFiles
+from exporter.hub.graphs.transformers_graphs import parts_of
+from exporter.hub.parts import Choices, Sidecar, Source
+from exporter.hub.sources import sentence_embeddings
+from exporter.hub.sources.adapters import Adapter
+from exporter.hub.sources.checkpoints import CONFIG, Checkpoint, first_line, loading_errors
+from exporter.hub.sources.tasks import TASKS
+from exporter.runtime.signature import listed
+
+_PREPROCESSOR = "preprocessor_config.json"
+
+
+def from_pretrained(checkpoint: Checkpoint, choices: Choices, adapter: Adapter | None = None) -> Source:
+    base = adapter.base if adapter else checkpoint
+    task = choices.task or (adapter.task if adapter else None)
+    described = checkpoint if sentence_embeddings.is_embedder(checkpoint) else base
+    is_embedder = task in (None, "feature-extraction") and sentence_embeddings.is_embedder(described)
+    with quiet_transformers():
+        model = _load_model(base, task, is_embedder, choices, adapter)
+        owner = checkpoint if checkpoint.has("tokenizer_config.json") or checkpoint.has(_PREPROCESSOR) else base
+        processor = load_processor(owner.name, **_load_options(owner, choices))
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        if choices.hub_layout:
+            config.dtype = None  # one config serves the graphs of every precision
+        sidecars: list[Sidecar] = [config, *([model.generation_config] if model.can_generate() else [])]
+        parts = parts_of(model, processor, choices)
+    if processor is not None:
+        sidecars.append(ProcessorFiles(processor, owner.folder, *sentence_embeddings.text_settings(described)))
+    if is_embedder or task is None:
+        sidecars.append(sentence_embeddings.module_files(described))
+    if is_embedder:
+        parts = (sentence_embeddings.with_sentence_embedding(parts[0], described, choices.trust_remote_code),)
+    facts = [type(model).__name__, task or _task_of(model), f"merged into {base.name}" if adapter else None]
+    description = f"{checkpoint.name} ({', '.join(filter(None, facts))})"
+    generation = (config, model.generation_config) if model.can_generate() else None
+    return Source(description, parts, tuple(sidecars), checkpoint.folder if checkpoint.is_local else None, generation)
+
+
+def _load_model(
+    checkpoint: Checkpoint, task: str | None, is_embedder: bool, choices: Choices, adapter: Adapter | None
+) -> transformers.PreTrainedModel:
+    name, options, dtype = checkpoint.name, _load_options(checkpoint, choices), choices.dtype or torch.float32
+    _check_code_is_allowed(name, checkpoint.read(CONFIG), choices)
+    with loading_errors(name):
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        config.architectures = config.architectures or []
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)  # timm would be given it twice
+        if is_embedder and task is None and any("For" in one or "Head" in one for one in config.architectures):
+            task = "feature-extraction"  # sentence-transformers drops the head that the config names
+        if adapter and adapter.label_count not in (None, config.num_labels):
+            config.num_labels, options["ignore_mismatched_sizes"] = adapter.label_count, True
+        model, found = _model_class(config, task).from_pretrained(
+            name, config=config, dtype=torch.float32 if adapter else dtype, output_loading_info=True, **options
+        )
+    if missing := sorted(key for key in found["missing_keys"] if not (adapter and adapter.supplies(key))):
+        effect = "they are random, which is harmless only if inference never reads them"
+        warnings.warn(f"{name} has no weights for {listed(missing, 4)}; {effect}", stacklevel=2)
+    if adapter:  # merged before the cast, or half precision would round much of it away
+        model = adapter.merged_into(model)
+        for parameter in model.parameters():  # buffers keep their precision, as they do in from_pretrained
+            parameter.data = parameter.data.to(dtype)
+        model.config.dtype = dtype
+    return model
+
+
+def _load_options(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
+    return {"revision": checkpoint.revision or "main", "trust_remote_code": choices.trust_remote_code}
+
+
+def load_processor(name: str, **options: Any) -> Any:
+    """The processor, or the tokenizer, image processor or feature extractor if that is all there is; else None."""
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, **options)
+    except Exception as error:
+        if "Unrecognized processing class" not in str(error):
+            warnings.warn(f"cannot load the tokenizer or processor of {name}: {first_line(error)}", stacklevel=2)
+        return None
+    if not isinstance(processor, transformers.PreTrainedTokenizerBase):
+        return processor
+    # Where a tokenizer's files are missing, transformers makes up one that knows next to nothing.
+    found = {"tokenizer": processor} if len(processor) > len(processor.all_special_ids) + 1 else {}
+    for kind, loader in (("image_processor", "AutoImageProcessor"), ("feature_extractor", "AutoFeatureExtractor")):
+        with contextlib.suppress(Exception):  # most repositories with a tokenizer have neither
+            found[kind] = getattr(transformers, loader).from_pretrained(name, **options)
+    return _Bundle(**found) if found else None
+
+
+class _Bundle(types.SimpleNamespace):
+    """The members of a processor, for a repository that names no class to hold them."""
+
+    def save_pretrained(self, folder: Path) -> None:
+        for member in vars(self).values():
+            member.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def repository_of(name: str) -> str:
+    """timm's models live on the Hub too, and transformers loads them from there."""
+    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    bare = name.removeprefix("timm/")
+    if "/" in bare or not importlib.util.find_spec("timm"):
+        return name
+    import timm
+
+    if not timm.is_model(bare):
+        return name
+    try:
+        repository = getattr(timm.models.get_pretrained_cfg(bare), "hf_hub_id", None)
+    except RuntimeError:
+        repository = None
+    if not repository:
+        known = timm.list_pretrained(bare.partition(".")[0] + ".*")
+        raise InvalidInputError(f"timm has no weights named {bare!r}; for this architecture it has {listed(known)}")
+    return repository
+
+
+def _check_code_is_allowed(name: str, config: dict[str, Any], choices: Choices) -> None:
+    if (
+        "auto_map" in config
+        and config.get("model_type") not in transformers.CONFIG_MAPPING
+        and not choices.trust_remote_code
+    ):
+        raise InvalidInputError(f"{name} brings its own Python code; read it, then pass --trust-remote-code to run it")
+
+
+def _model_class(config: Any, task: str | None) -> Any:
+    if task is not None:
+        if task not in TASKS:
+            raise InvalidInputError(f"there is no task {task!r}; the tasks are {', '.join(TASKS)}")
+        if task not in (possible := _tasks_for(config)):
+            raise InvalidInputError(f"a {config.model_type} model cannot do {task}; it can do {', '.join(possible)}")
+        return getattr(transformers, TASKS[task])
+    for architecture in config.architectures:
+        for loader, reference in getattr(config, "auto_map", {}).items():
+            if str(reference).endswith(f".{architecture}") and hasattr(transformers, loader):
+                return getattr(transformers, loader)
+        if hasattr(transformers, architecture):
+            return getattr(transformers, architecture)
+    # No class is named, as in timm's configs, or one that transformers no longer has.
+    likely = ["text2text-generation", "image-classification" if config.num_labels else None, "feature-extraction"]
+    possible = _tasks_for(config)
+    return getattr(
+        transformers, TASKS[next((task for task in likely if task and task in possible), "feature-extraction")]
+    )
+
+
+def _tasks_for(config: Any) -> list[str]:
+    own = getattr(config, "auto_map", {})
+    return [task for task, loader in TASKS.items() if loader in own or _classes_for(config, loader)]
+
+
+def _task_of(model: Any) -> str | None:
+    return next((task for task, loader in TASKS.items() if type(model) in _classes_for(model.config, loader)), None)
+
+
+def _classes_for(config: Any, loader: str) -> tuple[type, ...]:
+    classes = getattr(transformers, loader)._model_mapping.get(type(config), ())
+    return tuple(classes) if isinstance(classes, list | tuple) else (classes,)

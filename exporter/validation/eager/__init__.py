@@ -1,0 +1,1 @@
+"""Running eager PyTorch as the reference, and leaving no trace of that."""
