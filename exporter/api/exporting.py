@@ -1,39 +1,31 @@
-"""An export from end to end: compile, save, validate, report."""
+"""An export from end to end: capture, lower, run the passes, validate, publish."""
 
 from __future__ import annotations
 
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
-from exporter.api.compiling import Options, compile_model, progress
+from exporter.api.compiling import capture_and_lower, progress
 from exporter.api.exported import ExportedModel
+from exporter.api.options import Options
+from exporter.api.publishing import publish
 from exporter.api.torch_onnx_arguments import TorchOnnxArguments, with_trailing_keywords
-from exporter.capture.capturing import ONE_AT_A_TIME, example_arguments
-from exporter.errors import InvalidInputError, ModelFileError, ValidationError
+from exporter.api.validating import Findings, validate_export
+from exporter.capture.capturing import example_arguments
 from exporter.files import atomic
-from exporter.files.saving import Destination, check_destination, save_model, save_rejected
-from exporter.files.source_metadata import remove_source_metadata
-from exporter.files.weight_inputs import with_weights_as_inputs
+from exporter.files.saving import Destination
 from exporter.isolation.garbage import young_collections_only
-from exporter.passes.older_opsets.converting import OLDER_OPSETS
-from exporter.passes.quantize.quantizing import Request, plan_quantization
-from exporter.passes.serving.rewriting import check_serving_target
+from exporter.isolation.turns import ONE_AT_A_TIME
+from exporter.passes.pipeline import Example, Job, Settings, passes_for, run_passes
+from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
-from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.session import Source
-from exporter.validation import verdict
-from exporter.validation.blame.finding import ExportContext
-from exporter.validation.loss import measure_loss
-from exporter.validation.quantized import verify_quantized
-from exporter.validation.report import ValidationReport
-from exporter.validation.serving import verify_serving
+from exporter.targets.table import target_named
+from exporter.validation.verdict import calls_in
 
 
 def export(
@@ -91,94 +83,61 @@ def export(
         UnsupportedError: Some ops cannot be exported exactly; it lists them all.
         ValidationError: The result departs from eager. It is saved for inspection, but never over an existing file.
     """
-    started = time.perf_counter()
-    theirs = TorchOnnxArguments.of(others)
+    torch_onnx = TorchOnnxArguments.of(others)
     options = Options(
         dynamic_shapes=dynamic_shapes,
         dynamic_axes=dynamic_axes,
         input_names=input_names,
         output_names=output_names,
-        opset_version=opset_version,
         custom_translation_table=custom_translation_table,
-        target=target,
-        optimize=optimize and not theirs.exposes_weights,
-        serving=serving,
         guards=guards,
-        custom_opsets=theirs.custom_opsets,
+        passes=Settings(
+            target=target_named(target),
+            opset_version=opset_version,
+            optimize=optimize and not torch_onnx.exposes_weights,
+            serving=serving,
+            quantize=QuantizationRequest.of(quantize, calibration),
+            custom_opsets=torch_onnx.custom_opsets,
+            source_metadata=source_metadata,
+        ),
+        verify=verify,
+        more_inputs=more_inputs,
+        destination=f,
+        external_data=external_data,
+        torch_onnx=torch_onnx,
     )
-    if serving:
-        check_serving_target(target)
-        if more_inputs:
-            raise InvalidInputError(
-                "more_inputs cannot go with serving=True, whose file takes other inputs than the model"
-            )
-    request = Request.of(quantize, calibration)
-    if request and (opset_version in OLDER_OPSETS or theirs.exposes_weights):
-        raise InvalidInputError("quantize needs opset 18 or later, and weights that are not inputs")
-    if f is not None:
-        check_destination(f, external_data)
-    args, kwargs = with_trailing_keywords(model, *example_arguments(model, args, kwargs))
-    more = verdict.calls_in(more_inputs, args, kwargs)
-    with ONE_AT_A_TIME, young_collections_only(), theirs.mode_of(model):
-        compiled = compile_model(model, args, kwargs, options)
-        if theirs.training is None and not compiled.captured.tracer.plan.trains:
-            _warn_if_training(model)
-        quantization = plan_quantization(compiled.model, request, target, model, args, kwargs) if request else None
-        onnx_model = quantization.model() if quantization else compiled.model
-        if not source_metadata:
-            remove_source_metadata(onnx_model)
-        quantized = QuantizationReport.of(quantization) if quantization else None
-        validation, seconds = None, 0.0
+    example = Example(model, *with_trailing_keywords(model, *example_arguments(model, args, kwargs)))
+    calls_in(more_inputs, example.args, example.kwargs)  # refuses a wrong form before any work is done
+    with ONE_AT_A_TIME, young_collections_only(), torch_onnx.mode_of(model):
+        exported = _export(example, options)
+    if torch_onnx.report:
+        atomic.write_text(torch_onnx.report_path(f), f"```text\n{exported.report}\n```\n")
+    return exported
 
-        def check(eager: Any, graph: ir.Model, saved: Source, context: ExportContext | None) -> ValidationReport:
-            if serving:
-                return verify_serving(eager, graph, saved, kwargs, target)
-            return verdict.verify(
-                eager, saved, args, kwargs, context=context, more_inputs=more, trusts_assumptions=not guards
-            )
 
-        def validate(saved: Source) -> None:
-            nonlocal validation, seconds, quantized
-            seconds = time.perf_counter() - started
-            progress("validating" if verify else "not validating")
-            if verify and quantization:
-                validation = verify_quantized(model, quantization, lambda eager, twin: check(eager, twin, twin, None))
-                quantized = QuantizationReport.of(quantization, *measure_loss(model, saved, args, kwargs, quantization))
-            elif verify:
-                context = ExportContext(compiled.captured, target, compiled.unoptimized)
-                validation = check(model, onnx_model, saved, context)
+def _export(example: Example, options: Options) -> ExportedModel:
+    started = time.perf_counter()
+    captured, lowered = capture_and_lower(example, options)
+    lowered.check()
+    if options.torch_onnx.training is None and not captured.trains:
+        _warn_if_training(example.model)
 
-        if theirs.exposes_weights:
-            validate(onnx_model)
-            exposed = with_weights_as_inputs(onnx_model, compiled.weight_names, keep_values=theirs.export_params)
-            size = None if f is None else save_model(exposed, f, external_data)
-        else:
-            size = _save_and_validate(onnx_model, f, external_data, validate)
+    progress("optimizing")
+    job = run_passes(Job(lowered.model, options.passes, example, [*captured.notes]), passes_for(options.passes))
+    weights, seconds = job.model.graph.initializers.keys() & captured.attribute_names, time.perf_counter() - started
+
+    findings: list[Findings] = []
+
+    def validate(saved: Source) -> None:
+        findings.append(validate_export(job, saved, captured, options))
+
+    size = publish(job.model, weights, options, approve=validate)
+    validation, quantization = findings[0].validation, findings[0].quantization
+    target = options.passes.target.name
     report = ExportReport(
-        onnx_model, target, size, seconds, compiled.lowered.dropped, compiled.notes, validation, quantized
+        job.model, target, size, seconds, lowered.dropped, job.notes, validation, quantization, captured.listing()
     )
-    if theirs.report:
-        atomic.write_text(theirs.report_path(f), f"```text\n{report}\n```\n")
-    return ExportedModel(onnx_model, report, compiled.weight_names)
-
-
-def _save_and_validate(
-    model: ir.Model, f: Destination | None, external_data: bool | None, validate: Callable[[Source], None]
-) -> int | None:
-    """An existing file gives way only to one that has passed. Returns the size saved."""
-    path = Path(f) if isinstance(f, str | os.PathLike) else None
-    if path is None or not path.is_file():
-        size = None if f is None else save_model(model, f, external_data)
-        validate(path if path and path.is_file() else model)
-        return size
-    try:
-        return save_model(model, path, external_data, approve=validate)
-    except ValidationError as error:
-        try:
-            fate = f"is in {save_rejected(model, path, external_data)}"
-        except ModelFileError as failure:
-            fate = f"was not saved: {failure}"
-        raise ValidationError(f"{error}\n{path} is as it was; the rejected model {fate}", error.report) from None
+    return ExportedModel(job.model, report, weights)
 
 
 def _warn_if_training(model: Any) -> None:
@@ -188,4 +147,4 @@ def _warn_if_training(model: Any) -> None:
         and not isinstance(model, torch.fx.GraphModule)
     ):
         message = "the model is in training mode, and is exported as it is; call model.eval() first for inference"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)

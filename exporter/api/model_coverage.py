@@ -9,13 +9,17 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from exporter.api.compiling import Options, compile_model
+from exporter.api.compiling import capture_and_lower
+from exporter.api.options import Options
 from exporter.capture.capturing import example_arguments
 from exporter.cuda.placement import placement
-from exporter.errors import Problem
+from exporter.errors import Problem, UnsupportedError
 from exporter.graph.origin import Origin
+from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.lowering.interpreter import Call
+from exporter.passes.pipeline import Example, Job, Settings, passes_for, run_passes
 from exporter.reports.coverage_report import CoverageReport, OpCoverage, combined
+from exporter.targets.table import target_named
 
 
 def coverage(
@@ -40,14 +44,29 @@ def coverage(
         dynamic_axes=dynamic_axes,
         input_names=input_names,
         output_names=output_names,
-        opset_version=opset_version,
         custom_translation_table=custom_translation_table,
-        target=target,
+        passes=Settings(target=target_named(target), opset_version=opset_version),
     )
-    compiled = compile_model(model, *example_arguments(model, args, kwargs), options, past_gaps=True)
-    ops = combined(_entries(compiled.lowered.calls, compiled.model, compiled.without_kernel))
-    problems = tuple(dict.fromkeys([*compiled.lowered.problems, *compiled.without_kernel]))
-    return CoverageReport(_name_of(model), target, compiled.model.opset_imports[""], ops, problems, (*compiled.notes,))
+    example, without_kernel = Example(model, *example_arguments(model, args, kwargs)), tuple[Problem, ...]()
+    with ONE_AT_A_TIME:
+        captured, lowered = capture_and_lower(example, options)
+        _feed_gaps(lowered.model.graph)
+        job = Job(lowered.model, options.passes, example, [*captured.notes])
+        try:
+            run_passes(job, passes_for(options.passes))
+        except UnsupportedError as error:
+            without_kernel = error.problems
+    ops = combined(_entries(lowered.calls, job.model, without_kernel))
+    problems = tuple(dict.fromkeys([*lowered.problems, *without_kernel]))
+    return CoverageReport(_name_of(model), target, job.model.opset_imports[""], ops, problems, tuple(job.notes))
+
+
+def _feed_gaps(graph: ir.Graph) -> None:
+    """The results of missing ops become inputs, so that the rest is a valid graph."""
+    read = dict.fromkeys(value for node in graph.all_nodes() for value in node.inputs if value is not None)
+    graph.inputs.extend(
+        value for value in read if value.producer() is None and value.const_value is None and not value.is_graph_input()
+    )
 
 
 def _entries(calls: Sequence[Call], model: ir.Model, without_kernel: Iterable[Problem]) -> Iterator[OpCoverage]:

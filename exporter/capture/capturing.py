@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -35,12 +34,13 @@ from exporter.interface.pytree import Path, PyTree
 from exporter.isolation.interrupts import deferred
 from exporter.isolation.randomness import private_randomness
 from exporter.isolation.snapshot import Snapshot
+from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.program.aliasing import Aliasing, analyze
+from exporter.program.expressions import Expr
+from exporter.program.listing import listing
 from exporter.program.statements import Program
+from exporter.program.symbols import Symbols
 from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
-
-# The flags in `patches.py` are those of the whole process, and so is onnxscript's evaluator.
-ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,13 @@ class Captured:
     arguments: Tree
     results: Tree
     notes: list[str]
-    tracer: Tracer  # it traces the decompositions that lowering needs
+    conditions: Mapping[Expr, str]  # what holds for the whole program, with the line that says so
+    attribute_names: frozenset[str]  # of the model's own tensors
+    trains: bool
+    example_numbers: Mapping[Expr, int | float]  # the symbols whose values at the example are known
+
+    def listing(self) -> str:
+        return listing(self.program, [given.name for given in self.inputs])
 
 
 def capture(
@@ -129,7 +135,7 @@ def _attempt(
 class _Attempt:
     def __init__(self, function: Callable[..., Any], root: torch.nn.Module, call: ExampleCall, plan: Plan) -> None:
         self._function, self._call, self._plan, self._root = function, call, plan, root
-        self._tracer = Tracer(self._root, plan, OVERRIDES)
+        self._tracer = Tracer(self._root, plan, OVERRIDES, Symbols())
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
         for operand, one in zip(self._symbols.operands, call.inputs, strict=True):
             self._tracer.example.add_input(operand, one.example)
@@ -209,7 +215,10 @@ class _Attempt:
                     for graph_break in tracer.conditions.graph_breaks
                 ),
             ],
-            tracer,
+            tracer.conditions.stated,
+            frozenset(tracer.attributes),
+            tracer.plan.trains,
+            tracer.example.numbers,
         )
 
     def _check_known_values(self, aliasing: Aliasing, updates: Sequence[Update]) -> None:

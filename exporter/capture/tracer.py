@@ -45,9 +45,11 @@ def current_tracer() -> Tracer:
 
 
 class Tracer:
-    def __init__(self, root: torch.nn.Module, plan: Plan, overrides: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(
+        self, root: torch.nn.Module, plan: Plan, overrides: Mapping[Any, Callable[..., Any]], symbols: Symbols
+    ) -> None:
         self.plan, self.overrides = plan, overrides
-        self.symbols = Symbols()
+        self.symbols = symbols
         self.numbers = Environment(self.symbols)
         self.body = self.block = Block(self.symbols.scope)
         self.attributes = attributes_of(root)

@@ -100,6 +100,10 @@ class ExampleValues:
         self._inputs[operand] = example
         self._latest.bind(operand, example)
 
+    @property
+    def numbers(self) -> dict[Expr, int | float]:
+        return dict(self._latest.numbers)
+
     def is_input(self, variable: Variable) -> bool:
         return variable in self._inputs
 

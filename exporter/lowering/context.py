@@ -119,7 +119,7 @@ class LoweringContext:
         raise (refusal if refusal and str(refusal) != _NO_LOWERING else failure or Unsupported(_NO_LOWERING))
 
     def _lower_parts(self, way: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        tracer, aliases = self.captured.tracer, dict[Variable, Alias]()
+        aliases: dict[Variable, Alias] = {}
 
         def variable(leaf: Any) -> Any:
             if not isinstance(leaf, Alias):
@@ -129,18 +129,18 @@ class LoweringContext:
 
         def resolved(leaf: Any) -> Any:
             if isinstance(leaf, Variable) and leaf not in aliases:
-                aliases[leaf] = Alias.fresh(constant_of(tracer.weights.by_variable[leaf].tensor), leaf)
+                aliases[leaf] = Alias.fresh(constant_of(traced.constants[leaf].tensor), leaf)
             return aliases[leaf] if isinstance(leaf, Variable) else leaf
 
         try:
-            block, returned = trace_decomposition(tracer, way, *map_leaves(variable, [args, dict(kwargs)]))
+            traced = trace_decomposition(self.captured, way, *map_leaves(variable, [args, dict(kwargs)]))
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise Unsupported(f"PyTorch's decomposition of it fails ({type(error).__name__}: {cause})") from error
-        if returned is NotImplemented:
+        if traced.results is NotImplemented:
             raise Unsupported("PyTorch's decomposition of it does not take these arguments")
-        with self.symbols.within(block.scope):
-            for part in block.statements:
+        with self.symbols.within(traced.block.scope):
+            for part in traced.block.statements:
                 if isinstance(part, Guard):
                     self.require(part.condition)
                     continue
@@ -155,7 +155,7 @@ class LoweringContext:
                 aliases |= {
                     result: alias for result, alias in pairs if isinstance(result, Variable) and result not in aliases
                 }
-            return map_leaves(resolved, returned)
+            return map_leaves(resolved, traced.results)
 
     def operand(self, leaf: Any) -> Any:
         """An argument as a lowering takes it."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import onnx_ir as ir
 import torch
 
-from exporter.capture.capturing import ONE_AT_A_TIME, Captured
+from exporter.capture.capturing import Captured
 from exporter.capture.inputs.axes import from_dynamic_axes
 from exporter.capture.inputs.examples import Input
 from exporter.capture.inputs.symbols import FixedAxis
@@ -17,6 +17,7 @@ from exporter.capture.weights import type_of
 from exporter.errors import Problem, UnsupportedError
 from exporter.graph.guards import TOKEN
 from exporter.interface.metadata import UPDATED, Assumption, Interface, Port
+from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.lowering import geometry
 from exporter.lowering.assembly import assemble
 from exporter.lowering.context import LoweringContext
@@ -98,7 +99,7 @@ class _Attempt:
         self._check_separate([one for one, _ in mutated])
         if not outputs:
             self.problems.append(Problem("the model", "it returns no tensor and updates none"))
-        stated = captured.tracer.conditions.stated | interpreter.required
+        stated = {**captured.conditions, **interpreter.required}
         better_fixed = self._check_still_dynamic(stated)
         for state in self.weights.state:
             store_default(state)

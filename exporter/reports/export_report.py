@@ -31,7 +31,8 @@ class ExportReport:
     dropped: Sequence[DroppedRequest]
     notes: Sequence[str]
     validation: ValidationReport | None
-    quantization: QuantizationReport | None = None
+    quantization: QuantizationReport | None
+    program: str  # as it was captured
 
     @functools.cached_property
     def placement(self) -> Placement:

@@ -52,9 +52,9 @@ def measure_loss(
     function = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     gpu = gpu_of([*modules_of(function).parameters(), *leaves([args, dict(kwargs)])])
     try:
-        runner = Runner(source, choose_provider("cpu" if done.target == "cpu" else "auto", gpu))
+        runner = Runner(source, choose_provider(done.target.validated_on, gpu))
     except ProviderError:
-        if done.target == "cuda" and cuda_obstacle():
+        if done.target.may_need_gpu and cuda_obstacle():
             return "", []
         raise
     if done.language_model is not None:

@@ -62,6 +62,8 @@ class Blame:
     source: str = ""
     problem: str = ""
     script: str = ""  # the path of a standalone reproduction
+    pass_name: str = ""  # in the stage "optimizer"
+    avoided_by: str = ""  # the argument that turns that pass off
 
     def __str__(self) -> str:
         lines = []
@@ -70,7 +72,8 @@ class Blame:
             lines += [f"  {line}" for line in (self.source and f"at {self.source}", self.problem) if line]
         if self.op.startswith(_TIES_UNSPECIFIED):
             lines.append("  if its input has equal values: PyTorch does not specify whose index it returns")
-        lines.append(f"brought in by {_CULPRITS[self.stage]}")
+        culprit = f"the exporter's pass {self.pass_name!r}" if self.pass_name else _CULPRITS[self.stage]
+        lines.append(f"brought in by {culprit}" + (f"; {self.avoided_by} avoids it" if self.avoided_by else ""))
         if self.script:
             lines.append(f"to reproduce it: python {self.script}")
         return "\n".join(lines)
@@ -80,7 +83,7 @@ _TIES_UNSPECIFIED = ("aten.kthvalue", "aten.mode", "aten.median", "aten.nanmedia
 _CULPRITS = {
     "capture": "the capture",
     "lowering": "the op's lowering",
-    "optimizer": "the exporter's optimizer; optimize=False avoids it",
+    "optimizer": "the exporter's passes",
     "runtime optimizations": "ONNX Runtime's graph optimizations; the file is right with them turned off",
     "file": "the file itself, not by ONNX Runtime's graph optimizations",
 }

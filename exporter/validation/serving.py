@@ -16,6 +16,7 @@ from exporter.graph.matching import attribute, dims_of
 from exporter.interface.caches import PAST, as_past
 from exporter.interface.metadata import Interface, Port
 from exporter.passes.serving.rewriting import CONTEXT_LENGTH_KEY
+from exporter.passes.target import Target
 from exporter.runtime.devices import gpu_of
 from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.runner import Runner
@@ -54,15 +55,15 @@ class _Conversation:
 
 
 def verify_serving(
-    step: Callable[..., Any], model: ir.Model, source: Source, example: Mapping[str, torch.Tensor], target: str
+    step: Callable[..., Any], model: ir.Model, source: Source, example: Mapping[str, torch.Tensor], target: Target
 ) -> ValidationReport:
     """`step` is the eager decoder that `model` was made from, and `example` its inputs."""
     empty = {name: tensor[:1, :, :0] for name, tensor in example.items() if name.startswith(PAST)}
     device = next(iter(empty.values())).device
     try:
-        server = _Server(source, choose_provider("cpu" if target == "cpu" else "auto", gpu_of(empty.values())), empty)
+        server = _Server(source, choose_provider(target.validated_on, gpu_of(empty.values())), empty)
     except ProviderError:
-        if target == "cuda" and cuda_obstacle() and placement(model).loads:
+        if target.may_need_gpu and cuda_obstacle() and placement(model).loads:
             return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
         raise
     eager = Eager(_EachRowAlone(step, empty, "position_ids" in example), _INTERFACE)

@@ -105,7 +105,6 @@ def verify(
     example, *others = (Inputs.of(*call, interface) for call in [(args, kwargs), *more_inputs])
     checked = {one.condition for one in guards_of(onnx_model)}
     settled = [one for one in interface.assumptions if trusts_assumptions or one.condition in checked]
-    provider = "cpu" if provider == "auto" and context and context.target == "cpu" else provider
     eager = Eager(function, interface)
     runs_on = choose_provider(provider, eager.gpu(example.leaves.values()))
     with interrupts.deferred(), as_file(source) as path:
@@ -116,7 +115,7 @@ def verify(
         except ProviderError as error:
             if (foreign := _foreign_op(onnx_model)) and "is not a registered function/op" in str(error):
                 return ValidationReport("not run", notes=(f"ONNX Runtime does not have the custom op {foreign}",))
-            is_for_cuda = context is None or context.target == "cuda"
+            is_for_cuda = context is None or context.target.may_need_gpu
             if is_for_cuda and provider == "auto" and runs_on == "cpu" and placement(onnx_model).loads:
                 return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
             raise

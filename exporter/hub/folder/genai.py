@@ -12,6 +12,7 @@ import onnx_ir as ir
 from exporter.hub.graphs.layouts import setting
 from exporter.interface.caches import PAST, PRESENT
 from exporter.runtime.shared_cache import caches_updated_in_place
+from exporter.targets.table import target_named
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig
@@ -49,7 +50,9 @@ class GenaiConfig:
             "pad_token_id": ends[0] if self.generation.pad_token_id is None else self.generation.pad_token_id,
             "decoder": {
                 "filename": "model.onnx",
-                "session_options": {"provider_options": [{"cuda": {}}] if self.target == "cuda" else []},
+                "session_options": {
+                    "provider_options": [{"cuda": {}}] if target_named(self.target).may_need_gpu else []
+                },
                 "hidden_size": setting(text, "hidden_size") or heads * head_size,
                 "num_hidden_layers": layers,
                 "num_attention_heads": setting(text, "num_attention_heads") or heads,

@@ -9,9 +9,7 @@ from exporter.passes.cuda_workarounds.ranks import rank_rules
 from exporter.passes.cuda_workarounds.sorting import topk_by_keys
 
 
-def cuda_workarounds(graph: ir.Graph, target: str) -> list[Rule]:
-    if target == "cpu":
-        return []
+def cuda_workarounds(graph: ir.Graph) -> list[Rule]:
     return [
         *rank_rules(graph),
         *ATTENTION_WORKAROUNDS,
@@ -22,6 +20,4 @@ def cuda_workarounds(graph: ir.Graph, target: str) -> list[Rule]:
         kernels.float8_through_float32,
         kernels.wrapping_cast,
         kernels.checked_positions,
-        # A portable file has all its attention in standard ops, and other runtimes look for the Add.
-        *([kernels.unfused_attention_bias] if target == "cuda" else []),
     ]

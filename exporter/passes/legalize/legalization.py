@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from exporter.errors import InvalidInputError, Problem, UnsupportedError
+from exporter.errors import Problem, UnsupportedError
 from exporter.graph.cleanup import is_read
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder, Editor
@@ -16,25 +16,13 @@ from exporter.graph.matching import attribute
 from exporter.graph.naming import register_constants
 from exporter.graph.origin import Origin
 from exporter.graph.rewriting import Rule, apply_rules
-from exporter.passes.cuda_workarounds.rules import cuda_workarounds
-from exporter.passes.legalize.body_sizes import count_on_host, read_sizes_in_body
-from exporter.passes.legalize.cuda_decompositions import CUDA_DECOMPOSITIONS
 from exporter.passes.legalize.decompositions import DECOMPOSITIONS
-from exporter.passes.legalize.device_sizes import make_sizes_on_device
 from exporter.passes.ort_workarounds.load_failures import hide_mixed_norm
 from exporter.passes.ort_workarounds.wrong_results import WORKAROUNDS
-from exporter.runtime.versions import requirement_of
+from exporter.passes.target import DEFAULT_OPSET, Target
 from onnx_ops.kernels.registry import Binding, Operator, Provider, dtype_name, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import SELECTING, Form
 
-DEFAULT_OPSET = 21  # the last in which both providers have every kernel that they have in 18
-
-# For each target, the providers that a node should run on: the best case first. CUDA falls back to the CPU.
-_PROVIDERS: dict[str, Sequence[Sequence[Provider]]] = {
-    "portable": [("cpu", "cuda"), ("cpu",)],
-    "cpu": [("cpu",)],
-    "cuda": [("cuda",), ("cpu",)],
-}
 _ANY_DTYPE = frozenset({"Constant", "If", "Loop", "Scan"})
 _DTYPE_FROM_ATTRIBUTE = {
     **dict.fromkeys(["Bernoulli", "EyeLike", "Multinomial"], "dtype"),
@@ -45,17 +33,10 @@ _DTYPE_FROM_ATTRIBUTE = {
 DTypes = tuple[ir.DataType | None, ...]
 
 
-def default_opset(target: str) -> int:
-    _check(target)
-    return DEFAULT_OPSET
-
-
-def raise_opset_if_it_gains(model: ir.Model, target: str) -> None:
-    """Opset 22 gives CUDA bfloat16 convolutions and more, but takes MaxPool and others from it.
-
-    Its ops differ from those of 21 in their dtypes alone, so the graph stays as it is.
-    """
-    if target != "cuda" or model.opset_imports[""] != DEFAULT_OPSET or model.functions:
+def raise_opset_if_it_gains(model: ir.Model, target: Target) -> None:
+    """The ops of a target's later opset differ in their dtypes alone, so the graph stays as it is."""
+    now, later, own = model.opset_imports[""], target.later_opset, target.provider
+    if later is None or own is None or model.functions:
         return
     forms = {
         (n.op_type, tensor_dtypes(n.inputs), tensor_dtypes(n.outputs)) for n in model.graph.all_nodes() if not n.domain
@@ -68,38 +49,25 @@ def raise_opset_if_it_gains(model: ir.Model, target: str) -> None:
     def known(opset: int, provider: Provider) -> set[str]:
         return {op for op, *_ in forms if (one := find_operator("", op, opset)) and one.kernels(provider)}
 
-    later = DEFAULT_OPSET + 1
-    loses_none = all(known(later, provider) >= known(DEFAULT_OPSET, provider) for provider in ("cpu", "cuda"))
-    if loses_none and runnable(later, "cuda") > runnable(DEFAULT_OPSET, "cuda"):
+    loses_none = all(known(later, provider) >= known(now, provider) for tier in target.kernels for provider in tier)
+    if loses_none and runnable(later, own) > runnable(now, own):
         model.opset_imports[""] = later
         for node in model.graph.all_nodes():
             node.version = node.version if node.domain else later
 
 
-def legalize(model: ir.Model, target: str) -> list[str]:
-    """Change a model in place so that it loads on the target. Returns notes on precision and on versions.
+def legalize(model: ir.Model, target: Target) -> list[str]:
+    """Change a model in place so that it loads on the target. Returns notes on precision.
 
     Every value keeps its name and dtype, though another `ir.Value` may now bear them.
     """
-    _check(target)
     legalizer = _Legalizer(model, target)
     apply_rules(model, legalizer.rules(model.graph), keep_inputs=True)
     if legalizer.problems:
         raise UnsupportedError(legalizer.problems)
-    # These need the nodes in their final dtypes.
-    apply_rules(
-        model, [hide_mixed_norm, *([] if target == "cpu" else [read_sizes_in_body, count_on_host])], keep_inputs=True
-    )
+    apply_rules(model, [hide_mixed_norm, *target.late_rules], keep_inputs=True)
     register_constants(model.graph)
-    if target == "cuda":
-        make_sizes_on_device(model)
-    needed = requirement_of(model)
-    return [*dict.fromkeys(legalizer.notes), *([str(needed)] if needed else [])]
-
-
-def _check(target: str) -> None:
-    if not isinstance(target, str) or target not in _PROVIDERS:
-        raise InvalidInputError(f"target must be 'portable', 'cpu' or 'cuda', not {target!r}")
+    return list(dict.fromkeys(legalizer.notes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +76,7 @@ class _Plan:
     given: Binding
     chosen: Binding | None  # None if nothing runs
     exact: bool = True
-    on_cuda: bool = False
+    is_best_case: bool = False
 
     @functools.cached_property
     def changes(self) -> Mapping[str, ir.DataType]:
@@ -116,12 +84,12 @@ class _Plan:
 
 
 @functools.cache
-def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DTypes, outs: DTypes) -> _Plan | None:
+def _plan(target: Target, opset: int, domain: str, op: str, reduction: str, ins: DTypes, outs: DTypes) -> _Plan | None:
     """How to run a node, or None if it is best as it is. Ops that ONNX Runtime does not know are the user's own."""
     operator = find_operator(domain, op, opset)
     if operator is None or op in _ANY_DTYPE or "Sequence" in op.removeprefix("ReverseSequence"):
         return None
-    form, given, tiers = Form(operator, reduction), operator.bind(ins, outs), _PROVIDERS[target]
+    form, given, tiers = Form(operator, reduction), operator.bind(ins, outs), target.kernels
     if op == "CastLike":
         return _Plan(operator, given, given if None in ins else None)  # becomes a Cast
     if op == "Cast":
@@ -131,23 +99,22 @@ def _plan(target: str, opset: int, domain: str, op: str, reduction: str, ins: DT
     for exact in (True, False):
         for providers in tiers:
             if (chosen := form.choose(given, providers, exact=exact)) is not None:
-                return _Plan(operator, given, chosen, exact, "cuda" in providers and exact)
+                return _Plan(operator, given, chosen, exact, providers is tiers[0] and exact)
     return _Plan(operator, given, None)
 
 
 class _Legalizer:
-    def __init__(self, model: ir.Model, target: str) -> None:
+    def __init__(self, model: ir.Model, target: Target) -> None:
         self.target = target
         self.opsets = model.opset_imports
         self.notes: list[str] = []
         self.problems: list[Problem] = []
 
     def rules(self, graph: ir.Graph) -> list[Rule]:
-        for_cuda = CUDA_DECOMPOSITIONS if self.target == "cuda" else ()
         return [
-            *cuda_workarounds(graph, self.target),
+            *self.target.workarounds(graph),
             *WORKAROUNDS,
-            *(one.only_if(self._leaves_cuda) for one in for_cuda),
+            *(one.only_if(self._falls_back) for one in self.target.decompositions),
             *(one.only_if(self._lacks_kernel) for one in DECOMPOSITIONS),
             Rule((), self._cast_around),
         ]
@@ -164,8 +131,8 @@ class _Legalizer:
                     value.dtype = dtype
         return plan
 
-    def _leaves_cuda(self, node: ir.Node) -> bool:
-        return (plan := self._plan(node)) is not None and not plan.on_cuda
+    def _falls_back(self, node: ir.Node) -> bool:
+        return (plan := self._plan(node)) is not None and not plan.is_best_case
 
     def _lacks_kernel(self, node: ir.Node) -> bool:
         return (plan := self._plan(node)) is not None and plan.chosen != plan.given

@@ -13,6 +13,7 @@ from exporter.graph.matching import made_by
 from exporter.graph.origin import Origin
 from exporter.passes.quantize.rounding import Grid
 from exporter.passes.quantize.weights import Weight
+from exporter.passes.target import Target
 
 _BLOCKS = (128, 64, 32, 16)  # the longest allowed one that divides a row is taken
 _MEAN_BITS = 5  # of an int4 model, scales included: what plain blocks of 32 with a float32 scale take
@@ -33,17 +34,19 @@ class Form:
 
 
 def choose_forms(
-    weights: Sequence[Weight], bits: int, target: str, *, is_decoder: bool, is_static: bool
+    weights: Sequence[Weight], bits: int, target: Target, *, is_decoder: bool, is_static: bool
 ) -> dict[Weight, Form]:
     """A weight whose rows no block divides is left out. With `is_static`, convolutions run on integers."""
     total = sum(map(_size, weights))
-    for_speed = is_decoder and target == "cpu" and bits == 4  # zero points would cost it a tenth of its speed
+    for_speed = is_decoder and target.provider == "cpu" and bits == 4  # zero points would cost it a tenth of its speed
     forms = {}
     for weight in weights:
         columns, products = weight.shape[1], weight.read_by("Gemm", "MatMul")
         is_minor_table = not products and (bits == 8 or _size(weight) < _MINOR_SHARE * total)
         # A decoder's activations have outliers, which one scale for a whole tensor does not survive.
-        has_integer_products = bits == 8 and target != "cuda" and not is_decoder and all(map(_is_float32, products))
+        has_integer_products = (
+            bits == 8 and target.has_integer_products and not is_decoder and all(map(_is_float32, products))
+        )
         if bits == 4 and products and weight.read_by("Gather"):  # a tied embedding, whose errors count twice
             longest = 32
         else:
@@ -56,7 +59,7 @@ def choose_forms(
         elif block is not None:
             # A lookup's zero points fill whole bytes, so that no kernel can differ on where a row's start.
             has_zero_points = bits == 4 and not for_speed and not (weight.read_by("Gather") and columns // block % 2)
-            ops = Ops.DEQUANTIZED if target == "portable" else Ops.PACKED
+            ops = Ops.PACKED if target.has_runtime_ops else Ops.DEQUANTIZED
             forms[weight] = Form(Grid(bits, block, has_zero_points), ops)
     if bits == 4:
         _widen_value_projections(forms, _WIDE_SHARE_FOR_SPEED * total if for_speed else total)

@@ -23,6 +23,7 @@ from exporter.passes.quantize.text import LanguageModel, Tensors
 from exporter.passes.quantize.weights import Weight, find_weights
 from exporter.passes.quantize.writing import write_weight
 from exporter.passes.simplify.common_subexpressions import merge_repeat
+from exporter.passes.target import Target
 from exporter.text import counted
 
 _BITS = {"int4": 4, "int8": 8}
@@ -31,12 +32,12 @@ _BLOCKS_SINCE = 21  # the opset that gives DequantizeLinear blocks
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class QuantizationRequest:
     name: str
     samples: Sequence[object]
 
     @classmethod
-    def of(cls, quantize: object, calibration: object) -> Request | None:
+    def of(cls, quantize: object, calibration: object) -> QuantizationRequest | None:
         """From the arguments of `exporter.export`."""
         if quantize is None:
             if calibration is not None:
@@ -53,7 +54,7 @@ class Quantization:
 
     name: str
     original: ir.Model
-    target: str
+    target: Target
     forms: Mapping[Weight, Form]
     rounded: Mapping[Weight, Rounded]
     ranges: Mapping[str, Range]  # of the activations that have a fixed one
@@ -91,8 +92,8 @@ class Quantization:
 
 def plan_quantization(
     model: ir.Model,
-    request: Request,
-    target: str,
+    request: QuantizationRequest,
+    target: Target,
     eager: Callable[..., Tensors],
     args: Sequence[object],
     kwargs: Mapping[str, object],
@@ -103,7 +104,7 @@ def plan_quantization(
     samples = given = feeds_of(request.samples, model, language_model)
     weights, kept = find_weights(graph)
     is_decoder = any(str(value.name).startswith(PAST) for value in graph.inputs)
-    is_static = bool(given) and bits == 8 and target != "cuda"
+    is_static = bool(given) and bits == 8 and target.has_integer_products
     forms = choose_forms(weights, bits, target, is_decoder=is_decoder, is_static=is_static)
     kept |= {weight.name: "rows that are no multiple of 16 long" for weight in weights if weight not in forms}
     if model.opset_imports[""] < _BLOCKS_SINCE and any(form.ops is Ops.DEQUANTIZED for form in forms.values()):

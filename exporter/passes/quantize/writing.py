@@ -14,13 +14,14 @@ from exporter.passes.quantize.activations import ROUNDS_ACTIVATIONS
 from exporter.passes.quantize.forms import Ops
 from exporter.passes.quantize.rounding import Rounded, pack
 from exporter.passes.quantize.weights import Weight
+from exporter.passes.target import Target
 
 T = ir.DataType
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level, at which it rounds its input by blocks too
 
 
-def write_weight(editor: Editor, weight: Weight, rounded: Rounded, ops: Ops, target: str, *, static: bool) -> None:
+def write_weight(editor: Editor, weight: Weight, rounded: Rounded, ops: Ops, target: Target, *, static: bool) -> None:
     """`static` is for a convolution whose activations are quantized."""
     kinds: dict[Ops, type[_Packed | _Dequantized | _Integer]]
     kinds = {Ops.PACKED: _Packed, Ops.DEQUANTIZED: _Dequantized, Ops.INTEGER: _Integer}
@@ -41,7 +42,7 @@ def write_weight(editor: Editor, weight: Weight, rounded: Rounded, ops: Ops, tar
 class _Stored:
     """A weight's constants. Each is made once, so a tied embedding is stored once."""
 
-    def __init__(self, weight: Weight, rounded: Rounded, target: str) -> None:
+    def __init__(self, weight: Weight, rounded: Rounded, target: Target) -> None:
         self.weight, self.rounded, self.grid, self.target = weight, rounded, rounded.grid, target
         self.rows, self.columns = weight.shape
         # A product takes the transpose. A table has to keep its rows, and its product then gets a Transpose node.
@@ -79,16 +80,16 @@ class _Packed(_Stored):
         codes, scales, zeros = self.constants
         settings = {"K": self.columns, "N": self.rows, "bits": self.grid.bits, "block_size": self.grid.block}
         product = build("com.microsoft::MatMulNBits", x, codes, build.cast(scales, x.dtype), zeros, **settings)
-        if self.target == "cpu":
+        if self.target.provider == "cpu":
             build.nodes[-1].attributes.add(ir.AttrInt64("accuracy_level", _INT8_ACTIVATIONS))
             build.nodes[-1].metadata_props[ROUNDS_ACTIVATIONS] = "1"
         return product
 
     def lookup(self, build: Builder, indices: ir.Value) -> ir.Value:
         codes, scales, zeros = self.constants
-        if self.target == "cpu":  # the op gives zeros for an index out of range, where Gather raises
+        if self.target.provider == "cpu":  # the op gives zeros for an index out of range, where Gather raises
             indices = build("Gather", build("Range", build.editor.constant(0, T.INT64), self.rows, 1), indices)
-        if self.target == "cuda" and zeros is None:
+        if self.target.provider == "cuda" and zeros is None:
             zeros = self.middle_zero_points
         table, rows = build("Reshape", codes, [self.rows, -1]), build.editor.value(scales.dtype)
         settings = {"bits": self.grid.bits, "block_size": self.grid.block, "gather_axis": 0, "quantize_axis": 1}

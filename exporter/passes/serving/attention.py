@@ -13,11 +13,12 @@ from exporter.passes.serving.matching import MaskedAttention
 from exporter.passes.serving.per_token import tokens_first
 from exporter.passes.serving.rotary import Tables, before_rotation
 from exporter.passes.serving.step import Step, cannot_serve
-from onnx_ops.core.dtypes import HALVES
+from exporter.passes.target import Target
+from onnx_ops.kernels.registry import dtype_name
 
 
 class AttentionWriter:
-    def __init__(self, step: Step, lengths: Lengths, target: str, context_length: int) -> None:
+    def __init__(self, step: Step, lengths: Lengths, target: Target, context_length: int) -> None:
         self._step, self._lengths, self._target, self._context_length = step, lengths, target, context_length
         self._masks = Masks(step)
         self._tables: dict[Tables, list[ir.Value]] = {}
@@ -32,10 +33,9 @@ class AttentionWriter:
         (batch, heads, length, width), groups, dtype = attention.query.dims, key.dims[1], past_key.dtype
         if width % 8 or width != value.dims[3] or not attention.scale > 0:
             raise cannot_serve("keys and values must be equally wide, by a multiple of 8, with a positive scale", node)
-        if dtype not in (HALVES if self._target == "cuda" else (ir.DataType.FLOAT, ir.DataType.FLOAT16)):
-            wanted = "float16 or bfloat16" if self._target == "cuda" else "float32 or float16"
-            raise cannot_serve(f"on {self._target}, ONNX Runtime's attention op takes a model in {wanted}", node)
-
+        if dtype not in self._target.serving_dtypes:
+            wanted = " or ".join(map(dtype_name, self._target.serving_dtypes))
+            raise cannot_serve(f"on {self._target.name}, ONNX Runtime's attention op takes a model in {wanted}", node)
         query, tables = attention.query, None
         (plain_query, of_query), (plain_key, of_key) = (before_rotation(x, self._step.positions) for x in (query, key))
         if of_query is not None and of_query == of_key:

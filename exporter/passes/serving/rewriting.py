@@ -6,14 +6,12 @@ import dataclasses
 
 import onnx_ir as ir
 
-from exporter.errors import InvalidInputError
 from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.guards import is_guard
 from exporter.graph.matching import attribute, dims_of
 from exporter.graph.rewriting import apply_rules
 from exporter.interface.metadata import Interface
-from exporter.passes.optimize import SIMPLIFICATIONS
 from exporter.passes.serving.attention import AttentionWriter
 from exporter.passes.serving.lengths import Lengths
 from exporter.passes.serving.matching import masked_attention_ending_at
@@ -21,16 +19,13 @@ from exporter.passes.serving.norms import weight_after_narrowing
 from exporter.passes.serving.per_token import keep_last_token
 from exporter.passes.serving.projections import joined_gate, joined_projections, packed_projections
 from exporter.passes.serving.step import Step, cannot_serve
+from exporter.passes.simplify.rules import SIMPLIFICATIONS
+from exporter.passes.target import Target
 
 CONTEXT_LENGTH_KEY = "onnx_ops.context_length"  # in the metadata of serving files, and of no others
 
 _DEFAULT_CONTEXT_LENGTH = 32768
 _TOTAL = "total_sequence_length"
-
-
-def check_serving_target(target: str) -> None:
-    if target not in ("cpu", "cuda"):
-        raise InvalidInputError("serving uses ONNX Runtime's own ops, so the target must be cpu or cuda")
 
 
 def context_length_of(model: object) -> int:
@@ -40,7 +35,7 @@ def context_length_of(model: object) -> int:
     return next((length for length in lengths if isinstance(length, int) and length > 0), _DEFAULT_CONTEXT_LENGTH)
 
 
-def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> None:
+def rewrite_for_serving(model: ir.Model, target: Target, context_length: int) -> None:
     graph, editor = model.graph, Editor(model)
     _simplify(model)
     apply_rules(model, [weight_after_narrowing])
@@ -48,7 +43,7 @@ def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> No
     _read_cache_sizes_elsewhere(editor, step)
     traced = list(graph)
     token_readers = [use for use in step.tokens.uses() if use.node.op_type != "Shape"]
-    lengths = Lengths.of(Builder(editor, traced[0]), step, context_length, check_values=target == "cpu")
+    lengths = Lengths.of(Builder(editor, traced[0]), step, context_length, check_values=target.provider == "cpu")
     writer = AttentionWriter(step, lengths, target, context_length)
     for node in traced:
         if (attention := masked_attention_ending_at(node)) is not None:
@@ -61,7 +56,7 @@ def rewrite_for_serving(model: ir.Model, target: str, context_length: int) -> No
     remove_dead_nodes(graph)
     _check_only_attention_reads(step, set(traced) - _only_for_checks(graph))
     _simplify(model)
-    apply_rules(model, [joined_projections, packed_projections, *([joined_gate] if target == "cpu" else [])])
+    apply_rules(model, [joined_projections, packed_projections, *([joined_gate] if target.provider == "cpu" else [])])
     _restate_interface(model, step)
     model.metadata_props[CONTEXT_LENGTH_KEY] = str(context_length)
 

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 import torch
 
-from exporter.capture.capturing import ONE_AT_A_TIME, Captured, capture
+from exporter.capture.capturing import Captured, capture
 from exporter.errors import ProviderError
 from exporter.graph.origin import Origin
 from exporter.isolation.randomness import private_randomness
+from exporter.isolation.turns import ONE_AT_A_TIME
+from exporter.passes.pipeline import Pass, prefix_of
+from exporter.passes.target import Target
 from exporter.validation.blame.locating import Divergence
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.reproduction import write_reproduction
 from exporter.validation.blame.searching import Search
-from exporter.validation.report import Blame, Stage
+from exporter.validation.report import Blame
 from exporter.validation.tolerance.comparison import Comparison, Tolerance
 from exporter.validation.trials import Trials
 
@@ -27,34 +30,50 @@ class ExportContext:
     """What an export knows about its file, and a later validation does not."""
 
     captured: Captured
-    target: str
-    unoptimized: Callable[[], ir.Model]
+    target: Target
+    passes: Sequence[Pass]
+    replay: Callable[[Sequence[Pass]], ir.Model]  # the graph lowered anew, after these passes
 
 
 def find_blame(trials: Trials, model: ir.Model, context: ExportContext | None) -> Blame:
     """For trials that have just failed. What cannot be found out is left out: the mismatch stands either way."""
-    stage: Stage = "file"
+    culprit = Blame("file")
     if not trials.latest.is_repeatable():  # no op is to blame for what the model does in Python
-        return Blame("capture" if context else stage)
+        return Blame("capture") if context else culprit
     with contextlib.suppress(Exception), ONE_AT_A_TIME, private_randomness():
-        stage, model = _stage_of(trials, model, context)
-        return _located(trials, model, stage, context.captured if context else _captured_again(trials))
-    return Blame(stage)
+        culprit, model = _first_wrong_stage(trials, model, context)
+        return _located(trials, model, culprit, context.captured if context else _captured_again(trials))
+    return culprit
 
 
-def _stage_of(trials: Trials, model: ir.Model, context: ExportContext | None) -> tuple[Stage, ir.Model]:
-    """The first stage whose model is wrong, and that model."""
+def _first_wrong_stage(trials: Trials, model: ir.Model, context: ExportContext | None) -> tuple[Blame, ir.Model]:
+    """And the graph as that stage left it."""
 
     def is_right(model: ir.Model) -> bool:
         runner = trials.start(model, graph_optimizations=False)
         return not any(check.problem for check in trials.latest.check(runner))
 
     if is_right(model):
-        return "runtime optimizations", model
+        return Blame("runtime optimizations"), model
     if context is None:
-        return "file", model
-    unoptimized = context.unoptimized()
-    return ("optimizer", model) if is_right(unoptimized) else ("lowering", unoptimized)
+        return Blame("file"), model
+    passes = context.passes
+    if not is_right(earliest := context.replay(prefix_of(passes, 0))):
+        return _among_required(context, is_right) or Blame("lowering"), earliest
+    for count, entry in enumerate(passes, 1):
+        if entry.avoided_by and not is_right(replayed := context.replay(prefix_of(passes, count))):
+            return Blame("optimizer", pass_name=entry.name, avoided_by=entry.avoided_by), replayed
+    return Blame("optimizer"), model
+
+
+def _among_required(context: ExportContext, is_right: Callable[[ir.Model], bool]) -> Blame | None:
+    """The pass that follows the last right graph, of those that load before they are legalized."""
+    required = prefix_of(context.passes, 0)
+    for count in reversed(range(1, len(required))):
+        with contextlib.suppress(ProviderError):
+            if is_right(context.replay(required[:count])):
+                return Blame("optimizer", pass_name=required[count].name)
+    return None
 
 
 def _captured_again(trials: Trials) -> Captured:
@@ -67,7 +86,8 @@ def _captured_again(trials: Trials) -> Captured:
     return capture(trials.eager.model, *trials.example.arguments(), input_names=names, dynamic_axes=axes)
 
 
-def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) -> Blame:
+def _located(trials: Trials, model: ir.Model, culprit: Blame, captured: Captured) -> Blame:
+    stage = culprit.stage
     is_fusion = stage == "runtime optimizations"
     inputs, runner = trials.latest.inputs, trials.runner
     probe = Probe(model.clone(), runner.signature.checked(inputs.feeds()), runner.runs_on, is_fusion)
@@ -76,10 +96,12 @@ def _located(trials: Trials, model: ir.Model, stage: Stage, captured: Captured) 
     if divergence is None:
         # The graph does what the captured program does, so it is the program that differs from the model.
         is_capture = stage == "lowering" and trials.done[-1].breaks
-        blame = Blame("capture" if is_capture else stage)
+        blame = Blame("capture") if is_capture else culprit
     else:
         origin = divergence.origin
-        blame = Blame(stage, origin.op, origin.module, origin.source, divergence.problem)
+        blame = dataclasses.replace(
+            culprit, op=origin.op, module=origin.module, source=origin.source, problem=divergence.problem
+        )
     with contextlib.suppress(Exception):
         shown = divergence if divergence and divergence.value else _at_an_output(trials)
         return dataclasses.replace(blame, script=_reproduction(probe, shown, str(blame)))

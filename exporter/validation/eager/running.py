@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from exporter.capture.capturing import ONE_AT_A_TIME
 from exporter.capture.names import attributes_of, holds_optimizer, modules_of, trained_outside
 from exporter.errors import InvalidInputError
 from exporter.interface.metadata import UPDATED, Interface
@@ -22,6 +21,7 @@ from exporter.isolation.randomness import private_randomness
 from exporter.isolation.silence import warnings_ignored
 from exporter.isolation.snapshot import Snapshot
 from exporter.isolation.torch_settings import AttentionAsWritten, plain_eager
+from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.isolation.variables import changed_numbers
 from exporter.runtime.devices import OutOfGpuMemoryError, gpu_of
 from exporter.validation.eager.draws import Draws, Mode, Noise

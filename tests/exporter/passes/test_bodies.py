@@ -11,13 +11,12 @@ from onnxscript import opset23 as op
 import exporter
 from exporter.graph.rewriting import apply_rules, rule
 from exporter.lowering.assembly import assemble
-from exporter.passes.fusion.targets import FUSIONS
-from exporter.passes.legalize.legalization import legalize
-from exporter.passes.optimize import optimize
+from exporter.targets.table import TARGETS
 from onnx_ops.core.building import constant
 from onnx_ops.core.control import branch, loop
 from onnx_ops.core.recorder import Recorder
 from tests.exporter.graphs import op_types
+from tests.exporter.passes.running import with_passes
 
 T = ir.DataType
 X = np.array([1, -2, 3], np.float32)
@@ -33,8 +32,7 @@ def recorded(function):
 
 def compiled(function, target="portable"):
     model = recorded(function)
-    optimize(model, FUSIONS[target])
-    legalize(model, target)
+    with_passes(model, target)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     return model
 
@@ -59,7 +57,7 @@ def checks(model):
     return [node for node in model.graph.all_nodes() if node.name.startswith("requires ")]
 
 
-@pytest.mark.parametrize("target", FUSIONS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_branch_may_return_an_outer_value_a_constant_or_one_value_twice(target):
     def program(x):
         outer = -x
@@ -81,7 +79,7 @@ def test_a_repeat_merges_with_the_outer_graph_and_never_with_another_branch():
     assert run(model, X) == [[0, 8, 0]]
 
 
-@pytest.mark.parametrize("target", FUSIONS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_casts_for_a_missing_kernel_stay_in_their_branch(target):
     def program(x):
         small = x.to(T.INT16)
@@ -116,7 +114,7 @@ def test_a_loop_keeps_just_the_state_that_a_read_result_needs():
     assert run(model, X[:1]) == [[7], [[-1], [-1], [-3]]]
 
 
-@pytest.mark.parametrize("target", FUSIONS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_check_keeps_its_name_and_stays_tied_to_the_output(target):
     def program(x):
         first, second = (require(is_long(x), f"n > 2 in {place}") for place in "ab")

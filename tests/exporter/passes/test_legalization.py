@@ -5,9 +5,10 @@ import torch
 
 from exporter.errors import InvalidInputError, UnsupportedError
 from exporter.graph.origin import Origin
-from exporter.passes.legalize.legalization import default_opset, legalize
 from exporter.runtime.runner import Runner
+from exporter.targets.table import target_named
 from tests.exporter.graphs import ORIGIN, apply, constant, graph_of, model_of, one_node, op_types, placeholder
+from tests.exporter.passes.running import legalize
 
 T = ir.DataType
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -186,9 +187,9 @@ def test_an_op_without_any_kernel_is_refused_by_name():
 
 
 def test_an_unknown_target_is_refused():
-    assert default_opset("portable") == 21
+    assert target_named("portable").default_opset == 21
     with pytest.raises(InvalidInputError, match="'gpu'"):
-        default_opset("gpu")
+        target_named("gpu")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import exporter
-from exporter.api import compiling as pipeline
 from exporter.lowering import context as calls
+from exporter.passes import pipeline
 from exporter.runtime import session
 from tests.exporter.validation.planting import afterwards, failed_export, plant, with_arguments
 from tests.onnx_files import model_from
@@ -45,16 +45,26 @@ def test_a_wrong_lowering_is_named_and_reproduced(monkeypatch, tmp_path):
     assert (tmp_path / "net.onnx").exists()
 
 
-def test_a_fault_of_the_optimizer_is_told_from_one_of_the_lowering(monkeypatch):
-    optimize = pipeline.optimize
+@pytest.mark.parametrize(
+    ("function", "name", "avoided_by"),
+    [
+        ("_fold", "fold", "optimize=False"),
+        ("convert_to_opset", "older opset", "opset_version=18"),
+        ("legalize", "legalize", ""),
+    ],
+)
+def test_the_pass_at_fault_is_named(monkeypatch, function, name, avoided_by):
+    right = getattr(pipeline, function)
 
-    def optimize_wrongly(model, *options):
-        optimize(model, *options)
+    def wrong(model, *options):
         next(node for node in model.graph if node.op_type == "Tanh").op_type = "Softsign"
+        return right(model, *options)
 
-    monkeypatch.setattr(pipeline, "optimize", optimize_wrongly)
-    blame = failed_export(Net(), (torch.randn(3, 4),)).blame
+    monkeypatch.setattr(pipeline, function, wrong)
+    blame = failed_export(Net(), (torch.randn(3, 4),), opset_version=17).blame
     assert (blame.stage, blame.op, blame.module) == ("optimizer", "aten.tanh.default", "layers.1")
+    assert (blame.pass_name, blame.avoided_by) == (name, avoided_by)
+    assert f"the exporter's pass {name!r}" in str(blame)
     assert ops_of_the_reproduction(blame) == ["Softsign"]
 
 

@@ -1,0 +1,144 @@
+"""The one ordered list of passes, from a lowered graph to the one that is saved."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from exporter.files.source_metadata import remove_source_metadata
+from exporter.graph.naming import register_constants
+from exporter.graph.rewriting import apply_rules
+from exporter.passes.fusion.batch_norm import fold_batch_norm
+from exporter.passes.guards import tie_guards
+from exporter.passes.legalize.legalization import legalize, raise_opset_if_it_gains
+from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
+from exporter.passes.quantize.quantizing import Quantization, QuantizationRequest, plan_quantization
+from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
+from exporter.passes.simplify.rules import SIMPLIFICATIONS
+from exporter.passes.target import GraphPass, Target
+from exporter.runtime.versions import requirement_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of an export that choose its passes."""
+
+    target: Target
+    opset_version: int | None = None
+    optimize: bool = True
+    serving: bool = False
+    quantize: QuantizationRequest | None = None
+    custom_opsets: Mapping[str, int] | None = None
+    source_metadata: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """The PyTorch model with its example inputs."""
+
+    model: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
+
+
+@dataclasses.dataclass
+class Job:
+    """What a pass works on. It changes the model in place, or puts another there."""
+
+    model: ir.Model
+    settings: Settings
+    example: Example
+    notes: list[str] = dataclasses.field(default_factory=list)
+    quantization: Quantization | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[Job], None]
+    is_wanted: Callable[[Settings], object] = lambda _: True
+    avoided_by: str = ""  # the argument that turns it off; without one, a graph cannot do without the pass
+    is_lossy: bool = False
+
+
+def passes_for(settings: Settings) -> list[Pass]:
+    target = settings.target
+    every = [
+        Pass("serving", _serve, lambda settings: settings.serving, "serving=False"),
+        _optimization(GraphPass("simplify", lambda model: apply_rules(model, SIMPLIFICATIONS))),
+        _optimization(GraphPass("fuse", lambda model: apply_rules(model, target.fusions))),
+        _optimization(GraphPass("fold", _fold)),
+        *map(_optimization, target.optimizations),
+        _required(GraphPass("guards", tie_guards)),
+        Pass("later opset", _raise_opset, lambda settings: settings.opset_version is None),
+        Pass("legalize", _legalize),
+        *map(_required, target.final_passes),
+        Pass("versions", _state_versions),
+        Pass("older opset", _convert, lambda settings: settings.opset_version in OLDER_OPSETS, "opset_version=18"),
+        Pass("quantize", _quantize, lambda settings: settings.quantize, "quantize=None", is_lossy=True),
+        Pass(
+            "strip source", lambda job: remove_source_metadata(job.model), lambda settings: not settings.source_metadata
+        ),
+    ]
+    return [entry for entry in every if entry.is_wanted(settings)]
+
+
+def run_passes(job: Job, passes: Iterable[Pass]) -> Job:
+    for entry in passes:
+        entry.run(job)
+    return job
+
+
+def prefix_of(passes: Sequence[Pass], count: int) -> list[Pass]:
+    """The first passes, and of the later ones those that no graph can do without."""
+    return [*passes[:count], *(later for later in passes[count:] if not later.avoided_by)]
+
+
+def _optimization(own: GraphPass) -> Pass:
+    return Pass(own.name, lambda job: own.run(job.model), lambda settings: settings.optimize, "optimize=False")
+
+
+def _required(own: GraphPass) -> Pass:
+    return Pass(own.name, lambda job: own.run(job.model))
+
+
+def _serve(job: Job) -> None:
+    rewrite_for_serving(job.model, job.settings.target, context_length_of(job.example.model))
+
+
+def _fold(model: ir.Model) -> None:
+    """With its repeats merged, a weight may now have one reader, and so can be folded."""
+    apply_rules(model, [fold_batch_norm, *SIMPLIFICATIONS])
+    register_constants(model.graph)
+
+
+def _raise_opset(job: Job) -> None:
+    raise_opset_if_it_gains(job.model, job.settings.target)
+
+
+def _legalize(job: Job) -> None:
+    job.notes += legalize(job.model, job.settings.target)
+
+
+def _state_versions(job: Job) -> None:
+    if needed := requirement_of(job.model):
+        job.notes.append(str(needed))
+    for domain, version in (job.settings.custom_opsets or {}).items():
+        if domain and domain in job.model.opset_imports:
+            job.model.opset_imports[domain] = version
+
+
+def _convert(job: Job) -> None:
+    assert job.settings.opset_version is not None
+    convert_to_opset(job.model, job.settings.opset_version)
+
+
+def _quantize(job: Job) -> None:
+    example, settings = job.example, job.settings
+    assert settings.quantize is not None
+    job.quantization = plan_quantization(
+        job.model, settings.quantize, settings.target, example.model, example.args, example.kwargs
+    )
+    job.model = job.quantization.model()
