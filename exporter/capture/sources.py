@@ -52,7 +52,7 @@ def user_location() -> Location:
     return next(((frame.f_code.co_filename, frame.f_lineno) for frame in frames), ("", 0))
 
 
-class Locator:
+class SourceLocator:
     def __init__(self, root: torch.nn.Module) -> None:
         self._paths = {id(module): path for path, module in root.named_modules()}
         self._call = module_call_code()

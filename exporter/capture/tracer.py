@@ -16,7 +16,7 @@ from exporter.capture.names import attributes_of
 from exporter.capture.scalars import Scalars
 from exporter.capture.shape_rules.inference import Inference, may_change_geometry
 from exporter.capture.signals import GraphBreak, Plan, Retrace, Signal, Site
-from exporter.capture.sources import Locator
+from exporter.capture.sources import SourceLocator
 from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.values import ExampleValues, KnownValues
@@ -57,7 +57,7 @@ class Tracer:
         self.known = KnownValues(self.weights, plan.mutable)
         self.example = ExampleValues(self.weights, self.body)
         self.conditions = Conditions(self)
-        self.locate: Callable[[], tuple[str, str]] = Locator(root)
+        self.locate: Callable[[], tuple[str, str]] = SourceLocator(root)
         self.open_blocks = [self.body]
         self.sites: dict[Block | Storage, Any] = {}  # the branch or loop that a block or a merged tensor belongs to
         self.states: list[Any] = []  # what `control_flow` saved on entering each open branch or loop

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from exporter.lowering.checks import no_checks
 from exporter.lowering.lists import Items, sequence_type
-from exporter.lowering.memory.aliases import Alias, Storage, next_version
+from exporter.lowering.memory.aliases import Alias, Memory, next_version
 from exporter.lowering.sizes import dtype_of_number
 from exporter.program import lists
 from exporter.program.expressions import Expr
@@ -20,13 +20,13 @@ from onnx_ops.core import BOOL, INT64, Complex, Value, constant, emit, op, resha
 from onnx_ops.core.dtypes import PART_OF
 
 if TYPE_CHECKING:
-    from exporter.lowering.interpreter import Interpreter
+    from exporter.lowering.interpreter import StatementLowerer
 
 
 class _Crossing:
     """Takes values into and out of a statement's subgraphs, which pass only real tensors and sequences."""
 
-    def __init__(self, interpreter: Interpreter, statement: If | Loop) -> None:
+    def __init__(self, interpreter: StatementLowerer, statement: If | Loop) -> None:
         self.interpreter, self.context = interpreter, interpreter.context
         self.recorder = interpreter.context.recorder
         inner = [statement, *(one for block in blocks_of(statement) for one in walk(block))]
@@ -39,7 +39,7 @@ class _Crossing:
         outer = {one.storage: alias for one in used if isinstance(alias := bound.get(one), Alias)}
         storages = [outer[variable.storage].storage for variable in written if variable.storage in outer]
         heaps = [heap.root.storage for variable in used if (heap := self.context.heap_of(variable))]
-        self.storages: list[Storage] = list(dict.fromkeys([*storages, *heaps]))
+        self.storages: list[Memory] = list(dict.fromkeys([*storages, *heaps]))
         self.before = [storage.value for storage in self.storages]
         self._heaps = set(heaps)
 
@@ -51,7 +51,7 @@ class _Crossing:
         return _parts(storage.value for storage in self.storages)
 
     def take_storages(self, parts: Iterator[Value]) -> None:
-        def like(old: Value, storage: Storage) -> Value:
+        def like(old: Value, storage: Memory) -> Value:
             value = next(parts)
             value.type = old.type
             return value.shaped([None] if storage in self._heaps else old.dims)
@@ -118,7 +118,7 @@ def _parts(tensors: Iterable[Any]) -> list[Value]:
     return [part for one in tensors for part in ((one.real, one.imag) if isinstance(one, Complex) else (one,))]
 
 
-def lower_if(interpreter: Interpreter, statement: If) -> None:
+def lower_if(interpreter: StatementLowerer, statement: If) -> None:
     crossing = _Crossing(interpreter, statement)
     condition = interpreter.context.sizes.number(statement.condition)
 
@@ -144,7 +144,7 @@ def _finish(crossing: _Crossing, defined: Sequence[Any], results: Sequence[Value
         crossing.interpreter.checks.append(token)
 
 
-def lower_loop(interpreter: Interpreter, loop: Loop) -> None:
+def lower_loop(interpreter: StatementLowerer, loop: Loop) -> None:
     crossing, context = _Crossing(interpreter, loop), interpreter.context
     recorder, number = context.recorder, context.sizes.number
     gathered = _gathered(interpreter, loop)
@@ -186,7 +186,7 @@ def lower_loop(interpreter: Interpreter, loop: Loop) -> None:
         interpreter.values[result] = before.extended(run)  # type: ignore[index]
 
 
-def _gathered(interpreter: Interpreter, loop: Loop) -> list[int]:
+def _gathered(interpreter: StatementLowerer, loop: Loop) -> list[int]:
     """The lists to which each round appends just one tensor, of a fixed shape, and that it does not read."""
     statements = [loop, *walk(loop.body)]
     reads = collections.Counter(variables_in([list(operands_of(one)) for one in statements]))

@@ -39,7 +39,7 @@ class Call:
     dtypes: tuple[torch.dtype, ...]  # of its tensor arguments; of its results if it has none
 
 
-class Interpreter:
+class StatementLowerer:
     def __init__(self, context: LoweringContext, *, guards: bool) -> None:
         self.context = context
         self.values: dict[Variable, Alias | Items] = {}

@@ -22,12 +22,12 @@ from exporter.lowering import geometry
 from exporter.lowering.assembly import assemble
 from exporter.lowering.context import LoweringContext
 from exporter.lowering.custom import Table, read_table
-from exporter.lowering.interpreter import Call, Interpreter
+from exporter.lowering.interpreter import Call, StatementLowerer
 from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.requests import DroppedRequest
 from exporter.lowering.sizes import dtype_of_number
 from exporter.lowering.tensors import as_real, port
-from exporter.lowering.weights import Weights, store_default
+from exporter.lowering.weights import LoweredWeights, store_default
 from exporter.program.expressions import Expr
 from exporter.program.facts import Facts
 from exporter.program.statements import Guard, Operand, Weight, operands_of, variables_in, walk
@@ -61,7 +61,7 @@ def lower(
     table, whole = read_table(custom_translation_table), frozenset[Storage]()
     with ONE_AT_A_TIME:
         while True:
-            attempt = _Attempt(captured, opset, table, whole, guards)
+            attempt = _ModelLowering(captured, opset, table, whole, guards)
             with attempt.recorder.recording(), captured.program.symbols.within(captured.program.body.scope.child()):
                 attempt.run()
                 if (found := attempt.weights.needed_whole()) == whole:
@@ -69,14 +69,14 @@ def lower(
             whole = found
 
 
-class _Attempt:
+class _ModelLowering:
     def __init__(self, captured: Captured, opset: int, table: Table, whole: frozenset[Storage], guards: bool) -> None:
         self.captured, self.program, self.recorder = captured, captured.program, Recorder(opset)
         self.context = LoweringContext(captured, self.recorder, table)
-        self.interpreter = Interpreter(self.context, guards=guards)
+        self.interpreter = StatementLowerer(self.context, guards=guards)
         self.problems = self.interpreter.problems
         replaced = {update.old for update in captured.updates}
-        self.weights = Weights(self.program.weights, captured.aliasing.written, replaced, whole)
+        self.weights = LoweredWeights(self.program.weights, captured.aliasing.written, replaced, whole)
         self._has_requirements = any(isinstance(one, Guard) for one in walk(self.program.body))
         self.input_values: list[Value] = []
 

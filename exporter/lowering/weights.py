@@ -27,7 +27,7 @@ class State:
     default: torch.Tensor
 
 
-class Weights:
+class LoweredWeights:
     """`whole` are the storages that are needed beyond the elements of one weight."""
 
     def __init__(

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 Result = TypeVar("Result")
 
 
-class Table:
+class InternTable:
     """Owns the expressions of one program."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Expr:
 
     __slots__ = ("args", "kind", "op", "operands", "serial", "symbols", "table")
 
-    def __init__(self, table: Table, op: str, args: tuple[Any, ...], kind: type, serial: int) -> None:
+    def __init__(self, table: InternTable, op: str, args: tuple[Any, ...], kind: type, serial: int) -> None:
         self.table, self.op, self.args, self.kind, self.serial = table, op, args, kind, serial
         parts = (atom for monomial, _ in args for atom in monomial) if op == "sum" else args
         self.operands: tuple[Expr, ...] = tuple(dict.fromkeys(part for part in parts if isinstance(part, Expr)))

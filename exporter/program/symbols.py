@@ -28,7 +28,7 @@ class Scope:
         return Scope(self.facts.copy(), dict(self.sample), dict(self.memo))
 
 
-class Symbols(ex.Table):
+class Symbols(ex.InternTable):
     def __init__(self) -> None:
         super().__init__()
         self.scope = Scope(Facts({}), {}, {})

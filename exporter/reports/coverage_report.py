@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from exporter.errors import Problem
-from exporter.reports.document import Bar, Cell, Chart, Column, Document, Finding, Row, Table, Tone
+from exporter.reports.document import Bar, Cell, Chart, Column, Document, Remark, Row, Table, Tone
 from exporter.reports.remedies import table_entry
 from exporter.reports.report import Report
 from exporter.text import counted
@@ -82,14 +82,14 @@ class CoverageReport(Report):
     def __repr__(self) -> str:
         return f"<CoverageReport of {self.model}: {self.summary()}>"
 
-    def _findings(self) -> Iterator[Finding]:
+    def _findings(self) -> Iterator[Remark]:
         groups = collections.defaultdict[str, list[Problem]](list)
         for problem in self.problems:
             groups[problem.op].append(problem)
         for op, problems in groups.items():
             causes = list(dict.fromkeys(f"Cause: {problem.cause}" for problem in problems))
             sources = list(dict.fromkeys(problem.source for problem in problems if problem.source))
-            yield Finding(op, causes, sources, table_entry(op))
+            yield Remark(op, causes, sources, table_entry(op))
 
     def _charts(self) -> list[Chart]:
         calls = _total(op.routes for op in self.ops)

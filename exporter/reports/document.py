@@ -58,7 +58,7 @@ class Chart:
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
+class Remark:
     title: str
     lines: Sequence[str]
     sources: Sequence[str] = ()
@@ -72,7 +72,7 @@ class Document:
     verdict: Cell
     facts: Sequence[str]
     table: Table
-    findings: Sequence[Finding] = ()
+    findings: Sequence[Remark] = ()
     summary: Table | None = None  # the charts' figures, for the formats that draw none
     charts: Sequence[Chart] = ()
     legend: Mapping[str, Tone] = dataclasses.field(default_factory=dict)

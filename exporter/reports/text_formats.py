@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from exporter.reports.document import Cell, Document, Finding, Table
+from exporter.reports.document import Cell, Document, Remark, Table
 from exporter.text import PIPED_WIDTH, markdown_text, plain_table, printable
 
 _STYLES = {"good": "green", "info": "magenta", "warn": "yellow", "bad": "red", "worst": "bold red", "muted": "dim"}
@@ -88,7 +88,7 @@ def _styled(cell: Cell) -> Text:
     return Text.assemble((printable(cell.text), _STYLES.get(cell.tone, "")), (rest, "dim"))
 
 
-def _finding_blocks(finding: Finding) -> Iterator[str]:
+def _finding_blocks(finding: Remark) -> Iterator[str]:
     yield f"## {markdown_text(finding.title)}"
     yield "\n".join(f"- {markdown_text(source)}" for source in finding.sources)
     yield from map(markdown_text, finding.lines)

@@ -15,7 +15,7 @@ from exporter.capture.names import modules_of
 from exporter.graph.derived import SCALED_FROM
 from exporter.passes.quantize.quantizing import Quantization
 from exporter.passes.quantize.rounding import Rounded
-from exporter.passes.quantize.weights import Weight
+from exporter.passes.quantize.weights import WeightMatrix
 from exporter.text import counted
 from exporter.torch_internals import TorchDispatchMode, pytree
 from exporter.validation.report import ValidationReport
@@ -41,7 +41,7 @@ class _Patch:
         return np.where(factors == 0, self.original, values / np.where(factors == 0, 1, factors))
 
 
-def _patches(weight: Weight, rounded: Rounded) -> Iterator[_Patch]:
+def _patches(weight: WeightMatrix, rounded: Rounded) -> Iterator[_Patch]:
     if SCALED_FROM in weight.value.meta:
         original, factors = weight.value.meta[SCALED_FROM]
         yield _Patch(original, rounded, slice(None), factors)
@@ -67,14 +67,14 @@ def verify_quantized(
 class _WithQuantizedWeights(torch.nn.Module):
     """An op that reads a weight gets a copy with the quantized values. The model's own tensors stay as they are."""
 
-    def __init__(self, model: Callable[..., Any], rounded: Mapping[Weight, Rounded]) -> None:
+    def __init__(self, model: Callable[..., Any], rounded: Mapping[WeightMatrix, Rounded]) -> None:
         super().__init__()
         self.model, self.modules_in_reach = model, modules_of(model)
         self.training = False
         own = [*self.parameters(), *self.buffers()]
         spans = {_span(tensor) for tensor in own if _is_plain(tensor)}
         self._patches: dict[range, list[_Patch]] = {}
-        self.replaced: list[Weight] = []  # the others are not the model's own tensors: the export computed them
+        self.replaced: list[WeightMatrix] = []  # the others are not the model's own tensors: the export computed them
         for weight, one in rounded.items():
             homes = [(patch, [span for span in spans if _lies_in(patch, span)]) for patch in _patches(weight, one)]
             if all(found for _, found in homes):

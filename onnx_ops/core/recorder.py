@@ -17,7 +17,7 @@ from onnxscript import evaluator
 from onnx_ops.core.dtypes import BOOL, FLOAT, INT64, DType
 from onnx_ops.core.errors import Unsupported
 from onnx_ops.core.inference import infer_outputs, infer_shape
-from onnx_ops.core.signatures import Parameter, Signature, signature_of
+from onnx_ops.core.signatures import OpSignature, Parameter, signature_of
 from onnx_ops.core.values import Value
 
 OPSETS = range(18, 25)
@@ -157,7 +157,7 @@ class Recorder:
         finally:
             self.nodes, self.memo = outer
 
-    def _bind(self, signature: Signature, operands: Sequence[Any]) -> tuple[list[Any], dict[str | None, DType]]:
+    def _bind(self, signature: OpSignature, operands: Sequence[Any]) -> tuple[list[Any], dict[str | None, DType]]:
         """Turn operands into values, giving numbers the dtype of the tensors that they meet."""
         bound: dict[str | None, DType] = {}
         parameters = [signature.input_at(index) for index in range(len(operands))]
@@ -231,7 +231,7 @@ def _output_dtype(parameter: Parameter, bound: Mapping[str | None, DType]) -> DT
     return parameter.dtypes[0] if len(parameter.dtypes) == 1 else bound.get(parameter.variable)
 
 
-def _count_outputs(op_type: str, signature: Signature, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> int:
+def _count_outputs(op_type: str, signature: OpSignature, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> int:
     match op_type:
         case "Split":
             return attributes.get("num_outputs") or inputs[1].static_size(0)
@@ -246,7 +246,7 @@ def _count_outputs(op_type: str, signature: Signature, inputs: Sequence[Value], 
     return len(signature.outputs)
 
 
-def _attribute(name: str, value: Any, signature: Signature) -> ir.Attr:
+def _attribute(name: str, value: Any, signature: OpSignature) -> ir.Attr:
     kind = signature.attribute_types[name]
     if isinstance(value, Value) or (isinstance(value, (list, tuple)) and any(isinstance(v, Value) for v in value)):
         raise Unsupported(f"ONNX needs a static {name} for {signature.schema.name}")

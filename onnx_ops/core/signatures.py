@@ -22,7 +22,7 @@ class Parameter:
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class OpSignature:
     schema: onnx.defs.OpSchema
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
@@ -37,11 +37,11 @@ class Signature:
 
 
 @functools.cache
-def signature_of(op_type: str, opset: int, domain: str = "") -> Signature:
+def signature_of(op_type: str, opset: int, domain: str = "") -> OpSignature:
     if not onnx.defs.has(op_type, opset, domain):
         raise Unsupported(f"it needs the ONNX op {op_type}, which opset {opset} lacks")
     schema = onnx.defs.get_schema(op_type, opset, domain)
-    return Signature(
+    return OpSignature(
         schema,
         tuple(map(_parameter, schema.inputs)),
         tuple(map(_parameter, schema.outputs)),

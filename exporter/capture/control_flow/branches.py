@@ -11,7 +11,7 @@ import torch
 
 from exporter.capture.control_flow.merging import Grows, Merger, saved_state, with_saved_state
 from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
-from exporter.capture.control_flow.state import Changes, State, Unmergeable, cells_of, contents_of, unbind
+from exporter.capture.control_flow.state import Changes, PythonState, Unmergeable, cells_of, contents_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Site
@@ -136,12 +136,12 @@ class _Branch(Merger):
         super().__init__(tracer, site)
         self._condition, self._functions, self._dead, self._cells = condition, sides, dead, cells
 
-    def trace(self, state: State) -> None:
+    def trace(self, state: PythonState) -> None:
         with self.first_side(state):
             self._functions[0]()
 
     @contextlib.contextmanager
-    def first_side(self, state: State) -> Iterator[None]:
+    def first_side(self, state: PythonState) -> Iterator[None]:
         """The caller runs that side within. The other follows, and then the merge."""
         tracer, site = self.tracer, self.site
         self._if = If(self._condition, tracer.new_block(site), tracer.new_block(site), [], tracer.origin("cond"))
@@ -157,7 +157,7 @@ class _Branch(Merger):
             tracer.block.statements.append(self._if)
 
     @contextlib.contextmanager
-    def _side(self, side: int, state: State) -> Iterator[None]:
+    def _side(self, side: int, state: PythonState) -> Iterator[None]:
         tracer, cells = self.tracer, self._cells
         with tracer.inside(self._if.otherwise if side else self._if.then):
             tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)

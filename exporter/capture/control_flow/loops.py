@@ -14,7 +14,7 @@ from exporter.capture.control_flow.branches import branch, choose, condition_of,
 from exporter.capture.control_flow.merging import Merger, has_layout, with_saved_state
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
-from exporter.capture.control_flow.state import Changes, State, Unmergeable, cells_of, unbind
+from exporter.capture.control_flow.state import Changes, PythonState, Unmergeable, cells_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.signals import Site
 from exporter.capture.symbolic import unwrapped
@@ -143,14 +143,14 @@ class _Loop(Merger):
         if self._condition is not False:
             with_saved_state(self.tracer, self.site, self._roots, self._trace)
 
-    def _trace(self, _: State) -> None:
+    def _trace(self, _: PythonState) -> None:
         tracer, cells, origin = self.tracer, cells_of(*self._roots), self.tracer.origin("loop")
         self._initial: dict[Variable | Expr, Operand] = {}  # of each parameter
         self._handles: dict[Variable | Expr, Any] = {}  # the parameters as the model holds them
         self._own_sizes: set[Size] = set()
         unbind(cells, self._dead)
         for passes in range(1, _MOST_PASSES + 1):
-            state, block = State(*self._roots), tracer.new_block(self.site)
+            state, block = PythonState(*self._roots), tracer.new_block(self.site)
             index, again = self._trace_body(block)
             unbind(cells, self._dead)
             changes = self._without_abandoned(state.changes())
@@ -174,13 +174,13 @@ class _Loop(Merger):
         handles = (
             self._handle(result if final is None else final) for result, final in zip(results, finals, strict=True)
         )
-        State(*self._roots).replace(
+        PythonState(*self._roots).replace(
             {id(self._handles[p]): handle for p, handle in zip(parameters, handles, strict=True)}
         )
 
     def _without_abandoned(self, changes: Changes) -> Changes:
         """An object that a round changes and then lets go of is changed in the first round only."""
-        reached, lost = State(*self._roots).saved, OneSided(self.tracer, self.site)
+        reached, lost = PythonState(*self._roots).saved, OneSided(self.tracer, self.site)
         return {
             key: dict.fromkeys(contents, lost) if isinstance(contents, dict) and key not in reached else contents
             for key, contents in changes.items()

@@ -13,7 +13,15 @@ import torch
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.optionals import Maybe, as_maybe
 from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence, TensorList, as_tensor, new_list
-from exporter.capture.control_flow.state import Changes, Contents, DynamicKey, State, Unmergeable, contents_of, like
+from exporter.capture.control_flow.state import (
+    Changes,
+    Contents,
+    DynamicKey,
+    PythonState,
+    Unmergeable,
+    contents_of,
+    like,
+)
 from exporter.capture.signals import Signal, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer
@@ -47,7 +55,7 @@ class Merger(abc.ABC):
 
     def merged(
         self,
-        state: State,
+        state: PythonState,
         sides: tuple[Changes, Changes],
         blocks: tuple[Block, Block],
         unread: Mapping[int, int] | None = None,
@@ -242,8 +250,8 @@ def _described(value: object) -> str:
 
 
 @contextlib.contextmanager
-def saved_state(tracer: Tracer, site: Site, roots: Iterable[object]) -> Iterator[State]:
-    tracer.states.append(state := State(*roots))
+def saved_state(tracer: Tracer, site: Site, roots: Iterable[object]) -> Iterator[PythonState]:
+    tracer.states.append(state := PythonState(*roots))
     try:
         if state.reads_iterator:
             raise Unmergeable("it advances an iterator")
@@ -257,7 +265,7 @@ def saved_state(tracer: Tracer, site: Site, roots: Iterable[object]) -> Iterator
         tracer.states.pop()
 
 
-def with_saved_state(tracer: Tracer, site: Site, roots: Iterable[object], trace: Callable[[State], None]) -> None:
+def with_saved_state(tracer: Tracer, site: Site, roots: Iterable[object], trace: Callable[[PythonState], None]) -> None:
     """Trace a branch or a loop, again for each list that turns out to grow in it."""
     while True:
         try:

@@ -53,7 +53,7 @@ class DynamicKey:
     tracer: Tracer | None
 
 
-class State:
+class PythonState:
     def __init__(self, *roots: object) -> None:
         self.saved: dict[int, tuple[Any, Contents]] = {}
         self.reads_iterator = False  # whose position cannot be saved

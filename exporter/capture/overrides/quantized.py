@@ -20,7 +20,7 @@ Function = Callable[..., Any]
 _CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 
-class Grid(NamedTuple):
+class QuantizationParameters(NamedTuple):
     scale: Any
     zero_point: Any
     dtype: torch.dtype
@@ -34,18 +34,18 @@ class Grid(NamedTuple):
 class Quantized(Traced):
     """Its variable holds the real numbers that its codes stand for."""
 
-    grid: Grid
+    grid: QuantizationParameters
     codes: torch.Tensor
     numbers: torch.Tensor
 
     @classmethod
-    def of(cls, real: torch.Tensor, grid: Grid) -> Quantized:
+    def of(cls, real: torch.Tensor, grid: QuantizationParameters) -> Quantized:
         tracer = current_tracer()
         tensor = tracer.wrapped(tracer.variable(real))
         tensor.__class__ = cls
         return tensor.become(real, grid)
 
-    def become(self, real: torch.Tensor, grid: Grid) -> Quantized:
+    def become(self, real: torch.Tensor, grid: QuantizationParameters) -> Quantized:
         ops = quantized_decomposed()
         self.grid, self.codes = grid, ops.quantize_per_tensor(real, *grid.arguments)
         self.numbers = ops.dequantize_per_tensor(self.codes, *grid.arguments)
@@ -91,12 +91,12 @@ _KEEPING_THE_GRID = frozenset(
 )
 
 
-def _grid_after(name: str, grid: Grid) -> Grid:
+def _grid_after(name: str, grid: QuantizationParameters) -> QuantizationParameters:
     lowest = grid.arguments[2]
     if name in ("sigmoid", "hardsigmoid"):
-        return Grid(1 / 256, lowest, grid.dtype)
+        return QuantizationParameters(1 / 256, lowest, grid.dtype)
     if name == "tanh":
-        return Grid(1 / 128, lowest + 128, grid.dtype)
+        return QuantizationParameters(1 / 128, lowest + 128, grid.dtype)
     if name not in _KEEPING_THE_GRID:
         raise RuntimeError(f"{name} of a quantized tensor cannot be exported; dequantize before it")
     return grid
@@ -112,7 +112,7 @@ def _number(given: Any) -> Any:
 
 def _quantize(_: Any, input: torch.Tensor, scale: Any, zero_point: Any, dtype: Any) -> Quantized:
     kinds = {13: torch.quint8, 12: torch.qint8, 14: torch.qint32}  # TorchScript passes a dtype as its number
-    return Quantized.of(input, Grid(_number(scale), _number(zero_point), kinds.get(dtype, dtype)))
+    return Quantized.of(input, QuantizationParameters(_number(scale), _number(zero_point), kinds.get(dtype, dtype)))
 
 
 def _unpacked(unpack: Function, packed: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -123,10 +123,15 @@ def _unpacked(unpack: Function, packed: Any) -> tuple[torch.Tensor, torch.Tensor
             return weight, bias
         codes = weight.int_repr().contiguous()
         if weight.qscheme() == torch.per_tensor_affine:
-            dequantize, grid = "dequantize_per_tensor", Grid(weight.q_scale(), weight.q_zero_point(), weight.dtype)
+            dequantize, grid = (
+                "dequantize_per_tensor",
+                QuantizationParameters(weight.q_scale(), weight.q_zero_point(), weight.dtype),
+            )
             arguments = grid.arguments
         else:
-            grid = Grid(weight.q_per_channel_scales(), weight.q_per_channel_zero_points(), weight.dtype)
+            grid = QuantizationParameters(
+                weight.q_per_channel_scales(), weight.q_per_channel_zero_points(), weight.dtype
+            )
             dequantize = "dequantize_per_channel"
             arguments = (*grid[:2], weight.q_per_channel_axis(), *grid.arguments[2:])
     return getattr(quantized_decomposed(), dequantize)(codes, *arguments), bias
@@ -193,7 +198,9 @@ def _static(compute: Function, has_relu: bool, names: Sequence[str], _: Any, *ar
     first = next(leaf for leaf in leaves(operands) if isinstance(leaf, torch.Tensor))
     result = compute(*map_leaves(_real, operands))
     dtype = first.grid.dtype if isinstance(first, Quantized) else torch.quint8
-    return Quantized.of(result.relu() if has_relu else result, Grid(_number(scale), _number(zero_point), dtype))
+    return Quantized.of(
+        result.relu() if has_relu else result, QuantizationParameters(_number(scale), _number(zero_point), dtype)
+    )
 
 
 def _overrides() -> dict[Any, Function]:

@@ -43,7 +43,7 @@ class _Slot:
 
 
 @dataclasses.dataclass
-class _Call:
+class _SymbolicCall:
     symbolic: Function
     forward: Function
     args: list[Any]
@@ -68,8 +68,8 @@ def _like(nested: Any, function: Callable[[Any], Any]) -> Any:
 
 
 _keys = itertools.count()
-_calls: weakref.WeakValueDictionary[int, _Call] = weakref.WeakValueDictionary()
-_kept_by: weakref.WeakKeyDictionary[Tracer, list[_Call]] = weakref.WeakKeyDictionary()
+_calls: weakref.WeakValueDictionary[int, _SymbolicCall] = weakref.WeakValueDictionary()
+_kept_by: weakref.WeakKeyDictionary[Tracer, list[_SymbolicCall]] = weakref.WeakKeyDictionary()
 _library = torch.library.Library("onnx_ops", "FRAGMENT")
 _library.define("symbolic(Tensor[] tensors, int key) -> Tensor[]")
 _library.impl("symbolic", lambda tensors, key: _tensors_in(_calls[key].run(tensors)), "CompositeExplicitAutograd")
@@ -93,7 +93,7 @@ def call_symbolic(symbolic: Function, forward: Function, args: Sequence[Any], tr
         variables.append(tracer.variable(torch.full((), leaf) if is_number else leaf))
         return _Slot(len(variables) - 1, is_number)
 
-    call = _Call(symbolic, forward, [_like(arg, slot) for arg in args])
+    call = _SymbolicCall(symbolic, forward, [_like(arg, slot) for arg in args])
     try:
         shapes = _inferred_shapes(call, variables)
     except Exception as error:
@@ -129,7 +129,7 @@ def _example(tracer: Tracer, variable: Variable) -> torch.Tensor:
         return torch.zeros(list(map(sample, variable.shape)), dtype=variable.dtype, device=variable.type.device)
 
 
-def _inferred_shapes(call: _Call, variables: Sequence[Variable]) -> list[list[Size | None] | None]:
+def _inferred_shapes(call: _SymbolicCall, variables: Sequence[Variable]) -> list[list[Size | None] | None]:
     """The sizes that ONNX can tell of each result."""
     recorder = Recorder(OPSETS[0])
     names: dict[Any, Any] = {

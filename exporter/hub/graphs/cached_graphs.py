@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from exporter.hub.folder.merging import USE_CACHE
-from exporter.hub.graphs.examples import Example, check_size_names, filled
+from exporter.hub.graphs.examples import ExampleInputs, check_size_names, filled
 from exporter.hub.graphs.layouts import BATCH, SEQUENCE, Dim
 from exporter.hub.graphs.steps import (
     Decoder,
@@ -37,7 +37,7 @@ def decoder_only_part(model: Any, choices: Choices) -> Part:
     return _decoder_part(Decoder(model), {}, {}, batch, new, past)
 
 
-def encoder_decoder_parts(model: Any, example: Example, *, merged: bool = False) -> tuple[Part, Part]:
+def encoder_decoder_parts(model: Any, example: ExampleInputs, *, merged: bool = False) -> tuple[Part, Part]:
     inputs = {name: tensor for name, tensor in example.tensors.items() if not name.startswith("decoder_")}
     encoded = model.get_encoder()(**inputs, return_dict=True)
     states = encoded.last_hidden_state

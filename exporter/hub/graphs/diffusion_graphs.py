@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from exporter.errors import InvalidInputError
-from exporter.hub.graphs.examples import Example, filled
+from exporter.hub.graphs.examples import ExampleInputs, filled
 from exporter.hub.graphs.layouts import BATCH, SEQUENCE, Dim, Layout, parameters_of
 from exporter.hub.graphs.steps import Tensors
 from exporter.hub.parts import Choices, Part
@@ -64,7 +64,7 @@ def denoiser_part(model: Any, role: str, choices: Choices) -> Part:
     if "img_ids" in layout:  # Flux counts time from 0 to 1
         own["timestep"] = times / 1000
     tensors = {name: own.get(name, tensor) for name, tensor in example.tensors.items()}
-    return _checked(Denoiser(model), Example(tensors, example.axes), role, choices)
+    return _checked(Denoiser(model), ExampleInputs(tensors, example.axes), role, choices)
 
 
 def text_encoder_part(model: Any, role: str, is_masked: bool, choices: Choices) -> Part:
@@ -133,7 +133,7 @@ def _number(setting: object, default: int) -> int:
     return first if isinstance(first, int) else default
 
 
-def _checked(graph: _Graph, example: Example, role: str, choices: Choices) -> Part:
+def _checked(graph: _Graph, example: ExampleInputs, role: str, choices: Choices) -> Part:
     """With the user's inputs if there are any, and tried once."""
     tensors, axes = example.tensors, example.axes
     if choices.inputs is not None:

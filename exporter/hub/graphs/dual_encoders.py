@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from exporter.errors import InvalidInputError
-from exporter.hub.graphs.examples import Example
+from exporter.hub.graphs.examples import ExampleInputs
 from exporter.hub.graphs.layouts import BATCH
 from exporter.hub.parts import Part
 
@@ -26,7 +26,7 @@ class Tower(torch.nn.Module):
         return {self.output: features if isinstance(features, torch.Tensor) else features.pooler_output}
 
 
-def tower_parts(model: Any, example: Example) -> tuple[Part, ...]:
+def tower_parts(model: Any, example: ExampleInputs) -> tuple[Part, ...]:
     parts = []
     for role, (method, output) in _TOWERS.items():
         accepted = inspect.signature(getattr(model, method)).parameters if hasattr(model, method) else ()

@@ -16,13 +16,13 @@ from exporter.runtime.signature import describe, listed
 
 
 @dataclasses.dataclass(frozen=True)
-class Example:
+class ExampleInputs:
     tensors: dict[str, torch.Tensor]
     axes: dict[str, dict[int, str]]  # the dynamic ones
 
 
 @torch.no_grad()
-def example_for(model: Any, processor: Any, choices: Choices) -> Example:
+def example_for(model: Any, processor: Any, choices: Choices) -> ExampleInputs:
     """The user's inputs, or else the first guess that the model accepts."""
     layouts = list(candidate_layouts(model, processor))
     if choices.inputs is not None:
@@ -61,7 +61,7 @@ def check_size_names(sizes: Mapping[str, int], layouts: Iterable[Layout]) -> Non
         raise InvalidInputError(f"--size names the axis {unknown[0]!r}; this model's axes are {listed(names)}")
 
 
-def filled(layout: Layout, model: Any, sizes: Mapping[str, int]) -> Example:
+def filled(layout: Layout, model: Any, sizes: Mapping[str, int]) -> ExampleInputs:
     """Seeded values that are valid for each input. Rows after the first are padded."""
     generator = torch.Generator().manual_seed(0)
     tensors = {}
@@ -80,7 +80,7 @@ def filled(layout: Layout, model: Any, sizes: Mapping[str, int]) -> Example:
         else:
             tensors[name] = torch.randn(shape, generator=generator).to(model.dtype)
     axes = {name: {at: dim.name for at, dim in enumerate(dims) if dim.is_dynamic} for name, dims in layout.items()}
-    return Example(tensors, axes)
+    return ExampleInputs(tensors, axes)
 
 
 def _token_ids(config: Any, shape: list[int], generator: torch.Generator, *, is_decoder: bool) -> torch.Tensor:
@@ -93,7 +93,7 @@ def _token_ids(config: Any, shape: list[int], generator: torch.Generator, *, is_
     return ids
 
 
-def _given(model: Any, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]) -> Example:
+def _given(model: Any, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]) -> ExampleInputs:
     accepted = [name for name in parameters_of(model) if name != "kwargs"]
     if unknown := [name for name in inputs if name not in accepted]:
         raise InvalidInputError(f"{type(model).__name__} has no input {listed(unknown)}; it has {listed(accepted)}")
@@ -103,6 +103,6 @@ def _given(model: Any, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]
         known = (layout[name] for layout in layouts if len(layout.get(name, ())) == tensor.ndim > 0)
         dims = next(known, (BATCH,)[: tensor.ndim])
         axes[name] = {at: dim.name for at, dim in enumerate(dims) if dim.is_dynamic}
-    return Example(
+    return ExampleInputs(
         {name: one.to(model.dtype) if one.is_floating_point() else one for name, one in tensors.items()}, axes
     )

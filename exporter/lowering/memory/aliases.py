@@ -27,12 +27,12 @@ SAME = View(lambda whole: whole, lambda _, part: part)
 
 
 @dataclasses.dataclass(eq=False)
-class Storage:
+class Memory:
     value: Tensor  # the contents, in the shape of the root alias
     version: int = 0
     is_addressed: bool = False  # read by position in memory, as `as_strided` does
     # Storages that eager makes one with this at some dynamic sizes, each with a test that gives the reason if so.
-    may_alias: list[tuple[Storage, Callable[[], str | None]]] = dataclasses.field(default_factory=list)
+    may_alias: list[tuple[Memory, Callable[[], str | None]]] = dataclasses.field(default_factory=list)
     hazards: list[Callable[[], str | None]] = dataclasses.field(default_factory=list)
 
 
@@ -41,13 +41,13 @@ class Alias:
 
     __slots__ = ("_value", "_version", "parent", "storage", "variable", "view")
 
-    def __init__(self, variable: Variable, storage: Storage, value: Tensor, parent: Alias | None, view: View) -> None:
+    def __init__(self, variable: Variable, storage: Memory, value: Tensor, parent: Alias | None, view: View) -> None:
         self.variable, self.storage, self.parent, self.view = variable, storage, parent, view
         self._value, self._version = value, storage.version
 
     @classmethod
     def fresh(cls, value: Tensor, variable: Variable) -> Alias:
-        return cls(variable, Storage(value), value, None, SAME)
+        return cls(variable, Memory(value), value, None, SAME)
 
     def viewed(self, variable: Variable, view: View = SAME, value: Tensor | None = None) -> Alias:
         return Alias(variable, self.storage, view.get(self.read()) if value is None else value, self, view)

@@ -27,7 +27,7 @@ _LOWEST_BIAS = {T.FLOAT16: -65504.0, T.BFLOAT16: -1e30, T.FLOAT: -1e30}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _AttentionCall:
     """An attention, and what is proved of its mask."""
 
     attention: Attention
@@ -43,7 +43,7 @@ def fused_attention(build: Builder, node: ir.Node, *_: ir.Value, provider: Provi
     if given is None or given.dtype != T.FLOAT or not given.scale > 0:  # to these ops, a scale of 0 means the default
         return None
     attention = given.without_idle_mask()
-    call = _Call(attention, provider, _dtype_for(attention, provider), *_causality(attention))
+    call = _AttentionCall(attention, provider, _dtype_for(attention, provider), *_causality(attention))
     fused = _grouped_query(build, call) or _multi_head(build, call)
     if fused is None:
         return None
@@ -75,7 +75,7 @@ def _causality(attention: Attention) -> tuple[ir.Value | None, bool]:
     return None, False
 
 
-def _grouped_query(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | None] | None:
+def _grouped_query(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.Value | None] | None:
     attention, dtype = call.attention.with_shared_heads(), call.dtype
     (batch, heads, length, width), groups = attention.query.dims, attention.key.dims[1]
     if width % 8 or width != attention.dims[3] or (call.provider == "cuda" and dtype not in HALVES):
@@ -124,7 +124,7 @@ def _cache_update(joined: Heads, attention: Attention, dtype: T | None) -> tuple
     return (past, heads) if heads is not None and same(heads.dims[2], attention.query.dims[2]) else None
 
 
-def _multi_head(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | None] | None:
+def _multi_head(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.Value | None] | None:
     attention, dtype = call.attention, call.dtype
     (batch, heads, length, _), key, value = attention.query.dims, attention.key, attention.value
     if key.dims[1] != heads:
@@ -143,7 +143,7 @@ def _multi_head(build: Builder, call: _Call) -> tuple[ir.Value, ir.Value | None]
     return merged, None if is_causal else attention.sighted
 
 
-def _bias(build: Builder, call: _Call) -> ir.Value | None:
+def _bias(build: Builder, call: _AttentionCall) -> ir.Value | None:
     """As the fused ops take it: [batch or 1, heads or 1, queries, keys]."""
     attention, bias = call.attention, call.attention.bias
     if bias is None:

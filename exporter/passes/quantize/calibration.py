@@ -10,19 +10,22 @@ import numpy as np
 import onnx_ir as ir
 
 from exporter.passes.quantize.activations import Range, best_range, smoothing
-from exporter.passes.quantize.forms import Form, Ops
+from exporter.passes.quantize.forms import Ops, WeightForm
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.quantize.rounding import Compensation, Rounded, round_matrix
 from exporter.passes.quantize.streaming import Stream, Tensors
-from exporter.passes.quantize.weights import Weight
+from exporter.passes.quantize.weights import WeightMatrix
 
 
 def round_weights(
-    model: ir.Model, forms: Mapping[Weight, Form], samples: Sequence[Tensors], input_scales: Mapping[Weight, np.ndarray]
-) -> dict[Weight, Rounded]:
+    model: ir.Model,
+    forms: Mapping[WeightMatrix, WeightForm],
+    samples: Sequence[Tensors],
+    input_scales: Mapping[WeightMatrix, np.ndarray],
+) -> dict[WeightMatrix, Rounded]:
     """The samples run twice, through the original weights and the rounded ones. Each layer is then fitted to give,
     from the inputs that it will really get, what the original gives from its own."""
-    rounded: dict[Weight, Rounded] = {}
+    rounded: dict[WeightMatrix, Rounded] = {}
     original, quantized = Stream(model, samples), Stream(model, samples)
 
     @functools.lru_cache(maxsize=1)
@@ -42,8 +45,8 @@ def round_weights(
 
 
 def find_input_scales(
-    model: ir.Model, forms: Mapping[Weight, Form], samples: Sequence[Tensors]
-) -> dict[Weight, np.ndarray]:
+    model: ir.Model, forms: Mapping[WeightMatrix, WeightForm], samples: Sequence[Tensors]
+) -> dict[WeightMatrix, np.ndarray]:
     """For the products that round their whole input by one range."""
     weights = (one for one, form in forms.items() if form.ops is Ops.INTEGER and not one.read_by("Gather"))
     inputs, stream = _first_inputs(model.graph, weights), Stream(model, samples)
@@ -58,16 +61,16 @@ def find_ranges(model: ir.Model, values: Sequence[ir.Value], samples: Sequence[T
     return {name: found for name, found in ranges.items() if found is not None}
 
 
-def _first_inputs(graph: ir.Graph, weights: Iterable[Weight]) -> dict[Weight, ir.Value]:
+def _first_inputs(graph: ir.Graph, weights: Iterable[WeightMatrix]) -> dict[WeightMatrix, ir.Value]:
     """What each weight multiplies, in graph order. Products within a branch or a loop are not seen."""
     owners = {node: weight for weight in weights for node in weight.read_by("Gemm", "MatMul")}
-    inputs: dict[Weight, ir.Value] = {}
+    inputs: dict[WeightMatrix, ir.Value] = {}
     for node in graph:
         if node in owners and (x := node.inputs[0]) is not None and not x.is_initializer():
             inputs.setdefault(owners[node], x)
     return inputs
 
 
-def _as_stored(weight: Weight, rounded: Rounded) -> np.ndarray:
+def _as_stored(weight: WeightMatrix, rounded: Rounded) -> np.ndarray:
     values = rounded.values()
     return values.T if weight.is_transposed else values.reshape(-1, *weight.parts[0].shape[1:])

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from exporter.graph.matching import made_by
 from exporter.graph.origin import Origin
 from exporter.passes.quantize.rounding import Grid
-from exporter.passes.quantize.weights import Weight
+from exporter.passes.quantize.weights import WeightMatrix
 from exporter.passes.target import Target
 
 _BLOCKS = (128, 64, 32, 16)  # the longest allowed one that divides a row is taken
@@ -28,14 +28,14 @@ class Ops(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class WeightForm:
     grid: Grid
     ops: Ops
 
 
 def choose_forms(
-    weights: Sequence[Weight], bits: int, target: Target, *, is_decoder: bool, is_static: bool
-) -> dict[Weight, Form]:
+    weights: Sequence[WeightMatrix], bits: int, target: Target, *, is_decoder: bool, is_static: bool
+) -> dict[WeightMatrix, WeightForm]:
     """A weight whose rows no block divides is left out. With `is_static`, convolutions run on integers."""
     total = sum(map(_size, weights))
     for_speed = is_decoder and target.provider == "cpu" and bits == 4  # zero points would cost it a tenth of its speed
@@ -55,18 +55,18 @@ def choose_forms(
         if weight.read_by("Conv") or is_minor_table or has_integer_products:
             is_multiplied = products or (is_static and weight.read_by("Conv"))
             taps = math.prod(weight.parts[0].shape[2:]) if is_multiplied else 0
-            forms[weight] = Form(Grid(8, columns, taps=taps), Ops.INTEGER)
+            forms[weight] = WeightForm(Grid(8, columns, taps=taps), Ops.INTEGER)
         elif block is not None:
             # A lookup's zero points fill whole bytes, so that no kernel can differ on where a row's start.
             has_zero_points = bits == 4 and not for_speed and not (weight.read_by("Gather") and columns // block % 2)
             ops = Ops.PACKED if target.has_runtime_ops else Ops.DEQUANTIZED
-            forms[weight] = Form(Grid(bits, block, has_zero_points), ops)
+            forms[weight] = WeightForm(Grid(bits, block, has_zero_points), ops)
     if bits == 4:
         _widen_value_projections(forms, _WIDE_SHARE_FOR_SPEED * total if for_speed else total)
     return forms
 
 
-def _widen_value_projections(forms: dict[Weight, Form], most_weights: float) -> None:
+def _widen_value_projections(forms: dict[WeightMatrix, WeightForm], most_weights: float) -> None:
     """For their size, these lose the most by rounding. They get 8 bits, first layer first, while there is room."""
     room = sum(_size(weight) * (_MEAN_BITS - form.grid.stored_bits) for weight, form in forms.items())
     for weight, form in forms.items():
@@ -74,7 +74,7 @@ def _widen_value_projections(forms: dict[Weight, Form], most_weights: float) -> 
         cost = _size(weight) * (wide.stored_bits - form.grid.stored_bits)
         fits = cost <= room and _size(weight) <= most_weights
         if form.grid.bits == 4 and fits and any(map(_makes_values, weight.read_by("Gemm", "MatMul"))):
-            forms[weight] = Form(wide, form.ops)
+            forms[weight] = WeightForm(wide, form.ops)
             room -= cost
             most_weights -= _size(weight)
 
@@ -96,7 +96,7 @@ def _makes_values(node: ir.Node) -> bool:
     return False
 
 
-def _size(weight: Weight) -> int:
+def _size(weight: WeightMatrix) -> int:
     return math.prod(weight.shape)
 
 

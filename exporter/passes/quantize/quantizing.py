@@ -16,11 +16,11 @@ from exporter.graph.rewriting import apply_rules
 from exporter.interface.caches import PAST
 from exporter.passes.quantize.activations import Range, activations_around, round_activation, without_rounding
 from exporter.passes.quantize.calibration import find_input_scales, find_ranges, round_weights
-from exporter.passes.quantize.forms import Form, Ops, choose_forms
+from exporter.passes.quantize.forms import Ops, WeightForm, choose_forms
 from exporter.passes.quantize.rounding import Rounded
 from exporter.passes.quantize.samples import example_feeds, feeds_of, listed_samples
 from exporter.passes.quantize.text import LanguageModel, Tensors
-from exporter.passes.quantize.weights import Weight, find_weights
+from exporter.passes.quantize.weights import WeightMatrix, find_weights
 from exporter.passes.quantize.writing import write_weight
 from exporter.passes.simplify.common_subexpressions import merge_repeat
 from exporter.passes.target import Target
@@ -55,8 +55,8 @@ class Quantization:
     name: str
     original: ir.Model
     target: Target
-    forms: Mapping[Weight, Form]
-    rounded: Mapping[Weight, Rounded]
+    forms: Mapping[WeightMatrix, WeightForm]
+    rounded: Mapping[WeightMatrix, Rounded]
     ranges: Mapping[str, Range]  # of the activations that have a fixed one
     kept: Mapping[str, str]  # why each weight that stays as it is does so
     calibration: str
@@ -67,7 +67,7 @@ class Quantization:
         """The number of weights at each width."""
         return dict(sorted(collections.Counter(form.grid.bits for form in self.forms.values()).items()))
 
-    def model(self, only: Collection[Weight] | None = None) -> ir.Model:
+    def model(self, only: Collection[WeightMatrix] | None = None) -> ir.Model:
         model = self.original.clone()
         editor, values = Editor(model), ir.convenience.create_value_mapping(model.graph)
         twins = {weight.name: weight for weight in find_weights(model.graph)[0]}
@@ -82,7 +82,7 @@ class Quantization:
         register_constants(model.graph)
         return model
 
-    def unrounded_model(self, only: Collection[Weight]) -> ir.Model:
+    def unrounded_model(self, only: Collection[WeightMatrix]) -> ir.Model:
         """With these weights quantized, and no activation rounded: what eager PyTorch can be held to closely."""
         model = self.model(only)
         apply_rules(model, [without_rounding])

@@ -19,7 +19,7 @@ _TAKES_WEIGHTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "Mat
 
 
 @dataclasses.dataclass(frozen=True)
-class Weight:
+class WeightMatrix:
     """A constant, read as a matrix with a row for each output of a layer, or for each entry of an embedding."""
 
     value: ir.Value
@@ -50,7 +50,7 @@ class Weight:
         return [node for node in self.readers if node.op_type in op_types]
 
 
-def find_weights(graph: ir.Graph) -> tuple[list[Weight], dict[str, str]]:
+def find_weights(graph: ir.Graph) -> tuple[list[WeightMatrix], dict[str, str]]:
     """The weights that can be quantized; and by name, why each of the others cannot."""
     weights, kept = [], {}
     for value in graph.initializers.values():
@@ -61,7 +61,7 @@ def find_weights(graph: ir.Graph) -> tuple[list[Weight], dict[str, str]]:
         if not any(_is_embedding(node) or node.op_type in _TAKES_WEIGHTS for node, _, _ in uses):
             continue
         layouts = {_is_transposed(*use) for use in uses}
-        weight = Weight(value, True in layouts, tuple(node for node, _, _ in uses))
+        weight = WeightMatrix(value, True in layouts, tuple(node for node, _, _ in uses))
         if value.is_graph_input():
             kept[weight.name] = "mutated state"
         elif tensor.dtype not in _DTYPES or any(node.outputs[0].dtype == ir.DataType.DOUBLE for node in weight.readers):

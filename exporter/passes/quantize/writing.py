@@ -13,7 +13,7 @@ from exporter.graph.matching import dims_of
 from exporter.passes.quantize.activations import ROUNDS_ACTIVATIONS
 from exporter.passes.quantize.forms import Ops
 from exporter.passes.quantize.rounding import Rounded, pack
-from exporter.passes.quantize.weights import Weight
+from exporter.passes.quantize.weights import WeightMatrix
 from exporter.passes.target import Target
 
 T = ir.DataType
@@ -21,7 +21,9 @@ T = ir.DataType
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level, at which it rounds its input by blocks too
 
 
-def write_weight(editor: Editor, weight: Weight, rounded: Rounded, ops: Ops, target: Target, *, static: bool) -> None:
+def write_weight(
+    editor: Editor, weight: WeightMatrix, rounded: Rounded, ops: Ops, target: Target, *, static: bool
+) -> None:
     """`static` is for a convolution whose activations are quantized."""
     kinds: dict[Ops, type[_Packed | _Dequantized | _Integer]]
     kinds = {Ops.PACKED: _Packed, Ops.DEQUANTIZED: _Dequantized, Ops.INTEGER: _Integer}
@@ -42,7 +44,7 @@ def write_weight(editor: Editor, weight: Weight, rounded: Rounded, ops: Ops, tar
 class _Stored:
     """A weight's constants. Each is made once, so a tied embedding is stored once."""
 
-    def __init__(self, weight: Weight, rounded: Rounded, target: Target) -> None:
+    def __init__(self, weight: WeightMatrix, rounded: Rounded, target: Target) -> None:
         self.weight, self.rounded, self.grid, self.target = weight, rounded, rounded.grid, target
         self.rows, self.columns = weight.shape
         # A product takes the transpose. A table has to keep its rows, and its product then gets a Transpose node.

@@ -12,13 +12,13 @@ from exporter.passes.serving.masks import NO_WINDOW, Masks
 from exporter.passes.serving.matching import MaskedAttention
 from exporter.passes.serving.per_token import tokens_first
 from exporter.passes.serving.rotary import Tables, before_rotation
-from exporter.passes.serving.step import Step, cannot_serve
+from exporter.passes.serving.step import DecodingStep, cannot_serve
 from exporter.passes.target import Target
 from onnx_ops.kernels.registry import dtype_name
 
 
 class AttentionWriter:
-    def __init__(self, step: Step, lengths: Lengths, target: Target, context_length: int) -> None:
+    def __init__(self, step: DecodingStep, lengths: Lengths, target: Target, context_length: int) -> None:
         self._step, self._lengths, self._target, self._context_length = step, lengths, target, context_length
         self._masks = Masks(step)
         self._tables: dict[Tables, list[ir.Value]] = {}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from exporter.graph.editing import Builder
 from exporter.graph.guards import GUARD_PREFIX
 from exporter.graph.matching import dims_of
-from exporter.passes.serving.step import Step
+from exporter.passes.serving.step import DecodingStep
 
 T = ir.DataType
 
@@ -25,7 +25,7 @@ class Lengths:
     total: ir.Value  # int32: the width of the mask
 
     @classmethod
-    def of(cls, build: Builder, step: Step, context_length: int, *, check_values: bool) -> Lengths:
+    def of(cls, build: Builder, step: DecodingStep, context_length: int, *, check_values: bool) -> Lengths:
         """`check_values` is for the CPU. On a device, a check of the mask's values would cost a copy."""
         batch, new, total = (
             build("Squeeze", build("Shape", value, start=axis, end=axis + 1, dims=[1]), dims=())

@@ -12,7 +12,7 @@ import sympy
 from exporter.graph.constants import elements
 from exporter.graph.matching import attribute, dims_of, integers, made_by, operands, same, same_dims
 from exporter.passes.fusion.positions import conditions_of
-from exporter.passes.serving.step import Step
+from exporter.passes.serving.step import DecodingStep
 
 NO_WINDOW = -1
 
@@ -41,7 +41,7 @@ _MARGINS: dict[str, Callable[..., sympy.Expr]] = {
 class Masks:
     """Reads integer tensors as formulas of the step's sizes and of an element's index in [row, head, query, key]."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: DecodingStep) -> None:
         self._mask = step.mask
         (batch, new), total, past = dims_of(step.tokens), dims_of(step.mask)[1], dims_of(step.caches[0])[2]
         self._sizes = [(batch, _BATCH), (new, _NEW), (past, _PAST), (total, _PAST + _NEW), (past + new, _PAST + _NEW)]

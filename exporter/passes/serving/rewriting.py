@@ -18,7 +18,7 @@ from exporter.passes.serving.matching import masked_attention_ending_at
 from exporter.passes.serving.norms import weight_after_narrowing
 from exporter.passes.serving.per_token import keep_last_token
 from exporter.passes.serving.projections import joined_gate, joined_projections, packed_projections
-from exporter.passes.serving.step import Step, cannot_serve
+from exporter.passes.serving.step import DecodingStep, cannot_serve
 from exporter.passes.simplify.rules import SIMPLIFICATIONS
 from exporter.passes.target import Target
 
@@ -39,7 +39,7 @@ def rewrite_for_serving(model: ir.Model, target: Target, context_length: int) ->
     graph, editor = model.graph, Editor(model)
     _simplify(model)
     apply_rules(model, [weight_after_narrowing])
-    step = Step.of(graph)
+    step = DecodingStep.of(graph)
     _read_cache_sizes_elsewhere(editor, step)
     traced = list(graph)
     token_readers = [use for use in step.tokens.uses() if use.node.op_type != "Shape"]
@@ -66,7 +66,7 @@ def _simplify(model: ir.Model) -> None:
     apply_rules(model, SIMPLIFICATIONS)
 
 
-def _read_cache_sizes_elsewhere(editor: Editor, step: Step) -> None:
+def _read_cache_sizes_elsewhere(editor: Editor, step: DecodingStep) -> None:
     """The cache may have room to spare, so the number of past tokens is the mask's width less the new tokens."""
     for node in [node for cache in step.caches for node, _ in cache.uses() if node.op_type == "Shape"]:
         build, axes = Builder(editor, node), range(4)[attribute(node, "start", 0) : attribute(node, "end")]
@@ -89,7 +89,7 @@ def _only_for_checks(graph: ir.Graph) -> set[ir.Node]:
     return nodes
 
 
-def _check_only_attention_reads(step: Step, traced: set[ir.Node]) -> None:
+def _check_only_attention_reads(step: DecodingStep, traced: set[ir.Node]) -> None:
     """The cache may now be longer than its tokens, and its slots are no longer the mask's columns."""
     for value in (step.mask, *step.caches):
         readers = [reader for reader, _ in value.uses()]
@@ -99,7 +99,7 @@ def _check_only_attention_reads(step: Step, traced: set[ir.Node]) -> None:
             raise cannot_serve(f"{value.name} is not the cache of exactly one attention")
 
 
-def _restate_interface(model: ir.Model, step: Step) -> None:
+def _restate_interface(model: ir.Model, step: DecodingStep) -> None:
     if step.positions is not None:
         model.graph.inputs.remove(step.positions)
     step.mask.shape = ir.Shape([dims_of(step.mask)[0], _TOTAL])

@@ -13,7 +13,7 @@ from exporter.interface.caches import PAST
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class DecodingStep:
     tokens: ir.Value  # [batch, new]
     mask: ir.Value  # [batch, past + new]
     positions: ir.Value | None  # [batch, new]
@@ -21,7 +21,7 @@ class Step:
     logits: ir.Value
 
     @classmethod
-    def of(cls, graph: ir.Graph) -> Step:
+    def of(cls, graph: ir.Graph) -> DecodingStep:
         inputs = {str(value.name): value for value in graph.inputs}
         logits = next((value for value in graph.outputs if value.name == "logits"), None)
         caches = tuple(inputs.pop(name) for name in list(inputs) if name.startswith(PAST))

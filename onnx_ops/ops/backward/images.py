@@ -6,7 +6,7 @@ from onnx_ops.core import FLOAT, INT64, Size, Value, arange, flatten, full, lowe
 from onnx_ops.ops.indexing.scattering import scatter_slices
 from onnx_ops.ops.nn.filters import CUBIC, LANCZOS, LINEAR, SMOOTH_CUBIC, Filter
 from onnx_ops.ops.nn.max_pooling import write_at
-from onnx_ops.ops.nn.resizing import Axis, smoothing_taps, taps
+from onnx_ops.ops.nn.resizing import ResizedAxis, smoothing_taps, taps
 from onnx_ops.ops.nn.windows import along
 
 Sizes = Sequence[Size]
@@ -20,7 +20,7 @@ def _added_at(grad: Value, axis: int, places: Value, length: Size) -> Value:
 def _register_nearest(name: str, exact: bool) -> None:
     @lowers(f"aten.{name}_backward", widen=True)
     def nearest_backward(grad_output: Value, output_size: Sizes, input_size: Sizes, *scales: float | None) -> Value:
-        for index, axis in enumerate(map(Axis, input_size[2:], output_size, scales), start=2):
+        for index, axis in enumerate(map(ResizedAxis, input_size[2:], output_size, scales), start=2):
             counting = arange(axis.size).to(FLOAT)
             step = axis.step(FLOAT) if exact else axis.step_or_ratio(FLOAT, False, [1, 2])
             places = op.Min(((counting + 0.5 if exact else counting) * step).to(INT64), axis.length - 1)
@@ -34,7 +34,7 @@ def _register_filtered(name: str, filter: Filter) -> None:
         grad_output: Value, output_size: Sizes, input_size: Sizes, align_corners: bool, *scales: float | None
     ) -> Value:
         grad = grad_output
-        for index, axis in enumerate(map(Axis, input_size[2:], output_size, scales), start=2):
+        for index, axis in enumerate(map(ResizedAxis, input_size[2:], output_size, scales), start=2):
             step = axis.step_or_ratio(grad.dtype, align_corners, [] if filter is CUBIC else [1])
             smooths = name.endswith("_aa")
             places, weights = smoothing_taps(axis, step, filter) if smooths else taps(axis, step, filter, align_corners)

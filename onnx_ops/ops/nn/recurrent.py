@@ -27,7 +27,7 @@ from onnx_ops.ops.nn.padding import pad_last
 State = Sequence[Value]  # the hidden state, and for an LSTM then the cell state
 
 
-class Weights(NamedTuple):
+class LayerWeights(NamedTuple):
     """Those of one layer in one direction."""
 
     input: Value
@@ -37,13 +37,13 @@ class Weights(NamedTuple):
     projection: Any = None
 
 
-class Cell(NamedTuple):
+class RecurrentCell(NamedTuple):
     update: Callable[[Value, Value, State], State]  # from the input's and the hidden state's share of the gates
     op_type: str
     gate_order: Sequence[int]  # where PyTorch keeps each of ONNX's gates
     activation: str | None = None
 
-    def step(self, from_input: Value, state: State, weights: Weights) -> State:
+    def step(self, from_input: Value, state: State, weights: LayerWeights) -> State:
         hidden, *rest = self.update(from_input, linear(state[0], weights.hidden, weights.hidden_bias), state)
         return [hidden if weights.projection is None else linear(hidden, weights.projection, None), *rest]
 
@@ -61,15 +61,15 @@ def _update_gru(from_input: Value, from_hidden: Value, state: State) -> State:
 
 
 _CELLS = {
-    "lstm": Cell(_update_lstm, "LSTM", [0, 3, 1, 2]),
-    "gru": Cell(_update_gru, "GRU", [1, 0, 2]),
-    "rnn_tanh": Cell(lambda given, recalled, _: [op.Tanh(given + recalled)], "RNN", [0], "Tanh"),
-    "rnn_relu": Cell(lambda given, recalled, _: [op.Relu(given + recalled)], "RNN", [0], "Relu"),
+    "lstm": RecurrentCell(_update_lstm, "LSTM", [0, 3, 1, 2]),
+    "gru": RecurrentCell(_update_gru, "GRU", [1, 0, 2]),
+    "rnn_tanh": RecurrentCell(lambda given, recalled, _: [op.Tanh(given + recalled)], "RNN", [0], "Tanh"),
+    "rnn_relu": RecurrentCell(lambda given, recalled, _: [op.Relu(given + recalled)], "RNN", [0], "Relu"),
 }
 
 
 def run_layers(
-    cell: Cell,
+    cell: RecurrentCell,
     sequence: Value,
     hx: Value | State,
     params: Sequence[Value],
@@ -84,7 +84,7 @@ def run_layers(
     directions, finals = 1 + bidirectional, []
     each = len(params) // (num_layers * directions)
     groups = [params[start : start + each] for start in range(0, len(params), each)]
-    weights = [Weights(*(group if has_biases else [*group[:2], None, None, *group[2:]])) for group in groups]
+    weights = [LayerWeights(*(group if has_biases else [*group[:2], None, None, *group[2:]])) for group in groups]
     has_kernel = sequence.dtype != DOUBLE and weights[0].projection is None
     # On an empty batch ONNX Runtime's kernels end the process, so such a batch gets one blank sequence.
     batch = sequence.size(1)
@@ -102,7 +102,7 @@ def run_layers(
 
 
 def _native_layer(
-    cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None
+    cell: RecurrentCell, sequence: Value, state: State, weights: Sequence[LayerWeights], lengths: Value | None
 ) -> list[Value]:
     width = weights[0].hidden.static_size(1)
     rows = constant(np.concatenate([np.arange(width) + gate * width for gate in cell.gate_order]), INT64)
@@ -123,7 +123,7 @@ def _native_layer(
 
 
 def _looped_layer(
-    cell: Cell, sequence: Value, state: State, weights: Sequence[Weights], lengths: Value | None
+    cell: RecurrentCell, sequence: Value, state: State, weights: Sequence[LayerWeights], lengths: Value | None
 ) -> list[Value]:
     time = sequence.size(0)
 
@@ -158,7 +158,7 @@ def _stack(parts: Sequence[Value]) -> Value:
     return _join([unsqueeze(part, [0]) for part in parts], 0)
 
 
-def _register(name: str, cell: Cell) -> None:
+def _register(name: str, cell: RecurrentCell) -> None:
     @lowers(f"aten.{name}.input")
     def layers(input: Value, *arguments: Any) -> list[Value]:
         *network, batch_first = arguments
@@ -177,7 +177,7 @@ def _register(name: str, cell: Cell) -> None:
 
     @lowers(f"aten.{name}_cell", widen=True)
     def one_step(input: Value, hx: Value | State, *parameters: Any) -> Value | State:
-        weights = Weights(*parameters)
+        weights = LayerWeights(*parameters)
         state = cell.step(linear(input, weights.input, weights.input_bias), _as_state(hx), weights)
         return state[0] if isinstance(hx, Value) else state
 

@@ -31,7 +31,7 @@ from onnx_ops.ops.nn.windows import along, are_static
 _LONGEST_FOR_RESIZE = 640  # beyond this a pixel can be off by 1e-4 of the step to its neighbour
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     """An axis that goes from `length` to `size`. A factor, if given, places the samples, not the ratio of the two."""
 
     length: Size
@@ -77,11 +77,11 @@ class Axis(NamedTuple):
         return step
 
 
-def _axes(image: Value, sizes: Sequence[Size] | None, factors: Sequence[Any] | None) -> list[Axis]:
+def _axes(image: Value, sizes: Sequence[Size] | None, factors: Sequence[Any] | None) -> list[ResizedAxis]:
     lengths = image.sizes()[2:]
     factors = factors or [None] * len(lengths)
     sizes = sizes or list(map(_scaled, lengths, factors))
-    return list(map(Axis, lengths, sizes, factors))
+    return list(map(ResizedAxis, lengths, sizes, factors))
 
 
 def _scaled(length: Size, factor: float | Value) -> Size:
@@ -92,7 +92,7 @@ def _scaled(length: Size, factor: float | Value) -> Size:
     return length * int(factor) if float(factor).is_integer() else (length * factor).to(INT64).as_number()
 
 
-def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
+def _nearest(image: Value, axes: Sequence[ResizedAxis], exact: bool) -> Value:
     factors = [_whole_factor(axis) for axis in axes]
     if all(factors) and image.dtype != DOUBLE:
         placing = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -108,7 +108,7 @@ def _nearest(image: Value, axes: Sequence[Axis], exact: bool) -> Value:
     return image
 
 
-def _whole_factor(axis: Axis) -> int | None:
+def _whole_factor(axis: ResizedAxis) -> int | None:
     """How many times each pixel is repeated, if all are alike. They are not if 1 / factor rounds down in float32."""
     if isinstance(axis.factor, Value):
         return None
@@ -116,7 +116,9 @@ def _whole_factor(axis: Axis) -> int | None:
     return int(factor) if float(factor).is_integer() and float(np.float32(1 / factor)) >= 1 / factor else None
 
 
-def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter: Filter, antialias: bool) -> Value:
+def _interpolate(
+    image: Value, axes: Sequence[ResizedAxis], align_corners: bool, filter: Filter, antialias: bool
+) -> Value:
     has_kernel = widened(image.dtype) == FLOAT and filter is not LANCZOS and not (antialias and align_corners)
     is_precise = antialias or all(axis.is_placed_alike(align_corners) for axis in axes)
     if has_kernel and is_precise and (target := _native_target(image, axes, align_corners, antialias)):
@@ -139,7 +141,7 @@ def _interpolate(image: Value, axes: Sequence[Axis], align_corners: bool, filter
     return result.to(image.dtype)
 
 
-def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool, antialias: bool) -> list[Any] | None:
+def _native_target(image: Value, axes: Sequence[ResizedAxis], align_corners: bool, antialias: bool) -> list[Any] | None:
     """Resize's `scales` and `sizes`, if with them it places the samples as eager does."""
     factors = [axis.factor for axis in axes]
     # Under other factors a length could round differently in float32, or stay as it is, which eager treats apart.
@@ -153,13 +155,13 @@ def _native_target(image: Value, axes: Sequence[Axis], align_corners: bool, anti
     return None
 
 
-def taps(axis: Axis, step: Value, filter: Filter, align_corners: bool) -> tuple[Value, Value]:
+def taps(axis: ResizedAxis, step: Value, filter: Filter, align_corners: bool) -> tuple[Value, Value]:
     counting, wide = arange(axis.size).to(DOUBLE), step.to(DOUBLE)  # eager multiplies and adds with one rounding
     places, weights = filter.taps((counting * wide if align_corners else (counting + 0.5) * wide - 0.5).to(step.dtype))
     return op.Clip(places, 0, axis.length - 1), weights
 
 
-def smoothing_taps(axis: Axis, step: Value, filter: Filter) -> tuple[Value, Value]:
+def smoothing_taps(axis: ResizedAxis, step: Value, filter: Filter) -> tuple[Value, Value]:
     """When shrinking, the filter widens to cover every pixel."""
     dtype = step.dtype
     widening = op.Max(step, 1)
@@ -198,7 +200,9 @@ def _register_filtered(name: str, filter: Filter) -> None:
         if len(axes) > 1:
             return _interpolate(input, axes, align_corners, filter, antialias=name.endswith("_aa"))
         # Resize would take three axes for a volume, and let NaN spread between channels.
-        return squeeze(_interpolate(unsqueeze(input, [2]), [Axis(1, 1, 1.0), *axes], align_corners, filter, False), [2])
+        return squeeze(
+            _interpolate(unsqueeze(input, [2]), [ResizedAxis(1, 1, 1.0), *axes], align_corners, filter, False), [2]
+        )
 
     @lowers(f"aten.{name}")
     def by_sizes(self: Value, output_size: Sequence[Size], align_corners: bool, *scales: float | None) -> Value:

@@ -33,7 +33,7 @@ from onnx_ops.core.dtypes import default_float
 from onnx_ops.ops.linalg.matrices import real
 
 
-class Form(enum.Enum):
+class TransformKind(enum.Enum):
     """What the last transformed axis holds."""
 
     WHOLE = enum.auto()
@@ -42,7 +42,7 @@ class Form(enum.Enum):
 
 
 def transform(
-    signal: Any, dims: Sequence[int], sizes: Sequence[Size], form: Form, *, inverse: bool, power: float
+    signal: Any, dims: Sequence[int], sizes: Sequence[Size], form: TransformKind, *, inverse: bool, power: float
 ) -> Any:
     """Transform along `dims`, cut or padded to `sizes`, and divide by the number of points to this power."""
     axes, dtype = [dim % signal.rank for dim in dims], real(signal).dtype
@@ -50,11 +50,11 @@ def transform(
     if not all(isinstance(size, int) and size.bit_count() == 1 for size in sizes):
         signal = partwise(Value.to, signal, DOUBLE)
     steps = list(zip(axes, sizes, strict=True))
-    for axis, size in steps if form is Form.FROM_HALF else reversed(steps):
-        if axis == axes[-1] and form is Form.FROM_HALF:
+    for axis, size in steps if form is TransformKind.FROM_HALF else reversed(steps):
+        if axis == axes[-1] and form is TransformKind.FROM_HALF:
             signal = _dft(_mirrored(signal, axis, size), axis, inverse).real
         else:
-            halve = axis == axes[-1] and form is Form.TO_HALF
+            halve = axis == axes[-1] and form is TransformKind.TO_HALF
             signal = _dft(partwise(resized, signal, axis, size), axis, inverse, halve)
     if power != inverse:  # the inverse DFT has divided already
         points, exponent = math.prod(sizes), inverse - power  # type: ignore[type-var]
@@ -98,7 +98,7 @@ def _mirrored(half: Tensor, axis: int, size: Size) -> Tensor:
     return Complex(whole.real, op.Where(positions(whole, axis) > size // 2, -whole.imag, whole.imag))
 
 
-def fft(self: Tensor, size: Any, dim: Any, norm: str | None, *, form: Form, inverse: bool) -> Tensor:
+def fft(self: Tensor, size: Any, dim: Any, norm: str | None, *, form: TransformKind, inverse: bool) -> Tensor:
     """Any function of `torch.fft`. Those for one axis give `size` and `dim` as numbers, not lists."""
     if isinstance(dim, int):
         size, dim = None if size is None else [size], [dim]
@@ -106,19 +106,19 @@ def fft(self: Tensor, size: Any, dim: Any, norm: str | None, *, form: Form, inve
     sizes = [self.size(axis) if n == -1 else n for axis, n in zip(dims, size or [-1] * len(dims), strict=True)]
     if not dims:
         return self if isinstance(self, Complex) else Complex(self, full_like(self, 0))
-    if form is Form.FROM_HALF and (size is None or size[-1] == -1):
+    if form is TransformKind.FROM_HALF and (size is None or size[-1] == -1):
         sizes[-1] = (sizes[-1] - 1) * 2
     power = 0.5 if norm == "ortho" else inverse != (norm == "forward")
     return transform(self, dims, sizes, form, inverse=inverse, power=power)
 
 
 for _name, (_form, _inverse) in {
-    "fft": (Form.WHOLE, False),
-    "ifft": (Form.WHOLE, True),
-    "rfft": (Form.TO_HALF, False),
-    "ihfft": (Form.TO_HALF, True),
-    "hfft": (Form.FROM_HALF, False),
-    "irfft": (Form.FROM_HALF, True),
+    "fft": (TransformKind.WHOLE, False),
+    "ifft": (TransformKind.WHOLE, True),
+    "rfft": (TransformKind.TO_HALF, False),
+    "ihfft": (TransformKind.TO_HALF, True),
+    "hfft": (TransformKind.FROM_HALF, False),
+    "irfft": (TransformKind.FROM_HALF, True),
 }.items():
     lowers(*(f"aten.fft_{_name}{axes}" for axes in ("", "2", "n")), promote=INT_TO_FLOAT, widen=True, complex=AS_WELL)(
         functools.partial(fft, form=_form, inverse=_inverse)
@@ -128,19 +128,21 @@ for _name, (_form, _inverse) in {
 # These three take `normalization` as twice the power of the number of points.
 @lowers(aten._fft_c2c, prims.fft_c2c, complex=AS_WELL)
 def fft_c2c(self: Tensor, dim: Sequence[int], normalization: int = 0, forward: bool = True) -> Tensor:
-    return transform(self, dim, [self.size(d) for d in dim], Form.WHOLE, inverse=not forward, power=normalization / 2)
+    return transform(
+        self, dim, [self.size(d) for d in dim], TransformKind.WHOLE, inverse=not forward, power=normalization / 2
+    )
 
 
 @lowers(aten._fft_r2c, prims.fft_r2c)
 def fft_r2c(self: Value, dim: Sequence[int], normalization: int = 0, onesided: bool = True) -> Tensor:
-    form = Form.TO_HALF if onesided else Form.WHOLE
+    form = TransformKind.TO_HALF if onesided else TransformKind.WHOLE
     return transform(self, dim, [self.size(d) for d in dim], form, inverse=False, power=normalization / 2)
 
 
 @lowers(aten._fft_c2r, prims.fft_c2r, complex=AS_WELL)
 def fft_c2r(self: Tensor, dim: Sequence[int], normalization: int = 0, last_dim_size: Size = 0) -> Tensor:
     sizes = [*(self.size(d) for d in dim[:-1]), last_dim_size]
-    return transform(self, dim, sizes, Form.FROM_HALF, inverse=True, power=normalization / 2)
+    return transform(self, dim, sizes, TransformKind.FROM_HALF, inverse=True, power=normalization / 2)
 
 
 @lowers(aten.fft_fftfreq)

@@ -10,7 +10,7 @@ from onnx_ops.core.dtypes import PART_OF
 from onnx_ops.core.promotion import common_dtype
 from onnx_ops.ops.linalg.matrices import real, total, transpose
 from onnx_ops.ops.permuting import transpose as swap_axes
-from onnx_ops.ops.signal.fft import Form, resized, transform
+from onnx_ops.ops.signal.fft import TransformKind, resized, transform
 from onnx_ops.ops.slicing import unfold
 
 # CUDA has no DFT. Up to this size, real frames are multiplied by its matrix instead, which takes 4 MB at most.
@@ -45,8 +45,8 @@ def centered_stft(
     frames = partwise(lambda part: unfold(part.to(part_dtype), -1, n_fft, hop), self)
     frames = frames * _padded_window(window, win_length, n_fft, real(frames))
     is_complex, power = isinstance(frames, Complex), 0.5 if normalized else 0
-    form = Form.WHOLE if is_complex or onesided is False else Form.TO_HALF
-    if form is Form.TO_HALF and _has_basis(n_fft):
+    form = TransformKind.WHOLE if is_complex or onesided is False else TransformKind.TO_HALF
+    if form is TransformKind.TO_HALF and _has_basis(n_fft):
         spectrum = _basis(n_fft, n_fft**-power, frames).map(lambda waves: waves @ transpose(frames))
     else:
         spectrum = transpose(transform(frames, [-1], [n_fft], form, inverse=False, power=power))
@@ -73,7 +73,7 @@ def istft(
         waves, half = _basis(n_fft, twins * n_fft**-power, self.real), partwise(narrow, spectra, -1, 0, len(bins))
         frames = half.real @ waves.real + half.imag @ waves.imag
     else:
-        form = Form.WHOLE if return_complex else Form.FROM_HALF
+        form = TransformKind.WHOLE if return_complex else TransformKind.FROM_HALF
         frames = transform(spectra, [-1], [n_fft], form, inverse=True, power=power)
     window = _padded_window(window, win_length or n_fft, n_fft, self.real)
     squares = partwise(lambda part: op.Expand(part, [self.size(-1), n_fft]), window * window)
