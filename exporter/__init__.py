@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from exporter.runtime.runner import load
     from exporter.validation.verdict import validate
 
+__version__ = "0.1.0"
 __all__ = [
     "CaptureError",
     "ExportedModel",

@@ -1,6 +1,7 @@
 """What programs and stored files may rely on. Additions are welcome here; a removal or a change breaks users."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,7 @@ FLAGS = {
 def test_the_names():
     assert set(exporter.__all__) == {*FUNCTIONS, *ERRORS, "OnnxOpsError", "ExportedModel"}
     assert all(issubclass(getattr(exporter, name), exporter.OnnxOpsError) for name in ERRORS)
+    assert re.fullmatch(r"\d+\.\d+\.\d+", exporter.__version__)
     assert onnx_ops.__all__ == ["translation_table"]
 
 

@@ -83,9 +83,11 @@ def leaves(nest: Any) -> Iterator[Any]:
         yield nest
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], nest: Any, *, keep_tuples: bool = False) -> Any:
+    """Tuples become lists, as ATen takes either, unless `keep_tuples`."""
     if isinstance(nest, (list, tuple)):
-        return [map_leaves(function, item) for item in nest]
+        items = [map_leaves(function, item, keep_tuples=keep_tuples) for item in nest]
+        return tuple(items) if keep_tuples and isinstance(nest, tuple) else items
     if isinstance(nest, dict):
-        return {name: map_leaves(function, item) for name, item in nest.items()}
+        return {name: map_leaves(function, item, keep_tuples=keep_tuples) for name, item in nest.items()}
     return function(nest)
