@@ -32,7 +32,7 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
     example, target, quantization = job.example, job.settings.target, job.quantization
     progress("validating" if options.verify else "not validating")
     if not options.verify:
-        return Findings(None, quantization and QuantizationReport.of(quantization))
+        return Findings(None, QuantizationReport.of(quantization) if quantization else None)
 
     def compare(
         eager: Callable[..., object], model: ir.Model, source: Source, context: ExportContext | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -38,9 +39,9 @@ class Settings:
 class Example:
     """The PyTorch model with its example inputs."""
 
-    model: Callable[..., object]
+    model: Callable[..., Any]
     args: tuple[object, ...]
-    kwargs: Mapping[str, object]
+    kwargs: Mapping[str, Any]
 
 
 @dataclasses.dataclass
