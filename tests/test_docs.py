@@ -10,7 +10,7 @@ import pytest
 from exporter.cli import build_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 TESTED_WITH_A_MODEL = ("docs/generation.md", "docs/clients.md")  # in tests/exporter/hub and tests/clients
 EXAMPLES = [
     pytest.param(code, id=f"{name}-{index}")
@@ -25,6 +25,24 @@ def test_an_example_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text(code)
     runpy.run_path("example.py")
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_a_file_of_the_examples_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert list(tmp_path.glob("*.onnx"))
+
+
+def test_the_architectures_listings_are_those_of_its_model(tmp_path, monkeypatch):
+    page = PAGES["docs/architecture.md"]
+    monkeypatch.chdir(tmp_path)
+    Path("gate.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    exported = runpy.run_path("gate.py")["exported"]
+    assert exported.report.program in page
+    assert re.findall(r"= (\w+)[ (]", page.partition("```onnx")[2].partition("```")[0]) == [
+        node.op_type for node in exported.model.graph.all_nodes()
+    ]
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))

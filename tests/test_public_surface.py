@@ -61,7 +61,10 @@ def test_the_attributes_of_results(tmp_path):
     exported = exporter.export(model, args, path)
     for result, attributes in [
         (exported, "initialize_inference_session model model_proto optimize release report reset save"),
-        (exported.report, "dropped notes placement quantization seconds size summary target to_dict validation"),
+        (
+            exported.report,
+            "dropped notes placement program quantization seconds size summary target to_dict validation",
+        ),
         (exporter.load(path), "provider reset run state"),
         (exporter.validate(model, path, args), "blame largest_error notes passed provider status summary to_dict"),
         (exporter.coverage(model, args), "complete ops problems render save summary to_dict"),
