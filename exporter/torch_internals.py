@@ -35,6 +35,11 @@ __all__ = [
 
 Kind = TypeVar("Kind", bound=torch.Tensor)
 
+# What differs between the supported versions of PyTorch.
+FIXES_SIZES_OF_DIFFERENTIATED_PRODUCTS = torch.__version__ < "2.14"
+LINEAR_CROSS_ENTROPY: Callable[..., torch.Tensor] | None = getattr(torch.nn.functional, "linear_cross_entropy", None)
+READS_TORCHSCRIPT = hasattr(torch.jit, "load")
+
 COMPOSITE = DispatchKey.CompositeImplicitAutograd
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 UPSAMPLERS = {
