@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from exporter.capture.control_flow.branches import condition_of
@@ -23,7 +24,8 @@ Function = Callable[..., Any]
 
 
 def number_in(value: object) -> Number:
-    return unwrapped(value.item() if isinstance(tensor_of(value), (torch.Tensor, np.generic)) else value)  # type: ignore[attr-defined]
+    held = tensor_of(value)
+    return unwrapped(held.item() if isinstance(held, (torch.Tensor, np.generic)) else value)
 
 
 def as_summand(value: object) -> object:
@@ -49,7 +51,7 @@ class _NumpyScalar:
     def item(self) -> Any:
         return current_tracer().wrapped(unwrapped(self))
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: npt.DTypeLike) -> object:
         kind = np.dtype(dtype)
         if kind not in (np.int32, np.int64, np.float64):
             raise TypeError(f"a dynamic number can become an int32, an int64 or a float64, but not a {kind}")
@@ -60,7 +62,7 @@ class _NumpyScalar:
 _NUMPY_KINDS = {kind: type(kind.__name__, (_NumpyScalar, kind), {}) for kind in (torch.SymInt, torch.SymFloat)}
 
 
-def _as_numpy(number: Any) -> Any:
+def _as_numpy(number: Any) -> object:
     return _NUMPY_KINDS[type(number)](number.node) if type(number) in _NUMPY_KINDS else number
 
 
@@ -75,7 +77,7 @@ def _log(number: Number, base: Number | None = None) -> Number:
 
 
 def _gcd(*numbers: Number) -> Number:
-    def of_two(first: Any, second: Any) -> Any:
+    def of_two(first: int, second: int) -> int:
         def step() -> None:
             nonlocal first, second
             first, second = second, first % second
@@ -83,14 +85,15 @@ def _gcd(*numbers: Number) -> Number:
         while_loop(None, lambda: second != 0, step)
         return first
 
-    return unwrapped(abs(functools.reduce(of_two, map(current_tracer().wrapped, numbers))))
+    divisor = functools.reduce(of_two, map(current_tracer().wrapped, numbers))
+    return unwrapped(abs(divisor))
 
 
 def _bit_length(number: Number) -> Number:
     return ex.rounded("ceil", ex.call("log2", ex.call("abs", number) + 1))
 
 
-def _isinstance(value: object, kinds: Any) -> bool:
+def _isinstance(value: object, kinds: type | tuple[type, ...]) -> bool:
     return isinstance(value, kinds) or (isinstance(value, SYMBOLIC) and issubclass(value.node.pytype, kinds))
 
 

@@ -11,22 +11,23 @@ import torch
 
 from exporter.capture.control_flow.merging import Grows, Merger, saved_state, with_saved_state
 from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
-from exporter.capture.control_flow.state import Changes, PythonState, Unmergeable, cells_of, contents_of, unbind
+from exporter.capture.control_flow.sites import site_of
+from exporter.capture.control_flow.state import Changes, PythonState, Unmergeable, cells_of, unbind, value_in
 from exporter.capture.failures import summary_of
 from exporter.capture.overrides.arrays import tensor_of
-from exporter.capture.signals import Site
-from exporter.capture.sources import user_location
+from exporter.capture.signals import Place, Site
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.syntax.exits import RESULT, RETURNED
 from exporter.capture.tracer import Tracer, active, current_tracer
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Size
-from exporter.program.statements import Block, If
+from exporter.program.statements import Block, If, Operand
 from exporter.program.symbols import SIZE, decide, same, sample
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 
-Side = Callable[[], Any]
+Side = Callable[[], object]
 Names = tuple[str, ...]
+Cells = Mapping[str, CellType]
 _DEEPEST_COPY = 6  # each one doubles what follows it
 
 
@@ -49,17 +50,13 @@ def as_value(condition: Condition) -> Any:
     return current_tracer().wrapped(condition) if isinstance(condition, Expr) else condition
 
 
-def site_of(place: Any) -> Site:
-    return Site(*place) if place else Site(*user_location(), -1)
-
-
-def branch(place: Any, test: Any, then: Side, otherwise: Side, dead: Names = ()) -> None:
+def branch(place: Place | None, test: object, then: Side, otherwise: Side, dead: Names = ()) -> None:
     """`dead` are the names that the sides bind and that nothing reads afterwards."""
     condition = condition_of(test)
     if isinstance(condition, Expr):
         tracer, site = current_tracer(), site_of(place)
         if site not in tracer.plan.graph_breaks:
-            trace = _Branch(tracer, site, condition, (then, otherwise), dead, cells_of(then, otherwise)).trace
+            trace = _Branch(site, condition, (then, otherwise), dead, cells_of(then, otherwise)).trace
             return with_saved_state(tracer, site, (then, otherwise), trace)
         condition = tracer.conditions.follow_at(site, condition)
     (then if condition else otherwise)()
@@ -67,23 +64,21 @@ def branch(place: Any, test: Any, then: Side, otherwise: Side, dead: Names = ())
 
 
 def if_statement(
-    place: Any, test: Any, then: Side, otherwise: Side, dead: Names, rest: Side, finally_dead: Names
+    place: Place | None, test: object, then: Side, otherwise: Side, dead: Names, rest: Side, finally_dead: Names
 ) -> None:
     """`rest` is what follows in its block. Where the sides cannot be merged, each first gets its own trace of that."""
     condition = condition_of(test)
     if isinstance(condition, Expr):
         tracer, site = current_tracer(), site_of(place)
         graph_break = tracer.plan.graph_breaks.get(site)
-        if (
-            graph_break
-            and (graph_break.count, graph_break.safe_answer) == (1, None)
-            and len(tracer.states) < _DEEPEST_COPY
-        ):
+        is_first_fallback = graph_break and (graph_break.count, graph_break.safe_answer) == (1, None)
+        if is_first_fallback and len(tracer.states) < _DEEPEST_COPY:
             sides = _followed_by(then, rest), _followed_by(otherwise, rest)
-            trace = _Branch(tracer, site, condition, sides, finally_dead, cells_of(then, otherwise, rest)).trace
+            trace = _Branch(site, condition, sides, finally_dead, cells_of(then, otherwise, rest)).trace
             return with_saved_state(tracer, site, sides, trace)
     branch(place, condition, then, otherwise, dead)
-    return rest()
+    rest()
+    return None
 
 
 @contextlib.contextmanager
@@ -93,7 +88,7 @@ def open_branch(
     """A branch whose first side is the rest of a function that is running."""
     with saved_state(tracer, site, [running]) as state:
         try:
-            with _Branch(tracer, site, condition, (running, otherwise), dead, cells_of(running)).first_side(state):
+            with _Branch(site, condition, (running, otherwise), dead, cells_of(running)).first_side(state):
                 yield
         except Grows as signal:
             if any(signal.items in outer for outer in tracer.states[:-1]):
@@ -106,7 +101,7 @@ def _followed_by(first: Side, second: Side) -> Side:
     return lambda: (first(), second())
 
 
-def choose(place: Any, test: Any, then: Side, otherwise: Side) -> Any:
+def choose(place: Place | None, test: object, then: Side, otherwise: Side) -> Any:
     condition = condition_of(test)
     if not isinstance(condition, Expr):
         return (then if condition else otherwise)()
@@ -124,16 +119,8 @@ def choose(place: Any, test: Any, then: Side, otherwise: Side) -> Any:
 
 
 class _Branch(Merger):
-    def __init__(
-        self,
-        tracer: Tracer,
-        site: Site,
-        condition: Expr,
-        sides: tuple[Side, Side],
-        dead: Names,
-        cells: Mapping[str, CellType],
-    ) -> None:
-        super().__init__(tracer, site)
+    def __init__(self, site: Site, condition: Expr, sides: tuple[Side, Side], dead: Names, cells: Cells) -> None:
+        super().__init__(site)
         self._condition, self._functions, self._dead, self._cells = condition, sides, dead, cells
 
     def trace(self, state: PythonState) -> None:
@@ -167,18 +154,18 @@ class _Branch(Merger):
                 tracer.conditions.convert_after(error)
                 tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
         unbind(cells, self._dead)
-        if RETURNED in cells and contents_of(cells[RETURNED])[0] is True:
+        if RETURNED in cells and value_in(cells[RETURNED]) is True:
             self._unread = {id(cell): side for name, cell in cells.items() if name != RESULT}
         self._changes.append(state.changes())
         state.restore()
 
-    def tensors(self, first: Variable, second: Variable, original: Any) -> Any:
+    def tensors(self, first: Variable, second: Variable, original: object) -> Variable | torch.Tensor:
         size = self._size_of_elements if isinstance(first, ListVariable) else self._size
         result = self.merged_variable(first, second, map(size, first.shape, second.shape))
         self._add_result(result, first, second)
         return result if isinstance(result, ListVariable) else self.tracer.wrapped(result)
 
-    def numbers(self, first: ex.Number, second: ex.Number, original: Any) -> Any:
+    def numbers(self, first: ex.Number, second: ex.Number, original: object) -> object:
         if self.is_outer(first) and self.is_outer(second):
             return self.tracer.wrapped(self._either(first, second))
         kind = ex.kind_of(first)
@@ -187,7 +174,7 @@ class _Branch(Merger):
         self._add_result(result, first, second)
         return self.tracer.wrapped(result)
 
-    def _add_result(self, result: Variable | Expr, first: Any, second: Any) -> None:
+    def _add_result(self, result: Variable | Expr, first: Operand, second: Operand) -> None:
         self._if.results.append(result)
         self._if.then.outputs.append(first)
         self._if.otherwise.outputs.append(second)
@@ -212,7 +199,7 @@ class _Branch(Merger):
         with self.tracer.symbols.within(block.scope):
             return decide(condition) is True
 
-    def _sample(self, first: Any, second: Any) -> Any:
+    def _sample(self, first: ex.Number, second: ex.Number) -> ex.Number:
         side = 0 if sample(self._condition) else 1
         with self.tracer.symbols.within(self._blocks[side].scope):
             return sample((first, second)[side])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import builtins
 import functools
 import math
 import types
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ def _is_native(function: object) -> bool:
     return function.__module__ == "torch" or isinstance(function.__self__, torch.Tensor)
 
 
-def _uncached_on_symbols(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _uncached_on_symbols(function: Any, *args: object, **kwargs: object) -> object:
     return (function.__wrapped__ if holds_symbol([*args, *kwargs.values()]) else function)(*args, **kwargs)
 
 
@@ -61,8 +61,8 @@ def _hasattr(holder: object, name: str) -> bool:
 _VERSIONS = {id(plain): version for plain, version in (ARITHMETIC | ITERATION | {hasattr: _hasattr}).items()}
 
 
-def _shadow(plain: Any) -> Any:
-    def version(*args: Any, **kwargs: Any) -> Any:
+def _shadow(plain: Any) -> object:
+    def version(*args: object, **kwargs: object) -> object:
         return callee(plain)(*args, **kwargs)
 
     if not isinstance(plain, type):
@@ -76,20 +76,11 @@ def _shadow(plain: Any) -> Any:
     return LikePlain(plain.__name__, (plain,), {})
 
 
-@contextlib.contextmanager
-def shadows(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[None]:
+def shadows(code: types.CodeType, namespace: Mapping[str, object]) -> dict[str, object]:
     """Code without source cannot be rewritten, but its module can have these versions as globals for a while."""
-    plain = (len, min, max) if "type" in code.co_names else (len, min, max, int, float)
-    added = {
-        one.__name__: _shadow(one) for one in plain if one.__name__ in code.co_names and one.__name__ not in namespace
-    }
+    plain = ("len", "min", "max") if "type" in code.co_names else ("len", "min", "max", "int", "float")
     used = {name: namespace[name] for name in code.co_names if name in namespace}
-    replaced = {name: value for name, value in used.items() if any(value is known for known in (math, *MATH))}
+    shadowed = {name: vars(builtins)[name] for name in plain if name in code.co_names and name not in used}
+    shadowed |= {name: value for name, value in used.items() if any(value is known for known in (math, *MATH))}
     module = types.SimpleNamespace(**vars(math) | {function.__name__: _shadow(function) for function in MATH})
-    namespace.update(added, **{name: module if value is math else _shadow(value) for name, value in replaced.items()})
-    try:
-        yield
-    finally:
-        namespace.update(replaced)
-        for name in added:
-            del namespace[name]
+    return {name: module if value is math else _shadow(value) for name, value in shadowed.items()}

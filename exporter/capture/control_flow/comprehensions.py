@@ -14,6 +14,8 @@ from exporter.program import expressions as ex
 
 
 class Collector:
+    """Takes the values of a comprehension."""
+
     def __init__(self) -> None:
         self.items: list[object] = []
 

@@ -10,8 +10,8 @@ import torch
 
 from exporter.capture.control_flow.branches import as_value, choose, condition_of
 from exporter.capture.control_flow.formatting import formatted
-from exporter.capture.control_flow.loops import dynamic_sequence, for_loop
-from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList
+from exporter.capture.control_flow.loops import for_loop
+from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, dynamic_sequence
 from exporter.capture.control_flow.state import DynamicKey
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.tracer import active, current_tracer
@@ -33,13 +33,13 @@ def _are_compared_by_member(first: Any, second: Any) -> bool:
     return are_alike and len(first) == len(second) and (holds_symbol(first) or holds_symbol(second))
 
 
-def eq(first: Any, second: Any) -> Any:
+def eq(first: Any, second: Any) -> object:
     if not _are_compared_by_member(first, second):
         return first == second
     return as_value(ex.both(*(condition_of(eq(*pair)) for pair in zip(first, second, strict=True))))
 
 
-def ne(first: Any, second: Any) -> Any:
+def ne(first: object, second: object) -> object:
     return torch.sym_not(eq(first, second)) if _are_compared_by_member(first, second) else first != second
 
 
@@ -53,17 +53,13 @@ def is_same(first: object, second: object) -> bool:
     return first is second
 
 
-def is_not(first: object, second: object) -> bool:
-    return not is_same(first, second)
-
-
-def _keys(container: Iterable[Any]) -> list[tuple[Any, Any]]:
+def _keys(container: Iterable[object]) -> list[tuple[object, object]]:
     """Each as it is stored, and as it was given."""
-    current = (one for one in container if not isinstance(one, DynamicKey) or one.tracer is active.get())
-    return [(one, one.key if isinstance(one, DynamicKey) else one) for one in current]
+    current = (key for key in container if not isinstance(key, DynamicKey) or key.tracer is active.get())
+    return [(key, key.key if isinstance(key, DynamicKey) else key) for key in current]
 
 
-def is_in(value: Any, container: Any) -> Any:
+def is_in(value: Any, container: Any) -> bool | torch.SymBool:
     if isinstance(container, torch.Tensor):
         return as_value(condition_of((container == value).any()))
     if type(container) is range and isinstance(value, torch.SymInt) and container:
@@ -88,19 +84,19 @@ def _is_among(value: object, sequence: DynamicSequence) -> bool | torch.SymBool:
     return found
 
 
-def not_in(value: Any, container: Any) -> Any:
+def not_in(value: object, container: object) -> bool | torch.SymBool:
     return torch.sym_not(is_in(value, container))
 
 
-def key_in(container: Any, key: Any) -> Any:
+def key_in(container: object, key: object) -> object:
     """The key to assign to."""
     if not (isinstance(container, dict) and holds_symbol(key)):
         return key
-    stored = (one for one, given in _keys(container) if condition_of(eq(key, given)) is True)
+    stored = (held for held, given in _keys(container) if condition_of(eq(key, given)) is True)
     return next(stored, DynamicKey(key, active.get()))
 
 
-def item(container: Any, key: Any) -> Any:
+def item(container: Any, key: object) -> Any:
     if isinstance(container, dict) and holds_symbol(key):
         return _entry(container, key, _keys(container)[::-1])
     if type(container) not in _SEQUENCES or not isinstance(key, (torch.SymInt, torch.Tensor)) or not active.get():
@@ -117,7 +113,7 @@ def item(container: Any, key: Any) -> Any:
     return container[key]
 
 
-def _entry(container: Any, key: Any, candidates: Sequence[tuple[Any, Any]]) -> Any:
+def _entry(container: Any, key: object, candidates: Sequence[tuple[object, object]]) -> object:
     if not candidates:
         raise KeyError(key)
     (stored, given), *others = candidates
@@ -140,13 +136,13 @@ def _index(container: Sequence[object], value: object, *bounds: int) -> object:
     return _entry(range(len(container)), value, list(enumerate(container)))
 
 
-def repeated(items: list[object], count: Any) -> list[object]:
+def repeated(items: list[object], count: int) -> list[object]:
     """`[item] * count`."""
     is_dynamic = isinstance(count, torch.SymInt) and len(items) == 1 and isinstance(items[0], (torch.Tensor, *NUMBERS))
     return TensorList(DynamicSequence(torch.sym_max(count, 0), lambda _: items[0])) if is_dynamic else items * count
 
 
-def concatenate(*parts: Iterable[Any]) -> list[Any]:
+def concatenate(*parts: Iterable[object]) -> list[object]:
     """`[first, *others]`."""
     joined = TensorList() if any(isinstance(part, DynamicSequence) for part in parts) else []
     for part in parts:

@@ -22,5 +22,5 @@ def formatted(template: str, *args: object, **kwargs: object) -> str:
 def interpolated(template: str, values: object) -> str:
     """`template % values`."""
     members = values if isinstance(values, tuple) else [values]
-    is_dynamic = any(isinstance(one, (Traced, *SYMBOLIC)) for one in members)
+    is_dynamic = any(isinstance(member, (Traced, *SYMBOLIC)) for member in members)
     return f"{template} % {values}" if is_dynamic else template % values

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ import torch
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
 from exporter.capture.control_flow.branches import choose, condition_of
 from exporter.capture.control_flow.containers import item
-from exporter.capture.control_flow.loops import as_tensor_list, dynamic_sequence, for_loop
-from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence, TensorList
+from exporter.capture.control_flow.loops import as_tensor_list, for_loop
+from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence, TensorList, dynamic_sequence
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.tracer import current_tracer
@@ -63,8 +63,8 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[o
     if _is_static(*iterables):
         return zip(*iterables, strict=strict)
     whole = _indexable(iterables)
-    length = functools.reduce(minimum, (unwrapped(_len(one)) for one in whole))
-    return DynamicSequence(current_tracer().wrapped(length), lambda index: tuple(item(one, index) for one in whole))
+    length = functools.reduce(minimum, (unwrapped(_len(part)) for part in whole))
+    return DynamicSequence(current_tracer().wrapped(length), lambda index: tuple(item(part, index) for part in whole))
 
 
 def transposed(function: Function, rows: Iterable[object]) -> Iterable[object]:
@@ -81,7 +81,7 @@ def _product(*iterables: Iterable[object], repeat: int = 1) -> Iterable[tuple[ob
     factors = _indexable(iterables) * repeat
     *strides, length = itertools.accumulate(map(_len, reversed(factors)), operator.mul, initial=1)
     places = list(zip(factors, reversed(strides), strict=True))
-    return DynamicSequence(length, lambda index: tuple(item(one, index // by % _len(one)) for one, by in places))
+    return DynamicSequence(length, lambda index: tuple(item(part, index // by % _len(part)) for part, by in places))
 
 
 def _pairwise(iterable: Iterable[object]) -> Iterable[object]:
@@ -111,14 +111,14 @@ def _collection(plain: type) -> Function:
     return version
 
 
-def _reduce(function: Function, iterable: Any, *initial: object) -> object:
+def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
     if not isinstance(iterable, (list, tuple)) and _is_static(iterable):
         return functools.reduce(function, iterable, *initial)
     (total,), rest = (initial, iterable) if initial else ([iterable[0]], iterable[1:])
 
-    def step(one: object) -> None:
+    def step(member: object) -> None:
         nonlocal total
-        total = function(total, one)
+        total = function(total, member)
 
     for_loop(None, rest, step)
     return total
@@ -126,25 +126,25 @@ def _reduce(function: Function, iterable: Any, *initial: object) -> object:
 
 def _accumulate(iterable: Any, func: Function | None = None, *, initial: object = None) -> Iterable[object]:
     if _is_static(iterable):
-        return itertools.accumulate(iterable, func, initial=initial)  # type: ignore[arg-type]
+        return itertools.accumulate(iterable, func, initial=initial)
     totals, function = TensorList(iterable[:1] if initial is None else [initial]), func or operator.add
-    for_loop(None, iterable[1:] if initial is None else iterable, lambda one: totals.append(function(totals[-1], one)))
+    for_loop(None, iterable[1:] if initial is None else iterable, lambda new: totals.append(function(totals[-1], new)))
     return totals
 
 
 def _sum(iterable: Any, start: Any = 0) -> object:
     if not isinstance(iterable, (list, tuple)) and _is_static(iterable):
         return sum(map(as_summand, iterable), start)  # type: ignore[arg-type]
-    return _reduce(lambda total, one: total + as_summand(one), iterable, start)
+    return _reduce(lambda total, member: total + as_summand(member), iterable, start)
 
 
 def _quantifier(stops_at: bool) -> Function:
     def version(iterable: Iterable[object]) -> object:
         found: Any = False
 
-        def look(one: object) -> None:
+        def look(member: object) -> None:
             nonlocal found
-            condition = condition_of(one)
+            condition = condition_of(member)
             settles = condition if stops_at else ex.negate(condition)
             found = current_tracer().wrapped(ex.either(unwrapped(found), settles))
 
@@ -159,12 +159,12 @@ def _has_dynamic(values: Iterable[object]) -> bool:
 
 
 def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
-    def by_key(values: Any, key: Function) -> object:
-        def better(best: tuple[object, object], one: object) -> object:
-            score = key(one)
-            return choose(None, beats(score, best[0]), lambda: (score, one), lambda: best)
+    def by_key(values: Sequence[object], key: Function) -> object:
+        def better(best: tuple[object, object], value: object) -> object:
+            score = key(value)
+            return choose(None, beats(score, best[0]), lambda: (score, value), lambda: best)
 
-        return _reduce(better, values[1:], (key(values[0]), values[0]))[1]  # type: ignore[index]
+        return _reduce(better, values[1:], (key(values[0]), values[0]))[1]
 
     def version(*args: Any, **kwargs: Any) -> object:
         sequence = dynamic_sequence(args[0]) if len(args) == 1 else None
@@ -178,7 +178,7 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
         if kwargs or not _has_dynamic(values):
             return plain(values, **kwargs)
         if all(isinstance(value, torch.Tensor) for value in values):
-            return functools.reduce(lambda best, one: torch.where(beats(one, best), one, best), values)
+            return functools.reduce(lambda best, value: torch.where(beats(value, best), value, best), values)
         numbers = list(map(number_in, values))
         if float in map(ex.kind_of, numbers):
             numbers = list(map(ex.to_float, numbers))
@@ -187,10 +187,10 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
     return version
 
 
-def _sorted(iterable: Iterable[Any], *, key: Function | None = None, reverse: bool = False) -> list[object]:
-    pairs = [(key(one) if key else one, one) for one in iterable]
+def _sorted(iterable: Iterable[object], *, key: Function | None = None, reverse: bool = False) -> list[object]:
+    pairs = [(key(member) if key else member, member) for member in iterable]
     if len(pairs) > _MOST_SORTED or not _has_dynamic(score for score, _ in pairs):
-        return [one for _, one in sorted(pairs, key=operator.itemgetter(0), reverse=reverse)]
+        return [member for _, member in sorted(pairs, key=operator.itemgetter(0), reverse=reverse)]
 
     def in_order(first: Any, second: Any) -> Any:
         is_swapped = first[0] < second[0] if reverse else second[0] < first[0]
@@ -199,7 +199,7 @@ def _sorted(iterable: Iterable[Any], *, key: Function | None = None, reverse: bo
     for end in range(1, len(pairs)):
         for place in reversed(range(end)):
             pairs[place : place + 2] = in_order(*pairs[place : place + 2])
-    return [one for _, one in pairs]
+    return [member for _, member in pairs]
 
 
 def _next(iterator: Iterator[object], *default: object) -> object:
@@ -209,7 +209,7 @@ def _next(iterator: Iterator[object], *default: object) -> object:
     return next(iterator, *default)
 
 
-def unpacked(iterable: Any, before: int, after: int) -> tuple[object, ...]:
+def unpacked(iterable: Iterable[object], before: int, after: int) -> tuple[object, ...]:
     """The values for a target with a star, which has this many plain targets on each side."""
     dynamic = dynamic_sequence(iterable)
     sequence = list(iterable) if dynamic is None else dynamic

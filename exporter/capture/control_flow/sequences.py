@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 import torch
 
 from exporter.capture.symbolic import SYMBOLIC, expect
+from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
 from exporter.program import lists
 from exporter.program.expressions import Size
 from exporter.program.symbols import SIZE, choose, maximum, minimum, same
-from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
+from exporter.program.tensors import RAGGED, ListVariable, TensorType
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
 _STAND_IN = torch.zeros((), dtype=torch.int64, device="meta")
@@ -44,7 +45,7 @@ class DynamicSequence(list[Any]):
     def __bool__(self) -> bool:
         return bool(self.length > 0)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(self.frozen().item, range(len(self)))
 
     def __reversed__(self) -> Any:
@@ -69,18 +70,27 @@ class DynamicSequence(list[Any]):
         expect(ex.both(index < length, index >= -length), "the index is out of range")
         return choose(index < 0, index + length, index)
 
-    def __add__(self, items: list[Any]) -> TensorList:  # type: ignore[override]
-        return TensorList(self).__iadd__(items)
+    def __add__(self, items: list[object]) -> TensorList:  # type: ignore[override]
+        return (self.copy() if isinstance(self, TensorList) else TensorList(self)).__iadd__(items)
 
-    def __radd__(self, items: list[Any]) -> TensorList:
+    def __radd__(self, items: list[object]) -> TensorList:
         return TensorList(items).__iadd__(self)
 
     def __repr__(self) -> str:
         return f"[{self.length} items]"
 
 
+def dynamic_sequence(iterable: object) -> DynamicSequence | None:
+    """Its items as they are now, if their number is dynamic."""
+    if isinstance(iterable, Traced) and iterable.ndim and isinstance(iterable.shape[0], torch.SymInt):
+        return DynamicSequence(iterable.shape[0], lambda index: iterable[index])
+    if isinstance(iterable, DynamicSequence) and isinstance(iterable.length, torch.SymInt):
+        return iterable.frozen()
+    return None
+
+
 def _refuse(name: str) -> Callable[..., NoReturn]:
-    def method(*_: Any, **__: Any) -> NoReturn:
+    def method(*_: object, **__: object) -> NoReturn:
         raise TypeError(f"a list with a dynamic length has no {name}")
 
     return method
@@ -104,7 +114,7 @@ def _place(bound: Size | None, length: Size, default: Size) -> Size:
 class TensorList(DynamicSequence):
     """A list of tensors, numbers, or tuples or dicts of those, which a branch or a loop changes."""
 
-    def __init__(self, items: Iterable[Any] = ()) -> None:
+    def __init__(self, items: Iterable[object] = ()) -> None:
         list.__init__(self, [_STAND_IN])
         self.length = 0
         self.variable: ListVariable = UNDEFINED
@@ -114,15 +124,14 @@ class TensorList(DynamicSequence):
         self.columns: list[TensorList] = UNDEFINED  # for items such as tuples, a list of each member
         self.extend(items)
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         self._insert(None, item)
         self.last, self.has_last = item, True
 
-    def insert(self, index: Any, item: Any) -> None:
-        tracer = current_tracer()
-        self._insert(_place(_index_in(index), tracer.operand(self.length), 0), item)
+    def insert(self, index: object, item: object) -> None:
+        self._insert(_place(_index_in(index), current_tracer().operand(self.length), 0), item)
 
-    def pop(self, index: Any = -1) -> Any:
+    def pop(self, index: object = -1) -> object:
         item = self[index]
         del self[index]
         return item
@@ -133,12 +142,12 @@ class TensorList(DynamicSequence):
     def reverse(self) -> None:
         vars(self).update(vars(TensorList(reversed(self))))
 
-    def __setitem__(self, index: Any, item: Any) -> None:
+    def __setitem__(self, index: object, item: object) -> None:
         place = self._checked(index)
         self._erase(place)
         self._insert(place, item)
 
-    def __delitem__(self, index: Any) -> None:
+    def __delitem__(self, index: object) -> None:
         self._erase(self._checked(index))
 
     def _insert(self, place: Size | None, item: Any) -> None:
@@ -182,17 +191,16 @@ class TensorList(DynamicSequence):
         tracer.sites[self.variable.storage] = tracer.sites.get(tracer.block) or tracer.sites.get(before.storage)
         tracer.emit(op, [before, *args], {}, self.variable)
 
-    def extend(self, items: Iterable[Any]) -> None:
-        from exporter.capture.control_flow.loops import for_loop  # which needs this class
+    def extend(self, items: Iterable[object]) -> None:
+        if dynamic_sequence(items) is None:
+            for item in items:
+                self.append(item)
+        else:  # it takes a Loop, and loops are built on this class
+            current_tracer().override(TensorList.extend, self, items)
 
-        for_loop(None, items, lambda item: self.append(item))
-
-    def __iadd__(self, items: Iterable[Any]) -> TensorList:  # type: ignore[misc]
+    def __iadd__(self, items: Iterable[object]) -> TensorList:  # type: ignore[misc]
         self.extend(items)
         return self
-
-    def __add__(self, items: list[Any]) -> TensorList:  # type: ignore[override]
-        return self.copy().__iadd__(items)
 
     def copy(self) -> TensorList:
         twin = TensorList()
@@ -208,16 +216,16 @@ class TensorList(DynamicSequence):
             return self.last
         return super().__getitem__(key)
 
-    def _item(self, index: Any) -> Any:
+    def _item(self, index: int) -> object:
         if self.columns is not UNDEFINED:
             members = [column._item(index) for column in self.columns]
             item = self.holds(members) if self.holds in (tuple, list, torch.Size) else self.holds(*members)
             _members(item)
             return item
         tracer = current_tracer()
-        result = self._result(self._sizes())
+        result = self.variable.new(self._sizes())
         result.storage.is_layout_known = result.rank < 2
-        tracer.sites[result.storage] = tracer.sites.get(self.variable.storage)  # type: ignore[assignment]
+        tracer.sites[result.storage] = tracer.sites.get(self.variable.storage)
         tracer.emit(lists.list_item, [self.variable, tracer.operand(index)], {}, result)
         return tracer.wrapped(result) if self.holds is torch.Tensor else tracer.wrapped(result).item()
 
@@ -230,15 +238,12 @@ class TensorList(DynamicSequence):
             shape.insert(axis, length)
         elif self.variable.shape[axis] != RAGGED:
             shape[axis] *= length
-        tracer.emit(lists.list_join, [self.variable, axis, stack], {}, result := self._result(shape))
+        tracer.emit(lists.list_join, [self.variable, axis, stack], {}, result := self.variable.new(shape))
         return tracer.wrapped(result)
 
     def _sizes(self) -> list[Size]:
         symbols = current_tracer().symbols
         return [symbols.new("size", int, 3, SIZE) if size == RAGGED else size for size in self.variable.shape]
-
-    def _result(self, shape: Iterable[Size]) -> Variable:
-        return self.variable.new(shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -255,7 +260,7 @@ def _kind_of(item: object) -> Callable[..., object]:
     return _DictWith(tuple(item)) if type(item) is dict else type(item)
 
 
-def _members(item: object) -> list[Any]:
+def _members(item: object) -> list[object]:
     """The list has these by value, so a later change to the item itself would be lost."""
     if isinstance(item, slice):
         return [item.start, item.stop, item.step]

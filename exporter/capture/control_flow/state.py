@@ -9,7 +9,7 @@ import logging
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -19,23 +19,14 @@ from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence
 from exporter.capture.syntax.rewriting import BLOCK
 from exporter.capture.tracer import Tracer
+from exporter.isolation.function_code import codes_in
 from exporter.program.tensors import Variable
 
 Contents = dict[Any, Any] | list[Any]  # a cell's are a list of one
 Changes = dict[int, Contents]  # by the holder's id
 
-_OPAQUE = (
-    str,
-    type(None),
-    *NUMBERS,
-    torch.Tensor,
-    ModuleType,
-    logging.Logger,
-    Tracer,
-    OneSided,
-    Variable,
-    torch.fx.Graph,
-)
+_LEAVES = (str, NoneType, *NUMBERS, torch.Tensor, OneSided, Variable)
+_OPAQUE = (*_LEAVES, ModuleType, logging.Logger, Tracer, torch.fx.Graph)
 _LISTED = (list, set, collections.deque)
 _HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hook" in name)
 _DEPTH = 8  # how far to follow objects that are not modules
@@ -54,8 +45,10 @@ class DynamicKey:
 
 
 class PythonState:
+    """What the roots can reach, saved so that it can be compared and put back."""
+
     def __init__(self, *roots: object) -> None:
-        self.saved: dict[int, tuple[Any, Contents]] = {}
+        self.saved: dict[int, tuple[object, Contents]] = {}
         self.reads_iterator = False  # whose position cannot be saved
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._seen: dict[int, object] = {}
@@ -72,12 +65,13 @@ class PythonState:
 
     def undoing(self, changes: Changes) -> Callable[[], None]:
         """Takes these changes back out of the dicts and attributes, which may outlive the trace."""
-        changed = [(*self.saved[key], after) for key, after in changes.items() if isinstance(after, dict)]
+        changed = [(*self.saved[key], after) for key, after in changes.items()]
 
         def undo() -> None:
             for holder, before, after in changed:
-                kept = {k: v for k, v in contents_of(holder).items() if after.get(k) is before.get(k)}  # type: ignore[union-attr]
-                _fill(holder, kept | {k: v for k, v in before.items() if after.get(k) is not v})  # type: ignore[union-attr]
+                if isinstance(before, dict) and isinstance(after, dict):
+                    kept = {k: v for k, v in dict(contents_of(holder)).items() if after.get(k) is before.get(k)}
+                    _fill(holder, kept | {k: v for k, v in before.items() if after.get(k) is not v})
 
         return undo
 
@@ -97,10 +91,10 @@ class PythonState:
         if changed:
             raise Unmergeable("it writes to a NumPy array")
 
-    def replace(self, replacements: Mapping[int, Any]) -> None:
+    def replace(self, replacements: Mapping[int, object]) -> None:
         """Put other objects in place of those with these ids."""
 
-        def replaced(value: Any) -> Any:
+        def replaced(value: object) -> object:
             if not isinstance(value, tuple):
                 return replacements.get(id(value), value)
             members = list(map(replaced, value))
@@ -155,13 +149,16 @@ class PythonState:
     def _reached_by(self, function: FunctionType) -> list[object]:
         cells, namespace = function.__closure__ or (), function.__globals__
         if function.__name__.startswith(BLOCK):
-            self.reads_iterator |= any(isinstance(contents_of(cell)[0], Iterator) for cell in cells)
+            self.reads_iterator |= any(isinstance(value_in(cell), Iterator) for cell in cells)
             self.saved.setdefault(id(self._namespace(namespace)), (namespace, contents_of(namespace)))
-        named = (namespace.get(name) for name in _names_in(function.__code__))
-        return [*cells, *(one for one in named if not isinstance(one, FunctionType) or one.__globals__ is namespace)]
+        named = (namespace.get(name) for code in codes_in(function.__code__) for name in code.co_names)
+        return [
+            *cells,
+            *(read for read in named if not isinstance(read, FunctionType) or read.__globals__ is namespace),
+        ]
 
 
-def cells_of(*functions: Callable[..., Any]) -> dict[str, CellType]:
+def cells_of(*functions: Callable[..., object]) -> dict[str, CellType]:
     closures = ((getattr(f, "__code__", None), getattr(f, "__closure__", None)) for f in functions)
     return {
         name: cell
@@ -176,18 +173,22 @@ def unbind(cells: Mapping[str, CellType], names: tuple[str, ...]) -> None:
         _fill(cells[name], [UNDEFINED])
 
 
-def contents_of(holder: Any) -> Contents:
+def contents_of(holder: object) -> Contents:
     if isinstance(holder, dict):
         return dict(holder)
-    if not isinstance(holder, CellType):
-        return list(holder) if isinstance(holder, _LISTED) else _attributes_of(holder)
+    if isinstance(holder, CellType):
+        return [value_in(holder)]
+    return list(holder) if isinstance(holder, _LISTED) else _attributes_of(holder)
+
+
+def value_in(cell: CellType) -> object:
     try:
-        return [holder.cell_contents]
+        return cell.cell_contents
     except ValueError:
-        return [UNDEFINED]
+        return UNDEFINED
 
 
-def like(sequence: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
+def like(sequence: Any, members: list[object]) -> tuple[object, ...]:
     return sequence._make(members) if hasattr(sequence, "_make") else type(sequence)(members)
 
 
@@ -208,19 +209,13 @@ def _attributes_of(holder: object) -> dict[str, object]:
     return {name: getattr(holder, name) for name in _slots_of(type(holder)) if hasattr(holder, name)}
 
 
-def _names_in(code: Any) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _names_in(constant) if isinstance(constant, type(code)) else ()
-
-
 def _differ(first: Contents, second: Contents) -> bool:
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() != second.keys() or any(member is not second[key] for key, member in first.items())
     return len(first) != len(second) or any(map(operator.is_not, first, second))
 
 
-def _fill(holder: Any, contents: Any) -> None:
+def _fill(holder: object, contents: Any) -> None:
     if isinstance(holder, CellType):
         holder.cell_contents = contents[0]
         if contents[0] is UNDEFINED:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from torch import Tensor
 
 from exporter.capture.control_flow.sequences import DynamicSequence
+from exporter.capture.overrides.signatures import Function
 from exporter.capture.overrides.torch_internals import numpy_mirror
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
@@ -27,7 +29,7 @@ _RIGHT_ON_SIZES = ("prod", "sum", "cumprod", "cumsum")  # as objects, which keep
 class TracedArray(NDArrayOperatorsMixin):
     """What `.numpy()` gives in a trace. It shares its tensor's memory, as the array would."""
 
-    def __init__(self, tensor: torch.Tensor, is_scalar: bool = False) -> None:
+    def __init__(self, tensor: Tensor, is_scalar: bool = False) -> None:
         """A scalar is a value of its own, which no write changes."""
         self.tensor, self._is_scalar = tensor.clone() if is_scalar else tensor, is_scalar
         current_tracer().has_arrays = True
@@ -38,10 +40,10 @@ class TracedArray(NDArrayOperatorsMixin):
         return np.ndarray
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[np.generic]:
         return np.dtype(str(self.tensor.dtype).removeprefix("torch."))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: Any) -> Any:
         if method == "reduce" and ufunc.__name__ in _REDUCTIONS:
             return _call(_mirrored(_REDUCTIONS[ufunc.__name__]), *args, **{"axis": 0, **kwargs})
         if "out" in kwargs:
@@ -56,7 +58,9 @@ class TracedArray(NDArrayOperatorsMixin):
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _in_dtype_of(ufunc, args, kwargs, _call(_mirrored(name), *args, **kwargs))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Function, types: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         package, _, module = function.__module__.partition(".")
         name = f"{module}.{function.__name__}" if module in ("fft", "linalg") else function.__name__
         result = _call(_mirrored(name if package == "numpy" else f"{package}.{name}"), *args, **kwargs)
@@ -69,10 +73,10 @@ class TracedArray(NDArrayOperatorsMixin):
             _refuse(f"PyTorch has no mirror of ndarray.{name}")
         return functools.partial(_call, member) if callable(member) else _from_mirror(member)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> TracedArray:
         return _call(operator.getitem, self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         _call(operator.setitem, self, key, value)
 
     def __iter__(self) -> Iterator[TracedArray]:
@@ -92,32 +96,34 @@ class TracedArray(NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self.tensor)
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         needs_elements()
 
     def item(self) -> Any:
         return self.tensor.item()
 
-    def tolist(self) -> Any:
+    def tolist(self) -> object:
         return self.tensor.tolist()
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Function, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         args, kwargs = as_operands((args, kwargs or {}))
         return function(*args, **kwargs)
 
 
-def _in_dtype_of(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
+def _in_dtype_of(function: Function, args: Sequence[object], kwargs: Mapping[str, object], result: object) -> object:
     """The mirror departs from NumPy's promotion in places, so NumPy is asked, on ones."""
 
-    def ones(leaf: Any) -> Any:
+    def ones(leaf: object) -> object:
         if type(leaf) is TracedArray:
             return np.ones([sample(unwrapped(size)) for size in leaf.tensor.shape], leaf.dtype)
         return sample(unwrapped(leaf)) if isinstance(leaf, SYMBOLIC) else leaf
 
     if type(result) is not TracedArray or "out" in kwargs:
         return result
-    args, kwargs = _mapped(ones, (args, kwargs))
+    args, kwargs = map_plain(ones, (args, kwargs))
     try:
         with np.errstate(all="ignore"):
             dtype = np.asarray(function(*args, **kwargs)).dtype
@@ -126,18 +132,18 @@ def _in_dtype_of(function: Callable[..., Any], args: Any, kwargs: Any, result: A
     return result if dtype == result.dtype else result.astype(dtype)
 
 
-def tensor_of(value: Any) -> Any:
+def tensor_of(value: object) -> object:
     """Anything but a traced array stays as it is."""
     return value.tensor if type(value) is TracedArray else value
 
 
-def as_operands(nested: Any) -> Any:
+def as_operands(nested: object) -> Any:
     """In a call to PyTorch, an array counts as its tensor, and a NumPy scalar as a number."""
 
-    def operand(leaf: Any) -> Any:
+    def operand(leaf: object) -> object:
         return leaf if type(leaf) is not TracedArray else leaf.tensor if leaf.tensor.ndim else leaf.item()
 
-    return _mapped(operand, nested)
+    return map_plain(operand, nested)
 
 
 def needs_elements() -> NoReturn:
@@ -154,27 +160,28 @@ def _refuse(cause: str) -> NoReturn:
     raise RuntimeError(f".numpy() of a tensor that depends on the inputs cannot be followed here: {cause}")
 
 
-def _mirrored(name: str) -> Callable[..., Any]:
+def _mirrored(name: str) -> Function:
     try:
         return operator.attrgetter(name)(numpy_mirror())
     except AttributeError:
         _refuse(f"PyTorch has no mirror of {name}")
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = _mapped(_to_mirror, (args, kwargs))
-    return _mapped(_from_mirror, function(*args, **kwargs))
+def _call(function: Function, /, *args: object, **kwargs: object) -> Any:
+    args, kwargs = map_plain(_to_mirror, (args, kwargs))
+    return map_plain(_from_mirror, function(*args, **kwargs))
 
 
-def _mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+def map_plain(function: Callable[[Any], object], nested: Any) -> Any:
+    """Unlike `map_leaves`, it leaves subclasses whole: a DynamicSequence, a torch.Size, a named tuple."""
     if type(nested) in (list, tuple):
-        return type(nested)(_mapped(function, member) for member in nested)
+        return type(nested)(map_plain(function, member) for member in nested)
     if type(nested) is dict:
-        return {key: _mapped(function, member) for key, member in nested.items()}
+        return {key: map_plain(function, member) for key, member in nested.items()}
     return function(nested)
 
 
-def _to_mirror(leaf: Any) -> Any:
+def _to_mirror(leaf: object) -> object:
     if type(leaf) is TracedArray:
         return numpy_mirror().ndarray(leaf.tensor)
     if isinstance(leaf, SYMBOLIC):  # the mirror goes by the exact type
@@ -190,11 +197,11 @@ def _to_mirror(leaf: Any) -> Any:
     return leaf
 
 
-def _from_mirror(leaf: Any) -> Any:
+def _from_mirror(leaf: object) -> object:
     return TracedArray(leaf.tensor, not leaf.ndim) if isinstance(leaf, numpy_mirror().ndarray) else leaf
 
 
-def numpy_version(function: Callable[..., Any]) -> Callable[..., Any] | None:
+def numpy_version(function: Function) -> Function | None:
     """For converted code, as most of NumPy asks no protocol about a size, a tensor or a member of a list."""
     name = getattr(function, "__name__", None)
     if not isinstance(name, str) or vars(np).get(name) is not function or name in _RIGHT_ON_SIZES:
@@ -202,8 +209,8 @@ def numpy_version(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return functools.partial(_call_if_traced, function)
 
 
-def _call_if_traced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    def is_traced(leaf: Any) -> bool:
+def _call_if_traced(function: Function, *args: object, **kwargs: object) -> object:
+    def is_traced(leaf: object) -> bool:
         if isinstance(leaf, (list, tuple)):
             return isinstance(leaf, DynamicSequence) or any(map(is_traced, leaf))
         return type(leaf) is TracedArray or isinstance(leaf, (Traced, *SYMBOLIC))

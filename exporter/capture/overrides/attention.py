@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from exporter.capture.overrides.signatures import ToTensor
 from exporter.capture.overrides.torch_internals import index_by_tensors
 
 
 def flex_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    score_mod: Callable[..., torch.Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ToTensor,
     block_mask: Sequence[Any],
     scale: float,
-    _kernel_options: Any,
-    score_buffers: Sequence[Any] = (),
-    mask_buffers: Sequence[Any] = (),
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    _kernel_options: object,
+    score_buffers: Sequence[object] = (),
+    mask_buffers: Sequence[object] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
     """As in eager, the mask is its `mask_mod` alone; the blocks only say what a kernel may skip."""
-    key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32)) * scale
     positions = [torch.arange(size, device=scores.device) for size in scores.shape]
 
-    def modified(score: torch.Tensor, *position: torch.Tensor) -> torch.Tensor:
+    def modified(score: Tensor, *position: Tensor) -> Tensor:
         is_kept = block_mask[-1](*position, *mask_buffers)
         return torch.where(is_kept, score_mod(score, *position, *score_buffers), -math.inf)
 

@@ -6,11 +6,13 @@ replaced above autograd, which then never asks for that backward. The attention 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from exporter.capture.overrides.signatures import Function, Overrides
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -80,13 +82,8 @@ def _recurrent(
     network = weights, weights_per_layer - bool(projection) == 4, layers, dropout, train, bidirectional
     packed = input, torch.tensor(batch_sizes, device="cpu"), state, *network
     output, hidden, *rest = _RECURRENT[mode](*(packed if batch_sizes else (input, state, *network, batch_first)))
-    return (
-        output,
-        hidden,
-        rest[0] if rest else input.new_empty(0),
-        input.new_empty(0, dtype=torch.uint8),
-        input.new_empty(0),
-    )
+    memory = rest[0] if rest else input.new_empty(0)
+    return output, hidden, memory, input.new_empty(0, dtype=torch.uint8), input.new_empty(0)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -137,7 +134,7 @@ def _wide_product(left: Tensor, right: Tensor, out_dtype: torch.dtype) -> Tensor
     return left.to(out_dtype) @ right.to(out_dtype)
 
 
-_BY_NAME: dict[str, Callable[..., object]] = {
+_BY_NAME: dict[str, Function] = {
     "cudnn_convolution": _convolution,
     "cudnn_convolution_transpose": _transposed,
     "cudnn_convolution_relu": lambda *operands: _convolve(*operands).relu(),
@@ -161,7 +158,7 @@ _BY_NAME: dict[str, Callable[..., object]] = {
 }
 
 # By every name that a call can have: the function, the op, and its overload.
-CUDA_KERNELS: dict[object, Callable[..., object]] = {
+CUDA_KERNELS: Overrides = {
     aten.mm.dtype: _wide_product,
     aten.bmm.dtype: _wide_product,
     torch.Tensor.record_stream: _BY_NAME["record_stream"],

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.types import Device
 
 from exporter.capture.control_flow.loops import as_tensor_list
 from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence, TensorList
 from exporter.capture.overrides.arrays import TracedArray, needs_elements
+from exporter.capture.overrides.signatures import Function, Overrides, ToTensor
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.torch_internals import IS_ALL_TRUE, untraced
 from onnx_ops.core.arguments import leaves
 
+_DATA_ATTRIBUTE = inspect.getattr_static(Tensor, "data")
 
-def is_dynamic(arguments: Any) -> bool:
+
+def is_dynamic(arguments: object) -> bool:
     return any(isinstance(leaf, SYMBOLIC) for leaf in leaves(arguments))
 
 
-def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
+def known_value(tensor: Tensor) -> Tensor | None:
     tracer = current_tracer()
     return tracer.known.of(tracer.variable(tensor), tracer.open_blocks)
 
 
-def tensor_from(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+def tensor_from(data: object, dtype: torch.dtype | None, device: Device) -> Tensor:
     """`torch.tensor`, for data that holds dynamic numbers or tensors."""
     if isinstance(data, DynamicSequence):
         return _tensor_from_list(as_tensor_list(data).copy(), dtype).to(device)
@@ -35,7 +42,7 @@ def tensor_from(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tens
     return _element(data, dtype, device)
 
 
-def _tensor_from_list(items: TensorList, dtype: torch.dtype | None) -> torch.Tensor:
+def _tensor_from_list(items: TensorList, dtype: torch.dtype | None) -> Tensor:
     if items.columns is not UNDEFINED:
         return torch.stack([_tensor_from_list(column.copy(), dtype) for column in items.columns], 1)
     if items.variable is UNDEFINED:
@@ -45,51 +52,49 @@ def _tensor_from_list(items: TensorList, dtype: torch.dtype | None) -> torch.Ten
         dtype = dtype or torch.get_default_dtype()
     if items.variable.rank:
         return items.joined(0, stack=True).to(dtype=dtype)
-    items.holds = torch.Tensor
+    items.holds = Tensor
     items.append(torch.zeros((), dtype=own, device=items.variable.type.device))  # an empty list cannot be stacked
     return items.joined(0, stack=True)[:-1].to(dtype=dtype)
 
 
-def _element(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+def _element(data: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
     if isinstance(data, (list, tuple)):
         return tensor_from(data, dtype, device)
     if type(data) is TracedArray:
         return data.tensor.to(device, dtype)
-    if isinstance(data, torch.Tensor):
+    if isinstance(data, Tensor):
         return data.detach().reshape(()).to(device, dtype) if data.numel() == 1 else data.detach().to(device, dtype)
     return torch.full((), data, dtype=dtype, device=device)
 
 
-def needs_tracing(data: Any) -> bool:
+def needs_tracing(data: object) -> bool:
     if isinstance(data, (list, tuple)):
-        return isinstance(data, DynamicSequence) or any(
-            isinstance(item, torch.Tensor) or needs_tracing(item) for item in data
-        )
+        return isinstance(data, DynamicSequence) or any(torch.is_tensor(item) or needs_tracing(item) for item in data)
     return isinstance(data, SYMBOLIC) or type(data) is TracedArray
 
 
-def _tensor(function: Callable[..., Any], data: Any, *args: Any, **options: Any) -> torch.Tensor:
+def _tensor(function: ToTensor, data: object, *args: object, **options: Any) -> Tensor:
     if not needs_tracing(data):
         return function(data, *args, **options)
-    options = dict(zip(("dtype", "device"), args, strict=False)) | options
-    result = tensor_from(data, options.get("dtype"), options.get("device"))
+    named: dict[str, Any] = dict(zip(("dtype", "device"), args, strict=False)) | options
+    result = tensor_from(data, named.get("dtype"), named.get("device"))
     return result.clone() if type(data) is TracedArray and function is torch.tensor else result
 
 
-def _new_tensor(function: Callable[..., Any], self: torch.Tensor, data: Any, **options: Any) -> torch.Tensor:
+def _new_tensor(function: ToTensor, self: Tensor, data: object, **options: Any) -> Tensor:
     if not needs_tracing(data):
         return function(self, data, **options)
     return tensor_from(data, options.get("dtype") or self.dtype, options.get("device") or self.device)
 
 
-def _to_list(function: Callable[..., Any], self: torch.Tensor) -> Any:
+def _to_list(function: Function, self: Tensor) -> object:
     if (value := known_value(self)) is not None:
         with untraced():
             return value.tolist()
     return _items(self)
 
 
-def _items(self: torch.Tensor) -> Any:
+def _items(self: Tensor) -> object:
     if not self.ndim:
         return self.item()
     if isinstance(self.shape[0], torch.SymInt):
@@ -97,50 +102,50 @@ def _items(self: torch.Tensor) -> Any:
     return [_items(row) for row in self]
 
 
-def _to_numpy(function: Callable[..., Any], self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to_numpy(function: Callable[..., np.ndarray], self: Tensor, *args: object, **kwargs: object) -> object:
     if (value := known_value(self)) is None:
-        return TracedArray(self) if function is torch.Tensor.numpy else needs_elements()
+        return TracedArray(self) if function is Tensor.numpy else needs_elements()
     with untraced():
         array = function(value.clone(), *args, **kwargs)
     array.flags.writeable = False  # a write would not reach the tensor
     return array
 
 
-def _equal(_: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
+def _equal(_: object, input: Tensor, other: Tensor) -> bool | float:
     return input.shape == other.shape and (input == other).all().item()
 
 
-def _set_data(function: Callable[..., Any], self: torch.Tensor, other: torch.Tensor) -> None:
+def _set_data(function: Function, self: Tensor, other: Tensor) -> None:
     tracer = current_tracer()
     tracer.rebind(self, tracer.variable(other), "an assignment to `.data`")
 
 
-def _contiguous(function: Callable[..., Any], self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _contiguous(function: ToTensor, self: Tensor, *args: object, **kwargs: object) -> Tensor:
     """Where paths with other layouts have met, eager may copy. The program gets a call to judge that by."""
     result = function(self, *args, **kwargs)
     return self.reshape(self.shape) if result is self and current_tracer().has_merged_layouts else result
 
 
-def _describe(function: Callable[..., Any], self: torch.Tensor, *args: Any, **kwargs: Any) -> str:
+def _describe(function: Callable[..., str], self: Tensor, *args: object, **kwargs: object) -> str:
     with untraced():
         return repr(self) if isinstance(self, Traced) else function(self, *args, **kwargs)
 
 
-DATA: dict[Any, Callable[..., Any]] = {
+DATA: Overrides = {
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _tensor),
-    **dict.fromkeys((torch.Tensor.numpy, torch.Tensor.__array__), _to_numpy),
-    **dict.fromkeys((torch.equal, torch.Tensor.equal), _equal),
-    **dict.fromkeys((torch.allclose, torch.Tensor.allclose), lambda _, *a, **k: torch.isclose(*a, **k).all().item()),
-    **dict.fromkeys((torch.is_nonzero, torch.Tensor.is_nonzero), lambda _, self: self.to(torch.bool).item()),
-    **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _describe),
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__), _to_numpy),
+    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
+    **dict.fromkeys((torch.allclose, Tensor.allclose), lambda _, *a, **k: torch.isclose(*a, **k).all().item()),
+    **dict.fromkeys((torch.is_nonzero, Tensor.is_nonzero), lambda _, self: self.to(torch.bool).item()),
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _describe),
     **dict.fromkeys(IS_ALL_TRUE, lambda _, self: self.all()),
-    torch.Tensor.__bool__: lambda _, self: bool(self.item()),
-    torch.Tensor.__float__: lambda _, self: float(self.item()),
-    torch.Tensor.__index__: lambda _, self: int(self.item()),
-    torch.Tensor.__int__: lambda _, self: int(self.item()),
-    torch.Tensor.data.__get__: lambda _, self: self.detach(),  # type: ignore[attr-defined]
-    torch.Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    torch.Tensor.contiguous: _contiguous,
-    torch.Tensor.new_tensor: _new_tensor,
-    torch.Tensor.tolist: _to_list,
+    Tensor.__bool__: lambda _, self: bool(self.item()),
+    Tensor.__float__: lambda _, self: float(self.item()),
+    Tensor.__index__: lambda _, self: int(self.item()),
+    Tensor.__int__: lambda _, self: int(self.item()),
+    _DATA_ATTRIBUTE.__get__: lambda _, self: self.detach(),
+    _DATA_ATTRIBUTE.__set__: _set_data,
+    Tensor.contiguous: _contiguous,
+    Tensor.new_tensor: _new_tensor,
+    Tensor.tolist: _to_list,
 }

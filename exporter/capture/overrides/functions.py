@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from exporter.capture.control_flow.branches import choose
 from exporter.capture.overrides.data import is_dynamic
+from exporter.capture.overrides.signatures import Function, Overrides, ToTensor, ToTensors
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import current_tracer
 from exporter.program.symbols import sample
 from exporter.torch_internals import UPSAMPLERS, check
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
+from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
 
 
-def _record(target: Any, args: Any, kwargs: Any, like: torch.Tensor, shape: Any, *dtypes: Any) -> Any:
+def _record(
+    target: OpOverload,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    like: Tensor,
+    shape: Iterable[object],
+    *dtypes: torch.dtype | None,
+) -> Any:
     """A call that PyTorch's dispatcher would not take, with a result of this shape for each dtype."""
     tracer = current_tracer()
     results = tuple(tracer.variable(like).new(map(tracer.operand, shape), dtype) for dtype in dtypes or [None])
@@ -29,10 +39,10 @@ def _record(target: Any, args: Any, kwargs: Any, like: torch.Tensor, shape: Any,
     return tuple(map(tracer.wrapped, results)) if dtypes else tracer.wrapped(results[0])
 
 
-def _taking_sizes(target: Any, last_axes: Callable[..., Sequence[Any]], **defaults: Any) -> Callable[..., Any]:
+def _taking_sizes(target: OpOverload, last_axes: Callable[..., Sequence[object]], **defaults: object) -> Function:
     """For an op whose schema says `int` where it means a size. The lowerings take dynamic ones all the same."""
 
-    def traceable(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def traceable(function: ToTensor, *args: object, **kwargs: object) -> Tensor:
         if not is_dynamic([args, kwargs]) or "out" in kwargs:
             return function(*args, **kwargs)
         fixed_args, fixed_kwargs = map_leaves(_fixed, [args, kwargs])
@@ -43,15 +53,15 @@ def _taking_sizes(target: Any, last_axes: Callable[..., Sequence[Any]], **defaul
     return traceable
 
 
-def _fixed(leaf: Any) -> Any:
+def _fixed(leaf: object) -> object:
     return type(sample(unwrapped(leaf)))(2) if is_dynamic(leaf) else leaf
 
 
-def _window(target: Any, **defaults: float) -> Callable[..., Any]:
+def _window(target: OpOverload, **defaults: float) -> Function:
     return _taking_sizes(target, lambda window_length, **_: [window_length], periodic=True, **defaults)
 
 
-def _lower_triangle(row: Any, col: Any, offset: Any, **_: Any) -> Any:
+def _lower_triangle(row: int, col: int, offset: int, **_: object) -> int:
     """The number of its elements."""
 
     def stairs(rows: Any) -> Any:
@@ -62,8 +72,12 @@ def _lower_triangle(row: Any, col: Any, offset: Any, **_: Any) -> Any:
 
 
 def _adaptive_max_pool(
-    target: Any, function: Callable[..., Any], input: torch.Tensor, output_size: Any, return_indices: bool = False
-) -> Any:
+    target: OpOverload,
+    function: Function,
+    input: Tensor,
+    output_size: int | Sequence[int | None] | None,
+    return_indices: bool = False,
+) -> object:
     rank = int(target.__name__.partition("pool")[2][0])
     given = output_size if isinstance(output_size, (list, tuple)) else [output_size] * rank
     sizes = [input.shape[axis] if size is None else size for axis, size in enumerate(given, start=-rank)]
@@ -73,22 +87,20 @@ def _adaptive_max_pool(
     return results if return_indices else results[0]
 
 
-def _upsample(
-    target: Any, function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any
-) -> torch.Tensor:
+def _upsample(target: OpOverload, function: ToTensor, input: Tensor, *args: Any, **kwargs: object) -> Tensor:
     if kwargs or len(args) < 2 or args[0] is not None or not is_dynamic(args[-1]):
         return function(input, *args, **kwargs)
     sizes = [torch.sym_int(length * factor) for length, factor in zip(input.shape[2:], args[-1], strict=True)]
     return _record(target, (input, *args), {}, input, (*input.shape[:2], *sizes))
 
 
-def _one_hot(function: Callable[..., Any], input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+def _one_hot(function: ToTensor, input: Tensor, num_classes: int = -1) -> Tensor:
     if not is_dynamic(num_classes):
         return function(input, num_classes)
     return (input.unsqueeze(-1) == torch.arange(num_classes, device=input.device)).long()
 
 
-def _unravel_index(function: Callable[..., Any], indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
+def _unravel_index(function: ToTensors, indices: Tensor, shape: int | Sequence[int]) -> Sequence[Tensor]:
     if not is_dynamic(shape):
         return function(indices, shape)
     coordinates, rest = [], indices.long()
@@ -98,14 +110,14 @@ def _unravel_index(function: Callable[..., Any], indices: torch.Tensor, shape: A
     return tuple(reversed(coordinates))
 
 
-def _fill_diagonal(function: Callable[..., Any], self: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+def _fill_diagonal(function: ToTensor, self: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
     if wrap or self.ndim != 2:
         return function(self, fill_value, wrap)
     self.diagonal().fill_(fill_value)
     return self
 
 
-def unfold(function: Callable[..., Any], self: torch.Tensor, dimension: int, size: Any, step: Any) -> torch.Tensor:
+def unfold(function: ToTensor, self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not is_dynamic([size, step]):
         return function(self, dimension, size, step)
     shape, strides = [*self.shape, size], [*self.stride(), self.stride(dimension)]
@@ -115,7 +127,7 @@ def unfold(function: Callable[..., Any], self: torch.Tensor, dimension: int, siz
     return self.as_strided(shape, strides)
 
 
-def _attention(function: Callable[..., Any], *args: Any, scale: Any = None, **kwargs: Any) -> torch.Tensor:
+def _attention(function: ToTensor, *args: Tensor, scale: Any = None, **kwargs: object) -> Tensor:
     if is_dynamic(kwargs.get("is_causal")):
         calls = (
             functools.partial(_attention, function, *args, scale=scale, **kwargs | {"is_causal": flag})
@@ -127,7 +139,7 @@ def _attention(function: Callable[..., Any], *args: Any, scale: Any = None, **kw
     return function(*args, scale=scale, **kwargs)
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Overrides = {
     torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),
     torch.logspace: _taking_sizes(aten.logspace.default, lambda steps, **_: [steps]),
     torch.fft.fftfreq: _taking_sizes(aten.fft_fftfreq.default, lambda n, **_: [n]),
@@ -141,7 +153,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.hamming_window: _window(aten.hamming_window.periodic_alpha_beta, alpha=0.54, beta=0.46),
     torch.hann_window: _window(aten.hann_window.periodic),
     torch.kaiser_window: _window(aten.kaiser_window.beta, beta=12.0),
-    **dict.fromkeys((torch.istft, torch.Tensor.istft), _taking_sizes(aten.istft.default, lambda length, **_: [length])),
+    **dict.fromkeys((torch.istft, Tensor.istft), _taking_sizes(aten.istft.default, lambda length, **_: [length])),
     **{
         getattr(F, name + suffix): functools.partial(_adaptive_max_pool, getattr(aten, name).default)
         for name in ("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
@@ -151,6 +163,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.one_hot: _one_hot,
     F.scaled_dot_product_attention: _attention,
     torch.unravel_index: _unravel_index,
-    torch.Tensor.fill_diagonal_: _fill_diagonal,
-    torch.Tensor.unfold: unfold,
+    Tensor.fill_diagonal_: _fill_diagonal,
+    Tensor.unfold: unfold,
 }

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from exporter.capture.control_flow.branches import choose
 from exporter.capture.control_flow.loops import for_loop, while_loop
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
 from exporter.capture.overrides.attention import flex_attention
+from exporter.capture.overrides.signatures import Function, Overrides
 from exporter.torch_internals import pytree
 
-Function = Callable[..., Any]
 
-
-def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any], **_: Any) -> Any:
+def _cond(pred: object, true_fn: Function, false_fn: Function, operands: Sequence[object], **_: object) -> object:
     return choose(None, pred, lambda: true_fn(*operands), lambda: false_fn(*operands))
 
 
-def _while_loop(test: Function, body: Function, carried: Sequence[Any], more: Sequence[Any], **_: Any) -> Any:
+def _while_loop(
+    test: Function, body: Function, carried: Sequence[object], more: Sequence[object], **_: object
+) -> tuple[object, ...]:
     state = tuple(carried)
 
     def step() -> None:
@@ -31,12 +32,12 @@ def _while_loop(test: Function, body: Function, carried: Sequence[Any], more: Se
     return state
 
 
-def _steps(step: Function, sequences: Sequence[torch.Tensor]) -> Any:
+def stacked(step: Function, sequences: Sequence[Tensor]) -> Any:
     """What `step` returns for each row of the sequences, stacked."""
     columns: dict[int, TensorList] = {}
-    structure: list[Any] = []
+    structure: list[pytree.TreeSpec] = []
 
-    def run(rows: Sequence[torch.Tensor]) -> None:
+    def run(rows: Sequence[Tensor]) -> None:
         results, spec = pytree.tree_flatten(step(rows))
         structure[:] = [spec]
         for place, result in enumerate(results):
@@ -46,24 +47,26 @@ def _steps(step: Function, sequences: Sequence[torch.Tensor]) -> Any:
     return pytree.tree_unflatten([column.joined(0, stack=True) for column in columns.values()], structure[0])
 
 
-def _scan(combine: Function, initial: Sequence[Any], sequences: Sequence[Any], more: Sequence[Any], **_: Any) -> Any:
-    state, splits = list(initial), list[Any]()
+def _scan(
+    combine: Function, initial: Sequence[object], sequences: Sequence[Tensor], more: Sequence[object], **_: object
+) -> object:
+    state, splits = list(initial), list[pytree.TreeSpec]()
 
-    def step(rows: Sequence[torch.Tensor]) -> Any:
+    def step(rows: Sequence[Tensor]) -> object:
         nonlocal state
         returned = combine(*state, *rows, *more)
         flat, spec = pytree.tree_flatten(returned)
         state, splits[:] = flat[: len(state)], [spec]
         return flat[len(state) :]
 
-    stacked = _steps(step, sequences)
-    return pytree.tree_unflatten([*state, *stacked], splits[0])
+    outputs = stacked(step, sequences)
+    return pytree.tree_unflatten([*state, *outputs], splits[0])
 
 
-HIGHER_ORDER: dict[Any, Function] = {
+HIGHER_ORDER: Overrides = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
     "flex_attention": flex_attention,
-    "map_impl": lambda body, sequences, more, **_: _steps(lambda rows: body(*rows, *more), sequences),
+    "map_impl": lambda body, sequences, more, **_: stacked(lambda rows: body(*rows, *more), sequences),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.overrides.data import needs_tracing, tensor_from
+from exporter.capture.overrides.signatures import Function, Overrides, ToTensor
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.torch_internals import is_traceable_wrapper_subclass
 
@@ -18,7 +19,7 @@ _MASKS = (torch.bool, torch.uint8)
 _END = 2**63 - 1
 
 
-def _get_item(function: Callable[..., Any], self: torch.Tensor, index: Any) -> torch.Tensor:
+def _get_item(function: ToTensor, self: torch.Tensor, index: object) -> torch.Tensor:
     if is_traceable_wrapper_subclass(self):
         return function(self, index)
     view, indices = _basic_view(self, index)
@@ -27,7 +28,7 @@ def _get_item(function: Callable[..., Any], self: torch.Tensor, index: Any) -> t
     return aten.alias.default(self) if view is self else view
 
 
-def _set_item(function: Callable[..., Any], self: torch.Tensor, index: Any, value: Any) -> None:
+def _set_item(function: Function, self: torch.Tensor, index: object, value: object) -> None:
     view, indices = _basic_view(self, index)
     if not isinstance(value, torch.Tensor):
         if not isinstance(value, (bool, int, float, complex, np.generic, *SYMBOLIC)):
@@ -73,7 +74,7 @@ def _basic_view(self: torch.Tensor, index: Any) -> tuple[torch.Tensor, list[torc
     return view, indices
 
 
-def _is_tuple(index: Any) -> bool:
+def _is_tuple(index: object) -> bool:
     """A short list of slices, tensors or lists counts as one."""
     if not isinstance(index, list) or isinstance(index, DynamicSequence):
         return isinstance(index, tuple)
@@ -81,7 +82,7 @@ def _is_tuple(index: Any) -> bool:
     return len(index) < 32 and any(isinstance(item, parts) for item in index)
 
 
-def _normalized(item: Any, device: torch.device) -> Any:
+def _normalized(item: object, device: torch.device) -> Any:
     if isinstance(item, (bool, np.bool_, torch.SymBool)):
         return torch.full((), bool(item) if isinstance(item, np.bool_) else item, device=device)
     if isinstance(item, (list, tuple, range, np.ndarray)):
@@ -92,7 +93,7 @@ def _normalized(item: Any, device: torch.device) -> Any:
     return item if item is None or item is ... or isinstance(item, slice) else _number(item)
 
 
-def _number(bound: Any) -> Any:
+def _number(bound: object) -> int | torch.SymInt | None:
     if isinstance(bound, torch.Tensor):
         bound = bound.item()
     if bound is None or isinstance(bound, torch.SymInt):
@@ -102,10 +103,13 @@ def _number(bound: Any) -> Any:
     return max(-_END, min(bound.__index__(), _END))
 
 
-def _axes_taken(item: Any) -> int:
+def _axes_taken(item: object) -> int:
     if isinstance(item, torch.Tensor) and item.dtype in _MASKS:
         return item.ndim
     return int(item is not None and item is not ...)
 
 
-INDEXING: dict[Any, Callable[..., Any]] = {torch.Tensor.__getitem__: _get_item, torch.Tensor.__setitem__: _set_item}
+INDEXING: Overrides = {
+    torch.Tensor.__getitem__: _get_item,
+    torch.Tensor.__setitem__: _set_item,
+}

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from exporter.capture.overrides.data import is_dynamic
 from exporter.capture.overrides.functions import unfold
+from exporter.capture.overrides.signatures import Function, Overrides, ToTensor
 from exporter.capture.symbolic import unwrapped
 from exporter.program.symbols import same
 from exporter.torch_internals import check, native_functions
 
 
 def _pool(
-    kind: str, rank: int, pool: Callable[..., Any], input: torch.Tensor, kernel_size: Any, *args: Any, **kwargs: Any
-) -> Any:
+    kind: str, rank: int, pool: Function, input: Tensor, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any
+) -> object:
     """The op's window must be static. A dynamic one, as in `F.max_pool1d(x, x.size(2))`, becomes a reduction."""
     options = dict(zip(("stride", "padding", *_POOL_OPTIONS[kind]), args, strict=False)) | kwargs
     given = kernel_size, options.pop("stride", None) or kernel_size, options.pop("padding", 0)
@@ -27,14 +29,14 @@ def _pool(
     if not (is_plain and is_dynamic(given)):
         return pool(input, kernel_size, *args, **kwargs)
     reduce, filler = (torch.mean, 0) if kind == "avg" else (torch.amax, -math.inf)
-    by_axis = (list(one) * (rank // len(one)) if isinstance(one, (list, tuple)) else [one] * rank for one in given)
+    by_axis = (list(part) * (rank // len(part)) if isinstance(part, (list, tuple)) else [part] * rank for part in given)
     for axis, size, step, padding in zip(range(input.ndim - rank, input.ndim), *by_axis, strict=True):
         if not same(unwrapped(padding), 0):
             input = F.pad(input, [0, 0] * (input.ndim - 1 - axis) + [padding, padding], value=filler)
         if same(unwrapped(size), unwrapped(input.shape[axis])):
             input = reduce(input, axis, keepdim=True)
         elif not (same(unwrapped(size), 1) and same(unwrapped(step), 1)):
-            input = reduce(unfold(torch.Tensor.unfold, input, axis, size, step), -1)
+            input = reduce(unfold(Tensor.unfold, input, axis, size, step), -1)
     return input
 
 
@@ -44,7 +46,7 @@ _POOL_OPTIONS: dict[str, dict[str, object]] = {  # after the padding, with their
 }
 
 
-def _adaptive_avg_pool1d(pool: Callable[..., Any], input: torch.Tensor, output_size: Any) -> torch.Tensor:
+def _adaptive_avg_pool1d(pool: ToTensor, input: Tensor, output_size: Any) -> Tensor:
     """Only the pools of more axes take a dynamic output size."""
     size = output_size[0] if isinstance(output_size, (list, tuple)) else output_size
     if isinstance(size, torch.SymInt):
@@ -53,12 +55,8 @@ def _adaptive_avg_pool1d(pool: Callable[..., Any], input: torch.Tensor, output_s
 
 
 def batch_norm(
-    function: Callable[..., Any],
-    input: torch.Tensor,
-    running_mean: torch.Tensor | None,
-    running_var: torch.Tensor | None,
-    **options: Any,
-) -> torch.Tensor:
+    function: ToTensor, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **options: object
+) -> Tensor:
     """With `momentum=None` a layer averages over its count of batches, and the op takes only a plain float."""
     momentum = options["momentum"]
     if not isinstance(momentum, torch.SymFloat) or running_mean is None or running_var is None:
@@ -70,7 +68,7 @@ def batch_norm(
     return result
 
 
-def _pack(_: Any, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def _pack(_: object, input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     steps = input.transpose(0, 1) if batch_first else input
     longest = lengths.max().item()
     check(longest >= 1)
@@ -80,8 +78,8 @@ def _pack(_: Any, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool)
 
 
 def _pad(
-    _: Any, data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, padding_value: float, total_length: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+    _: object, data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int
+) -> tuple[Tensor, Tensor]:
     batch = batch_sizes[0].item()
     check(batch >= 1)
     counts = F.pad(batch_sizes, (0, total_length - batch_sizes.shape[0]))[:, None]
@@ -92,7 +90,7 @@ def _pad(
     return padded.transpose(0, 1) if batch_first else padded, running.sum(0)
 
 
-LAYERS: dict[Any, Callable[..., Any]] = {
+LAYERS: Overrides = {
     **{
         getattr(F, f"{kind}_pool{rank}d"): functools.partial(_pool, kind, rank)
         for kind in ("avg", "max")

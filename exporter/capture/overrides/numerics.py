@@ -3,37 +3,39 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from exporter.capture.overrides.signatures import Overrides, ToTensor, ToTensors
 
 
-def _has_dynamic_shape(tensor: torch.Tensor) -> bool:
+def _has_dynamic_shape(tensor: Tensor) -> bool:
     return any(isinstance(size, torch.SymInt) for size in tensor.shape)
 
 
-def _kron(_: Any, input: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+def _kron(_: object, input: Tensor, other: Tensor) -> Tensor:
     rank = max(input.ndim, other.ndim)
     outer, inner = ((1,) * (rank - factor.ndim) + tuple(factor.shape) for factor in (input, other))
-    blocks = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape(
-        [n for size in inner for n in (1, size)]
-    )
+    spread = input.reshape([n for size in outer for n in (size, 1)])
+    blocks = spread * other.reshape([n for size in inner for n in (1, size)])
     return blocks.reshape([first * second for first, second in zip(outer, inner, strict=True)])
 
 
 def _cov(
-    function: Callable[..., Any],
-    input: torch.Tensor,
+    function: ToTensor,
+    input: Tensor,
     *,
     correction: int = 1,
-    fweights: torch.Tensor | None = None,
-    aweights: torch.Tensor | None = None,
-) -> torch.Tensor:
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:
     """PyTorch's version reads a tensor to decide on a warning."""
     if input.ndim > 2:
         return function(input, correction=correction, fweights=fweights, aweights=aweights)
-    rows, given = torch.atleast_2d(input), [one for one in (fweights, aweights) if one is not None]
+    rows, given = torch.atleast_2d(input), [part for part in (fweights, aweights) if part is not None]
     if not given:
         centred = rows - rows.sum(1, keepdim=True) / rows.shape[1]
         return (centred @ centred.mH / torch.sym_max(rows.shape[1] - correction, 0)).squeeze()
@@ -46,7 +48,7 @@ def _cov(
     return (centred @ (centred * weights).mH / freedom.clamp(min=0)).squeeze()
 
 
-def _corrcoef(function: Callable[..., Any], input: torch.Tensor) -> torch.Tensor:
+def _corrcoef(function: ToTensor, input: Tensor) -> Tensor:
     if input.is_complex():
         return function(input)
     covariance = _cov(torch.cov, input)
@@ -57,14 +59,19 @@ def _corrcoef(function: Callable[..., Any], input: torch.Tensor) -> torch.Tensor
 
 
 def _gradient(
-    function: Callable[..., Any], input: torch.Tensor, *, spacing: Any = None, dim: Any = None, edge_order: int = 1
-) -> tuple[torch.Tensor, ...]:
+    function: ToTensors,
+    input: Tensor,
+    *,
+    spacing: Any = None,
+    dim: int | Sequence[int] | None = None,
+    edge_order: int = 1,
+) -> Sequence[Tensor]:
     axes = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     steps = spacing if isinstance(spacing, (list, tuple)) else [1 if spacing is None else spacing] * len(axes)
-    if not _has_dynamic_shape(input) or edge_order != 1 or any(isinstance(step, torch.Tensor) for step in steps):
+    if not _has_dynamic_shape(input) or edge_order != 1 or any(isinstance(step, Tensor) for step in steps):
         return function(input, spacing=spacing, dim=dim, edge_order=edge_order)
 
-    def along(axis: int, step: float) -> torch.Tensor:
+    def along(axis: int, step: float) -> Tensor:
         last = input.shape[axis] - 1
         places = torch.arange(last + 1, device=input.device)
         before, after = (places - 1).clamp(min=0), (places + 1).clamp(max=last)
@@ -75,13 +82,13 @@ def _gradient(
 
 
 def _matrix_norm(
-    function: Callable[..., Any],
-    input: torch.Tensor,
-    ord: Any = "fro",
-    dim: Any = (-2, -1),
+    function: ToTensor,
+    input: Tensor,
+    ord: float | str = "fro",
+    dim: Sequence[int] = (-2, -1),
     keepdim: bool = False,
-    **options: Any,
-) -> torch.Tensor:
+    **options: object,
+) -> Tensor:
     if ord not in (2, -2) or options or not _has_dynamic_shape(input):
         return function(input, ord, dim, keepdim, **options)
     values = torch.linalg.svdvals(input.movedim(tuple(dim), (-2, -1)))
@@ -90,13 +97,8 @@ def _matrix_norm(
 
 
 def _least_squares(
-    function: Callable[..., Any],
-    input: torch.Tensor,
-    b: torch.Tensor,
-    rcond: float | None = None,
-    *,
-    driver: Any = None,
-) -> Any:
+    function: ToTensors, input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None
+) -> Sequence[Tensor]:
     """The solution of least norm. Each of LAPACK's drivers leaves some of the other results empty."""
     driver = driver or ("gelsy" if input.device.type == "cpu" else "gels")
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
@@ -114,10 +116,10 @@ def _least_squares(
     return torch.return_types.linalg_lstsq(fields)  # type: ignore[attr-defined]
 
 
-NUMERICS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.kron, torch.Tensor.kron), _kron),
-    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
-    **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _corrcoef),
+NUMERICS: Overrides = {
+    **dict.fromkeys((torch.kron, Tensor.kron), _kron),
+    **dict.fromkeys((torch.cov, Tensor.cov), _cov),
+    **dict.fromkeys((torch.corrcoef, Tensor.corrcoef), _corrcoef),
     torch.gradient: _gradient,
     torch.linalg.matrix_norm: _matrix_norm,
     torch.linalg.lstsq: _least_squares,

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from exporter.capture.overrides.data import known_value
+from exporter.capture.overrides.signatures import Overrides
 from exporter.torch_internals import untraced
 
 _LEAST_SCALE = 6.1e-5  # a smaller one would be subnormal in float16
 
 
 def choose_grid(
-    least: torch.Tensor, greatest: torch.Tensor, low: int, high: int, is_symmetric: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
+    least: Tensor, greatest: Tensor, low: int, high: int, is_symmetric: bool = False
+) -> tuple[Tensor, Tensor]:
     """The scale and the zero point that PyTorch's quantized kernels choose for a range."""
     least, greatest, steps = least.clamp(max=0), greatest.clamp(min=0), high - low
     scale, is_centred = (greatest - least) / steps, (least < 0) & (greatest > 0)
@@ -29,21 +28,21 @@ def choose_grid(
 
 
 def _observe_and_fake_quantize(
-    _: Any,
-    input: torch.Tensor,
-    observer_on: torch.Tensor,
-    fake_quant_on: torch.Tensor,
-    running_min: torch.Tensor,
-    running_max: torch.Tensor,
-    scale: torch.Tensor,
-    zero_point: torch.Tensor,
+    _: object,
+    input: Tensor,
+    observer_on: Tensor,
+    fake_quant_on: Tensor,
+    running_min: Tensor,
+    running_max: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
     averaging_const: float,
     quant_min: int,
     quant_max: int,
     ch_axis: int,
     per_row_fake_quant: bool = False,
     symmetric_quant: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     if not running_min.numel():
         raise RuntimeError("an observer has seen no data yet; run the model once before the export")
     if observer_on.item():
@@ -64,7 +63,7 @@ def _observe_and_fake_quantize(
     return torch.fake_quantize_per_tensor_affine(input, scale, zero_point, quant_min, quant_max)
 
 
-OBSERVERS: dict[Any, Callable[..., Any]] = dict.fromkeys(
+OBSERVERS: Overrides = dict.fromkeys(
     (torch.fused_moving_avg_obs_fake_quant, torch.ops.aten.fused_moving_avg_obs_fake_quant.default),
     _observe_and_fake_quantize,
 )

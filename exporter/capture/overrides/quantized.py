@@ -8,44 +8,49 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from exporter.capture.overrides.observers import choose_grid
+from exporter.capture.overrides.signatures import Overrides, ToTensor
 from exporter.capture.overrides.torch_internals import quantized_decomposed
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.torch_internals import untraced
 from onnx_ops.core.arguments import formals_of, leaves, map_leaves
 
-Function = Callable[..., Any]
 _CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 
 class QuantizationParameters(NamedTuple):
-    scale: Any
-    zero_point: Any
+    scale: float
+    zero_point: float
     dtype: torch.dtype
 
     @property
-    def arguments(self) -> tuple[Any, ...]:
-        limits = torch.iinfo(_CODES[self.dtype])
-        return self.scale, self.zero_point, limits.min, limits.max, _CODES[self.dtype]
+    def arguments(self) -> tuple[object, ...]:
+        return self.scale, self.zero_point, *_codes_of(self.dtype)
+
+
+def _codes_of(dtype: torch.dtype) -> tuple[int, int, torch.dtype]:
+    """The least, the greatest, and their own dtype."""
+    return torch.iinfo(_CODES[dtype]).min, torch.iinfo(_CODES[dtype]).max, _CODES[dtype]
 
 
 class Quantized(Traced):
     """Its variable holds the real numbers that its codes stand for."""
 
     grid: QuantizationParameters
-    codes: torch.Tensor
-    numbers: torch.Tensor
+    codes: Tensor
+    numbers: Tensor
 
     @classmethod
-    def of(cls, real: torch.Tensor, grid: QuantizationParameters) -> Quantized:
+    def of(cls, real: Tensor, grid: QuantizationParameters) -> Quantized:
         tracer = current_tracer()
         tensor = tracer.wrapped(tracer.variable(real))
         tensor.__class__ = cls
         return tensor.become(real, grid)
 
-    def become(self, real: torch.Tensor, grid: QuantizationParameters) -> Quantized:
+    def become(self, real: Tensor, grid: QuantizationParameters) -> Quantized:
         ops = quantized_decomposed()
         self.grid, self.codes = grid, ops.quantize_per_tensor(real, *grid.arguments)
         self.numbers = ops.dequantize_per_tensor(self.codes, *grid.arguments)
@@ -53,7 +58,7 @@ class Quantized(Traced):
         return self
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__.partition(".")[0]
         first = next(leaf for leaf in leaves([args, kwargs or {}]) if isinstance(leaf, Quantized))
         if name in _ABOUT:
@@ -61,17 +66,17 @@ class Quantized(Traced):
         args, kwargs = map_leaves(_real, [args, kwargs or {}])
         is_in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
         results = function(*args, **kwargs)
-        if not any(isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in leaves(results)):
+        if not any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in leaves(results)):
             return results
         grid = _grid_after(name.strip("_"), first.grid)
         if is_in_place:
             return first.become(results, grid)
-        if isinstance(results, torch.Tensor):
+        if isinstance(results, Tensor):
             return cls.of(results, grid)
-        return type(results)([cls.of(one, grid) if one.is_floating_point() else one for one in results])
+        return type(results)([cls.of(part, grid) if part.is_floating_point() else part for part in results])
 
 
-_ABOUT: dict[str, Callable[[Quantized], Any]] = {
+_ABOUT: dict[str, Callable[[Quantized], object]] = {
     "dequantize": lambda tensor: tensor.numbers.clone(),
     "int_repr": lambda tensor: tensor.codes.clone(),
     "q_scale": lambda tensor: tensor.grid.scale,
@@ -92,7 +97,7 @@ _KEEPING_THE_GRID = frozenset(
 
 
 def _grid_after(name: str, grid: QuantizationParameters) -> QuantizationParameters:
-    lowest = grid.arguments[2]
+    lowest = _codes_of(grid.dtype)[0]
     if name in ("sigmoid", "hardsigmoid"):
         return QuantizationParameters(1 / 256, lowest, grid.dtype)
     if name == "tanh":
@@ -102,68 +107,64 @@ def _grid_after(name: str, grid: QuantizationParameters) -> QuantizationParamete
     return grid
 
 
-def _real(leaf: Any) -> Any:
+def _real(leaf: object) -> object:
     return leaf.numbers if isinstance(leaf, Quantized) else leaf
 
 
-def _number(given: Any) -> Any:
-    return given.item() if isinstance(given, torch.Tensor) else given
+def _number(given: float | Tensor) -> float:
+    return given.item() if isinstance(given, Tensor) else given
 
 
-def _quantize(_: Any, input: torch.Tensor, scale: Any, zero_point: Any, dtype: Any) -> Quantized:
+def _quantize(_: object, input: Tensor, scale: float | Tensor, zero_point: int | Tensor, dtype: Any) -> Quantized:
     kinds = {13: torch.quint8, 12: torch.qint8, 14: torch.qint32}  # TorchScript passes a dtype as its number
     return Quantized.of(input, QuantizationParameters(_number(scale), _number(zero_point), kinds.get(dtype, dtype)))
 
 
-def _unpacked(unpack: Function, packed: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _unpacked(
+    unpack: Callable[..., tuple[Tensor, Tensor | None]], packed: torch.ScriptObject
+) -> tuple[Tensor, Tensor | None]:
     with untraced():
         weight, bias = unpack(packed)
         bias = None if bias is None else bias.detach()
         if not weight.is_quantized:
             return weight, bias
         codes = weight.int_repr().contiguous()
+        grid: list[object]
         if weight.qscheme() == torch.per_tensor_affine:
-            dequantize, grid = (
-                "dequantize_per_tensor",
-                QuantizationParameters(weight.q_scale(), weight.q_zero_point(), weight.dtype),
-            )
-            arguments = grid.arguments
+            dequantize, grid = "dequantize_per_tensor", [weight.q_scale(), weight.q_zero_point()]
         else:
-            grid = QuantizationParameters(
-                weight.q_per_channel_scales(), weight.q_per_channel_zero_points(), weight.dtype
-            )
             dequantize = "dequantize_per_channel"
-            arguments = (*grid[:2], weight.q_per_channel_axis(), *grid.arguments[2:])
-    return getattr(quantized_decomposed(), dequantize)(codes, *arguments), bias
+            grid = [weight.q_per_channel_scales(), weight.q_per_channel_zero_points(), weight.q_per_channel_axis()]
+    return getattr(quantized_decomposed(), dequantize)(codes, *grid, *_codes_of(weight.dtype)), bias
 
 
-def _linear(input: torch.Tensor, packed: Any) -> torch.Tensor:
+def _linear(input: Tensor, packed: torch.ScriptObject) -> Tensor:
     return F.linear(input, *_unpacked(torch.ops.quantized.linear_unpack, packed))
 
 
-def dynamic_linear(input: torch.Tensor, packed: Any, reduce_range: bool = False) -> torch.Tensor:
+def dynamic_linear(input: Tensor, packed: torch.ScriptObject, reduce_range: bool = False) -> Tensor:
     ops, limits = quantized_decomposed(), (0, 255, torch.uint8)
     scale, zero_point = choose_grid(input.min(), input.max(), 0, 127 if reduce_range else 255)
     codes = ops.quantize_per_tensor.tensor(input, scale, zero_point, *limits)
     return _linear(ops.dequantize_per_tensor.tensor(codes, scale, zero_point, *limits), packed)
 
 
-def half_linear(input: torch.Tensor, packed: Any) -> torch.Tensor:
+def half_linear(input: Tensor, packed: torch.ScriptObject) -> Tensor:
     return F.linear(input, *_unpacked(torch.ops.quantized.linear_unpack_fp16, packed))
 
 
-def _convolution(name: str, input: torch.Tensor, packed: Any) -> torch.Tensor:
+def _convolution(name: str, input: Tensor, packed: Any) -> Tensor:
     weight, bias = _unpacked(getattr(torch.ops.quantized, f"{name}_unpack"), packed)
     options = ["stride", "padding", "dilation", *(["output_padding"] if "transpose" in name else [])]
     geometry = {option: getattr(packed, option)()[2 - weight.ndim :] for option in options}  # 1-d is packed as 2-d
     return getattr(F, name)(input, weight, bias, groups=packed.groups(), **geometry)
 
 
-def _batch_norm(input: torch.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> torch.Tensor:
+def _batch_norm(input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
     return F.batch_norm(input, mean, variance, weight, bias, eps=eps)
 
 
-def _embedding(packed: Any, indices: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def _embedding(packed: torch.ScriptObject, indices: Tensor, *_: object, **__: object) -> Tensor:
     with untraced():
         table = torch.ops.quantized.embedding_bag_unpack(packed)
         codes, scales, zeros = table.int_repr(), table.q_per_channel_scales(), table.q_per_channel_zero_points()
@@ -172,7 +173,7 @@ def _embedding(packed: Any, indices: torch.Tensor, *_: Any, **__: Any) -> torch.
 
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 # The arguments of each op, but for the scale and the zero point of its result, are those of its float function.
-_STATIC: dict[str, Function] = {
+_STATIC: dict[str, ToTensor] = {
     **{name: functools.partial(_convolution, name) for name in _CONVOLUTIONS},
     **dict.fromkeys(("batch_norm", "batch_norm1d", "batch_norm2d", "batch_norm3d"), _batch_norm),
     **{name: getattr(torch, name) for name in ("add", "mul", "cat", "matmul", "softmax", "sigmoid")},
@@ -182,7 +183,7 @@ _STATIC: dict[str, Function] = {
     "leaky_relu": lambda input, slope, _inplace: F.leaky_relu(input, slope),
     "instance_norm": lambda input, weight, bias, eps: F.instance_norm(input, weight=weight, bias=bias, eps=eps),
 }
-_FLOAT_RESULTS: dict[str, Function] = {
+_FLOAT_RESULTS: dict[str, ToTensor] = {
     "linear_dynamic": dynamic_linear,
     "linear_dynamic_fp16": half_linear,
     "linear_relu_dynamic": lambda *args, **kwargs: dynamic_linear(*args, **kwargs).relu(),
@@ -191,20 +192,19 @@ _FLOAT_RESULTS: dict[str, Function] = {
 }
 
 
-def _static(compute: Function, has_relu: bool, names: Sequence[str], _: Any, *args: Any, **kwargs: Any) -> Quantized:
+def _static(compute: ToTensor, has_relu: bool, names: Sequence[str], _: object, *args: Any, **kwargs: Any) -> Quantized:
     named = dict(zip(names, args, strict=False)) | kwargs
     scale, zero_point = (named.pop(next(name for name in names if word in name.lower())) for word in ("scale", "zero"))
     operands = [named[name] for name in names if name in named]
-    first = next(leaf for leaf in leaves(operands) if isinstance(leaf, torch.Tensor))
+    first = next(leaf for leaf in leaves(operands) if isinstance(leaf, Tensor))
     result = compute(*map_leaves(_real, operands))
     dtype = first.grid.dtype if isinstance(first, Quantized) else torch.quint8
-    return Quantized.of(
-        result.relu() if has_relu else result, QuantizationParameters(_number(scale), _number(zero_point), dtype)
-    )
+    grid = QuantizationParameters(_number(scale), _number(zero_point), dtype)
+    return Quantized.of(result.relu() if has_relu else result, grid)
 
 
-def _overrides() -> dict[Any, Function]:
-    table: dict[Any, Function] = {}
+def _overrides() -> Overrides:
+    table: Overrides = {}
     for name, compute in _STATIC.items():
         for suffix in ("", "_relu"):
             if (packet := getattr(torch.ops.quantized, name + suffix, None)) is not None:
@@ -218,7 +218,7 @@ def _overrides() -> dict[Any, Function]:
 
 
 _QUANTIZE, _RELU6 = torch.ops.aten.quantize_per_tensor, torch.ops.quantized.relu6
-QUANTIZED: dict[Any, Function] = {
+QUANTIZED: Overrides = {
     **_overrides(),
     **dict.fromkeys((_RELU6, _RELU6.default), lambda _, input, inplace=False: F.relu6(input, inplace)),
     **dict.fromkeys((torch.quantize_per_tensor, _QUANTIZE.default, _QUANTIZE.tensor_qparams), _quantize),

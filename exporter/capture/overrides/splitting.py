@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from exporter.capture.control_flow.loops import as_tensor_list
-from exporter.capture.control_flow.sequences import DynamicSequence
+from exporter.capture.control_flow.loops import as_tensor_list, for_loop
+from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.overrides.signatures import Overrides, ToTensor, ToTensors
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import expect, unwrapped
 from exporter.capture.syntax.source_files import syntax_tree
@@ -22,17 +24,17 @@ from exporter.program.symbols import decide, maximum
 aten = torch.ops.aten
 
 
-def _has_dynamic(tensor: torch.Tensor, dim: Any) -> bool:
+def _has_dynamic(tensor: Tensor, dim: object) -> bool:
     return isinstance(dim, int) and -tensor.ndim <= dim < tensor.ndim and isinstance(tensor.shape[dim], torch.SymInt)
 
 
-def _unbind(function: Callable[..., Any], input: torch.Tensor, dim: int = 0) -> Any:
+def _unbind(function: ToTensors, input: Tensor, dim: int = 0) -> Sequence[Tensor]:
     if not _has_dynamic(input, dim):
         return function(input, dim)
     return DynamicSequence(input.shape[dim], lambda index: input.select(dim, index))
 
 
-def _split(function: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _split(function: ToTensors, tensor: Tensor, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
     size, *others = [*args, *(kwargs[name] for name in sorted(kwargs, key="dim".__eq__))]
     dim = others[0] if others else 0
     if not isinstance(size, torch.SymInt) and not (isinstance(size, int) and _has_dynamic(tensor, dim)):
@@ -44,7 +46,7 @@ def _split(function: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwa
     return pieces if isinstance(count, torch.SymInt) else tuple(pieces)
 
 
-def _chunk(function: Callable[..., Any], input: torch.Tensor, chunks: int, dim: int = 0) -> Any:
+def _chunk(function: ToTensors, input: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
     if not _has_dynamic(input, dim) or not isinstance(chunks, int) or chunks < 1:
         return function(input, chunks, dim)
     length = unwrapped(input.shape[dim])
@@ -67,12 +69,12 @@ def _is_looped_over() -> bool:
     frame = next(frame for frame in model_frames() if not frame.f_code.co_filename.startswith((EXPORTER, TORCH)))
     nodes = ast.walk(syntax_tree(frame.f_code.co_filename, frame.f_globals) or ast.Pass())
     iterables = (node.iter for node in nodes if isinstance(node, (ast.For, ast.comprehension)))
-    return any(one.lineno == frame.f_lineno and "chunk" in ast.unparse(one) for one in iterables)
+    return any(iterable.lineno == frame.f_lineno and "chunk" in ast.unparse(iterable) for iterable in iterables)
 
 
-def _tensor_split(function: Callable[..., Any], input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _tensor_split(function: ToTensors, input: Tensor, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
     sections, dim = [*args, *(kwargs[name] for name in sorted(kwargs, key="dim".__eq__)), 0][:2]
-    if isinstance(sections, torch.Tensor):
+    if isinstance(sections, Tensor):
         sections = sections.tolist() if sections.ndim else int(sections)
         args, kwargs = (sections, dim), {}
     if isinstance(sections, list) and any(isinstance(bound, torch.SymInt) for bound in sections):
@@ -82,14 +84,14 @@ def _tensor_split(function: Callable[..., Any], input: torch.Tensor, *args: Any,
     expect(unwrapped(sections) > 0, "the number of sections must be positive")
     size, longer = input.shape[dim] // sections, input.shape[dim] % sections
 
-    def piece(index: int) -> torch.Tensor:
+    def piece(index: int) -> Tensor:
         return aten.slice(input, dim, *(at * size + torch.sym_min(at, longer) for at in (index, index + 1)))
 
     pieces = DynamicSequence(sections, piece)
     return pieces if isinstance(sections, torch.SymInt) else tuple(pieces)
 
 
-def _join(stack: bool, function: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _join(stack: bool, function: ToTensor, tensors: Sequence[Tensor], *args: int, **kwargs: int) -> Tensor:
     if not isinstance(tensors, DynamicSequence) or "out" in kwargs:
         return function(list(tensors), *args, **kwargs)
     (dim,) = [*args, *kwargs.values()] or [0]
@@ -97,19 +99,19 @@ def _join(stack: bool, function: Callable[..., Any], tensors: Any, *args: Any, *
 
 
 def _pad_sequence(
-    function: Callable[..., Any],
-    sequences: Sequence[torch.Tensor],
+    function: ToTensor,
+    sequences: Sequence[Tensor],
     batch_first: bool = False,
     padding_value: float = 0.0,
     padding_side: str = "right",
-) -> torch.Tensor:
+) -> Tensor:
     if not isinstance(sequences, DynamicSequence):
         return function(sequences, batch_first, padding_value, padding_side)
     items = as_tensor_list(sequences).frozen()
     lengths = as_tensor_list(DynamicSequence(items.length, lambda index: items.item(index).shape[0]))
     longest = lengths.joined(0, stack=True).max().item()
 
-    def padded(index: int) -> torch.Tensor:
+    def padded(index: int) -> Tensor:
         item = items.item(index)
         filling = item.new_full((longest - item.shape[0], *item.shape[1:]), padding_value)
         return torch.cat([item, filling] if padding_side == "right" else [filling, item])
@@ -117,7 +119,7 @@ def _pad_sequence(
     return as_tensor_list(DynamicSequence(items.length, padded)).joined(0 if batch_first else 1, stack=True)
 
 
-def _join_with_axes(least: Callable[..., Any], function: Callable[..., Any], tensors: Any, **kwargs: Any) -> Any:
+def _join_with_axes(least: ToTensor, function: ToTensor, tensors: Sequence[Tensor], **kwargs: object) -> Tensor:
     """`vstack` and its like give each tensor some axes, and then concatenate."""
     if not isinstance(tensors, DynamicSequence) or kwargs:
         return function(list(tensors), **kwargs)
@@ -128,12 +130,13 @@ def _join_with_axes(least: Callable[..., Any], function: Callable[..., Any], ten
     return items.joined(2 if function is torch.dstack else 0, stack=False)
 
 
-SPLITTING: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.unbind, torch.Tensor.unbind), _unbind),
-    **dict.fromkeys((torch.split, torch.Tensor.split), _split),
-    **dict.fromkeys((torch.chunk, torch.Tensor.chunk, torch.unsafe_chunk, torch.Tensor.unsafe_chunk), _chunk),
+SPLITTING: Overrides = {
+    **dict.fromkeys((torch.unbind, Tensor.unbind), _unbind),
+    **dict.fromkeys((torch.split, Tensor.split), _split),
+    **dict.fromkeys((torch.chunk, Tensor.chunk, torch.unsafe_chunk, Tensor.unsafe_chunk), _chunk),
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), functools.partial(_join, False)),
-    **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),
+    TensorList.extend: lambda _, items, others: for_loop(None, others, lambda item: items.append(item)),
     torch.nn.utils.rnn.pad_sequence: _pad_sequence,
     torch.stack: functools.partial(_join, True),
     torch.hstack: functools.partial(_join_with_axes, torch.atleast_1d),

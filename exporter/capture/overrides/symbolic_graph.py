@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from exporter.capture.overrides.torch_internals import script_tensor_type
 from onnx_ops.core import Value
@@ -27,7 +28,7 @@ class GraphValue:
     def __init__(self, value: Value) -> None:
         self.value = value
 
-    def type(self) -> Any:
+    def type(self) -> _Type:
         sizes = [size if isinstance(size, int) else None for size in self.value.dims]
         return _Type(script_tensor_type(_TO_TORCH[self.value.dtype], sizes), self.value.shape)
 
@@ -41,10 +42,10 @@ class GraphValue:
 class _Type:
     """A TorchScript type that remembers which dynamic sizes it has."""
 
-    def __init__(self, kind: Any, shape: ir.Shape | None) -> None:
+    def __init__(self, kind: object, shape: ir.Shape | None) -> None:
         self._kind, self.shape = kind, shape
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._kind, name)
 
 
@@ -52,7 +53,7 @@ class Graph:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self.opset = recorder, recorder.opset
 
-    def op(self, name: str, *args: Any, outputs: int = 1, **typed: Any) -> GraphValue | tuple[GraphValue, ...]:
+    def op(self, name: str, *args: object, outputs: int = 1, **typed: object) -> GraphValue | tuple[GraphValue, ...]:
         """The name of an attribute ends in its type, as in `axis_i`."""
         domain, _, op_type = name.rpartition("::")
         inputs = [arg.value if isinstance(arg, GraphValue) else _plain(arg) for arg in args]
@@ -64,7 +65,9 @@ class Graph:
             results = self._recorder.emit_foreign(domain, op_type, inputs, attributes, [None] * outputs)
         return GraphValue(results[0]) if outputs == 1 else tuple(map(GraphValue, results[:outputs]))
 
-    def _standard(self, op_type: str, inputs: list[Any], attributes: dict[str, Any], outputs: int) -> Sequence[Value]:
+    def _standard(
+        self, op_type: str, inputs: list[object], attributes: dict[str, object], outputs: int
+    ) -> Sequence[Value]:
         """What was an attribute in the opset that the function was written for may be an input by now."""
         schema = onnx.defs.get_schema(op_type, self.opset)
         for place, formal in enumerate(schema.inputs):
@@ -72,16 +75,16 @@ class Graph:
                 inputs += [None] * (place - len(inputs)) + [attributes.pop(formal.name)]
         if op_type == "Split":
             attributes["num_outputs"] = outputs
-        if any(isinstance(one, Value) and one.type is None for one in inputs):  # the result of a custom node
+        if any(isinstance(given, Value) and given.type is None for given in inputs):  # the result of a custom node
             return self._recorder.emit_foreign("", op_type, inputs, attributes, [None] * outputs)
         return self._recorder.emit(op_type, inputs, attributes)
 
 
-def _plain(given: Any) -> Any:
-    return given.detach().cpu().numpy() if isinstance(given, torch.Tensor) else given
+def _plain(given: object) -> Any:
+    return given.detach().cpu().numpy() if isinstance(given, Tensor) else given
 
 
-def _attribute(kind: str, given: Any) -> Any:
+def _attribute(kind: str, given: Any) -> object:
     if kind == "t":
         return ir.tensor(_plain(given))
     convert = {"i": int, "f": float, "s": str}[kind]

@@ -16,6 +16,8 @@ import onnx_ir as ir
 import torch
 
 from exporter.capture.failures import summary_of
+from exporter.capture.overrides.arrays import map_plain
+from exporter.capture.overrides.signatures import Function, Overrides
 from exporter.capture.overrides.symbolic_graph import Graph, GraphValue
 from exporter.capture.overrides.torch_internals import registered_symbolics
 from exporter.capture.symbolic import SYMBOLIC
@@ -30,8 +32,7 @@ from onnx_ops.core.dtypes import from_torch
 from onnx_ops.core.inference import infer_shape
 from onnx_ops.core.recorder import OPSETS, Recorder, active
 from onnx_ops.core.registry import find_lowering
-
-Function = Callable[..., Any]
+from onnx_ops.torch_internals import OpOverload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +47,10 @@ class _Slot:
 class _SymbolicCall:
     symbolic: Function
     forward: Function
-    args: list[Any]
+    args: list[object]
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        def given(slot: _Slot) -> Any:
+    def run(self, tensors: Sequence[torch.Tensor]) -> object:
+        def given(slot: _Slot) -> object:
             return tensors[slot.index].item() if slot.is_number else tensors[slot.index].clone()
 
         return self.forward(*self._filled(given))
@@ -58,13 +59,8 @@ class _SymbolicCall:
         results = self.symbolic(Graph(recorder), *self._filled(lambda slot: GraphValue(values[slot.index])))
         return [result.value for result in leaves(results) if result is not None]
 
-    def _filled(self, fill: Callable[[_Slot], Any]) -> list[Any]:
-        return [_like(arg, lambda leaf: fill(leaf) if isinstance(leaf, _Slot) else leaf) for arg in self.args]
-
-
-def _like(nested: Any, function: Callable[[Any], Any]) -> Any:
-    is_sequence = type(nested) in (list, tuple)
-    return type(nested)(_like(member, function) for member in nested) if is_sequence else function(nested)
+    def _filled(self, fill: Callable[[_Slot], object]) -> list[object]:
+        return map_plain(lambda leaf: fill(leaf) if isinstance(leaf, _Slot) else leaf, self.args)
 
 
 _keys = itertools.count()
@@ -80,24 +76,27 @@ def lower_symbolic(values: Sequence[Value], key: int) -> list[Value]:
     return _calls[key].write(active(), values)
 
 
-def call_symbolic(symbolic: Function, forward: Function, args: Sequence[Any], trace: Callable[[], Any]) -> Any:
+def call_symbolic(symbolic: Function, forward: Function, args: Sequence[object], trace: Callable[[], object]) -> object:
     """`trace` takes over where `symbolic` needs more of TorchScript than `g.op`."""
     tracer, variables = current_tracer(), list[Variable]()
     if tracer.plan.differentiates:  # which needs the Function's own backward
         return trace()
 
-    def slot(leaf: Any) -> Any:
+    def slot(leaf: Any) -> object:
         is_number = isinstance(leaf, SYMBOLIC)
         if not is_number and not isinstance(leaf, torch.Tensor):
             return leaf
         variables.append(tracer.variable(torch.full((), leaf) if is_number else leaf))
         return _Slot(len(variables) - 1, is_number)
 
-    call = _SymbolicCall(symbolic, forward, [_like(arg, slot) for arg in args])
+    call = _SymbolicCall(symbolic, forward, map_plain(slot, list(args)))
     try:
         shapes = _inferred_shapes(call, variables)
-    except Exception as error:
-        return _traced_instead(trace, error)
+    except Exception as failure:
+        try:
+            return trace()
+        except Exception as error:
+            raise RuntimeError(f"a symbolic function fails, and so does its forward: {summary_of(failure)}") from error
     examples = [_example(tracer, variable) for variable in variables]
     with untraced():
         returned = call.run(examples)
@@ -107,17 +106,10 @@ def call_symbolic(symbolic: Function, forward: Function, args: Sequence[Any], tr
     _kept_by.setdefault(tracer, []).append(call)
     tracer.emit(SYMBOLIC_CALL, [variables, key], {}, results)
     wrapped = map(tracer.wrapped, results)
-    return _like(returned, lambda leaf: next(wrapped) if isinstance(leaf, torch.Tensor) else leaf)
+    return map_plain(lambda leaf: next(wrapped) if isinstance(leaf, torch.Tensor) else leaf, returned)
 
 
-def _traced_instead(trace: Callable[[], Any], failure: Exception) -> Any:
-    try:
-        return trace()
-    except Exception as error:
-        raise RuntimeError(f"a symbolic function fails, and so does its forward: {summary_of(failure)}") from error
-
-
-def _tensors_in(returned: Any) -> list[torch.Tensor]:
+def _tensors_in(returned: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(returned) if isinstance(leaf, torch.Tensor)]
 
 
@@ -132,13 +124,14 @@ def _example(tracer: Tracer, variable: Variable) -> torch.Tensor:
 def _inferred_shapes(call: _SymbolicCall, variables: Sequence[Variable]) -> list[list[Size | None] | None]:
     """The sizes that ONNX can tell of each result."""
     recorder = Recorder(OPSETS[0])
-    names: dict[Any, Any] = {
-        size: f"size {at}" for at, size in enumerate(n for one in variables for n in one.shape if type(n) is not int)
-    }
-    sizes = {name: size for size, name in names.items()}
+    dynamic = (size for variable in variables for size in variable.shape if not isinstance(size, int))
+    names = {size: f"size {at}" for at, size in enumerate(dynamic)}
+    sizes: dict[str | None, Size] = {name: size for size, name in names.items()}
     values = [
-        recorder.new_value(from_torch(one.dtype), ir.Shape([names.get(size, size) for size in one.shape]))
-        for one in variables
+        recorder.new_value(
+            from_torch(given.dtype), ir.Shape([n if isinstance(n, int) else names[n] for n in given.shape])
+        )
+        for given in variables
     ]
     with untraced(), recorder.recording():
         shapes = [infer_shape(result) if result.type else None for result in call.write(recorder, values)]
@@ -157,9 +150,9 @@ def _result(tracer: Tracer, example: torch.Tensor, inferred: Sequence[Size | Non
     return Variable(TensorType.dense(shape, example.dtype, example.device))
 
 
-def ops_with_symbolics() -> dict[Any, Function]:
+def ops_with_symbolics() -> Overrides:
     """Overrides for the registered ops, but for those that the library lowers; torchvision registers its own."""
-    overrides: dict[Any, Function] = {}
+    overrides: Overrides = {}
     for name, symbolic in registered_symbolics():
         namespace, _, op_name = name.partition("::")
         packet = getattr(getattr(torch.ops, namespace), op_name, None)
@@ -170,10 +163,10 @@ def ops_with_symbolics() -> dict[Any, Function]:
     return overrides
 
 
-def _call_op(symbolic: Function, target: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_op(symbolic: Function, target: OpOverload, _: object, /, *args: object, **kwargs: object) -> object:
     named = bind(target, args, kwargs)
 
-    def forward(*values: Any) -> Any:
+    def forward(*values: object) -> object:
         return target(**dict(zip(named, values, strict=True)))
 
     return call_symbolic(symbolic, forward, [*named.values()], lambda: target(*args, **kwargs))

@@ -10,12 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-# PyTorch's stubs for these lack most of their methods.
-Script: TypeAlias = Any  # a method or a function
-ScriptBlock: TypeAlias = Any
-ScriptNode: TypeAlias = Any
-ScriptSchema: TypeAlias = Any
-
+Script: TypeAlias = Any  # a method or a function; PyTorch's stubs lack their attributes
 SCRIPTS = torch._C.ScriptMethod, torch._C.ScriptFunction
 parse_schema = torch._C.parse_schema
 _SYMBOLIC_REGISTRY = "torch.onnx._internal.torchscript_exporter.registration"
@@ -25,11 +20,11 @@ def script_method(owner: Any, name: str) -> Script:
     return owner._get_method(name)
 
 
-def script_tensor_type(dtype: torch.dtype, sizes: Sequence[int | None]) -> Any:
-    return torch._C.TensorType.get().with_dtype(dtype).with_sizes(list(sizes))  # type: ignore[attr-defined]
+def script_tensor_type(dtype: torch.dtype, sizes: Sequence[int | None]) -> torch.JitType:
+    return torch._C.TensorType.get().with_dtype(dtype).with_sizes(list(sizes))
 
 
-def registered_symbolics() -> Iterator[tuple[str, Callable[..., Any]]]:
+def registered_symbolics() -> Iterator[tuple[str, Callable[..., object]]]:
     """What `torch.onnx.register_custom_op_symbolic` was given for each op, for the latest opset."""
     module = sys.modules.get(_SYMBOLIC_REGISTRY)
     for name, group in module.registry._registry.items() if module else ():
@@ -41,11 +36,11 @@ def numpy_mirror() -> ModuleType:
     return importlib.import_module("torch._numpy")
 
 
-def quantized_decomposed() -> Any:
+def quantized_decomposed() -> ModuleType:
     importlib.import_module("torch.ao.quantization.fx._decomposed")
     return torch.ops.quantized_decomposed
 
 
-def index_by_tensors() -> Any:
+def index_by_tensors() -> torch.overrides.TorchFunctionMode:
     """A mode in which `table[i]` does not read a 0-d `i` as a number, which `vmap` cannot."""
     return importlib.import_module("torch._dynamo._trace_wrapped_higher_order_op").TransformGetItemToIndex()

@@ -2,6 +2,11 @@
 
 The If opens at the raise and stays open until the caller's `try` ends. Its other side is that `try`, run again with the
 error raised at its start.
+
+try: BODY           ->  def run(error):
+except E: HANDLER           try: raise_if_any(error); BODY
+                            except E: HANDLER
+                        try_statement(site, run, dead)
 """
 
 from __future__ import annotations

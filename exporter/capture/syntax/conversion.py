@@ -8,11 +8,8 @@ import contextlib
 import copy
 import dis
 import functools
-import gc
 import operator
-from collections.abc import Iterator
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType
 
 from exporter.capture.control_flow import helpers
 from exporter.capture.control_flow.builtins import shadows
@@ -20,10 +17,10 @@ from exporter.capture.signals import Plan
 from exporter.capture.syntax.nodes import HELPERS
 from exporter.capture.syntax.rewriting import rewrite
 from exporter.capture.syntax.source_files import syntax_tree
+from exporter.isolation.function_code import codes_in, functions_in, replace_code, replace_globals
 from exporter.isolation.silence import warnings_ignored
 
 _FUTURE = functools.reduce(operator.or_, (getattr(__future__, n).compiler_flag for n in __future__.all_feature_names))
-_FROZEN_BY_PYTHON = 1000  # at most: some versions keep their immortal objects there
 _MARK = "<function {}>"
 Function = ast.FunctionDef | ast.Lambda
 
@@ -37,38 +34,27 @@ class Conversions(contextlib.ExitStack):
 
     def convert_pending(self) -> None:
         pending, self._plan.to_convert = self._plan.to_convert, {}
-        live = _functions_in({code.co_filename for code in pending})
+        live = functions_in({code.co_filename for code in pending})
         for code, namespace in pending.items():
             if code in self._plan.converted:
                 continue
             self._plan.converted.add(code)
             rewritten = _Rewritten.around(code, namespace)
             if rewritten is None or not rewritten.has(code):
-                self.enter_context(shadows(code, namespace))
+                replace_globals(namespace, shadows(code, namespace), self)
                 continue
             for function in live:
                 old = function.__code__
                 if old.co_filename == code.co_filename and (new := rewritten.code_for(old)) is not None:
-                    self.callback(setattr, function, "__code__", old)
-                    function.__code__ = new
-                    self._plan.converted.update(_codes_in(old), _codes_in(new))
-
-
-def _functions_in(files: set[str]) -> list[FunctionType]:
-    """`gc.freeze()`, which servers call before they fork, hides objects from the search."""
-    is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
-    gc.unfreeze()
-    found = [one for one in gc.get_objects() if type(one) is FunctionType and one.__code__.co_filename in files]
-    if is_frozen:
-        gc.freeze()
-    return found
+                    replace_code(function, new, self)
+                    self._plan.converted.update(codes_in(old), codes_in(new))
 
 
 class _Rewritten:
     """The outermost function around some code, with all the functions in it."""
 
     def __init__(self, module: ast.Module, outermost: Function, file: str, flags: int) -> None:
-        self._originals = {_fingerprint(code) for code in _codes_in(_compiled(module, file, flags))}
+        self._originals = {_fingerprint(code) for code in codes_in(_compiled(module, file, flags))}
         self._functions = [node for node in ast.walk(outermost) if isinstance(node, Function)]
         self._spans = [_span(node) for node in self._functions]
         rewrite(outermost, file)
@@ -78,10 +64,10 @@ class _Rewritten:
                 node.body = ast.Subscript(ast.Tuple([mark, node.body], ast.Load()), ast.Constant(1), ast.Load())
             else:
                 node.body.insert(0, ast.Expr(mark))
-        self._codes = list(_codes_in(_with_helpers(_compiled(ast.fix_missing_locations(module), file, flags))))
+        self._codes = list(codes_in(_with_helpers(_compiled(ast.fix_missing_locations(module), file, flags))))
 
     @classmethod
-    def around(cls, code: CodeType, namespace: dict[str, Any]) -> _Rewritten | None:
+    def around(cls, code: CodeType, namespace: dict[str, object]) -> _Rewritten | None:
         tree = syntax_tree(code.co_filename, namespace)
         line = code.co_firstlineno
         module = ast.Module([copy.deepcopy(node) for node in (tree.body if tree else ()) if _holds(node, line)], [])
@@ -113,22 +99,21 @@ class _Rewritten:
 Span = tuple[int, tuple[int, int], tuple[int, int]]  # a function's first line, and where its body starts and ends
 
 
-def _first_line(node: Any) -> int:
+def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def _holds(node: Any, line: int) -> bool:
-    return _first_line(node) <= line <= node.end_lineno
+def _holds(node: ast.stmt, line: int) -> bool:
+    return _first_line(node) <= line <= (node.end_lineno or 0)
 
 
-def _span(node: Any) -> Span:
-    first = node.body if isinstance(node, ast.Lambda) else node.body[0]
-    start = (first.lineno, first.col_offset) if isinstance(node, ast.Lambda) else (_first_line(node), 0)
-    return _first_line(node), start, (node.end_lineno, node.end_col_offset)
+def _span(node: Function) -> Span:
+    start = (node.body.lineno, node.body.col_offset) if isinstance(node, ast.Lambda) else (_first_line(node), 0)
+    return _first_line(node), start, (node.end_lineno or 0, node.end_col_offset or 0)
 
 
 def _contains(span: Span, code: CodeType) -> bool:
-    loads = (one.positions for one in dis.get_instructions(code) if one.opname.startswith("LOAD_"))
+    loads = (step.positions for step in dis.get_instructions(code) if step.opname.startswith("LOAD_"))
     places = [(at.lineno, at.col_offset or 0) for at in loads if at and at.lineno and at.end_col_offset]
     return bool(places) and all(span[1] <= place <= span[2] for place in places)
 
@@ -138,15 +123,8 @@ def _compiled(module: ast.Module, file: str, flags: int) -> CodeType:
         return compile(module, file, "exec", flags, dont_inherit=True)
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_in(constant)
-
-
 def _with_helpers(code: CodeType) -> CodeType:
-    def replaced(constant: Any) -> Any:
+    def replaced(constant: object) -> object:
         if isinstance(constant, CodeType):
             return _with_helpers(constant)
         return helpers if isinstance(constant, str) and constant == HELPERS else constant
@@ -154,8 +132,8 @@ def _with_helpers(code: CodeType) -> CodeType:
     return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
 
 
-def _fingerprint(code: CodeType) -> tuple[Any, ...]:
+def _fingerprint(code: CodeType) -> tuple[object, ...]:
     """Not the bytecode itself, which depends on what else the file imports."""
-    instructions = [one for one in dis.get_instructions(code) if not isinstance(one.argval, CodeType)]
+    instructions = [step for step in dis.get_instructions(code) if not isinstance(step.argval, CodeType)]
     kinds = ("LOAD_", "STORE_", "BINARY_", "COMPARE_", "UNARY_", "IS_OP", "CONTAINS_OP")
-    return code.co_firstlineno, *(str(one.argval) for one in instructions if one.opname.startswith(kinds))
+    return code.co_firstlineno, *(str(step.argval) for step in instructions if step.opname.startswith(kinds))

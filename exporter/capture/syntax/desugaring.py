@@ -1,11 +1,18 @@
-"""Spelling some of Python's syntax in plainer statements, before a function is rewritten."""
+"""Spelling some of Python's syntax in plainer statements, before a function is rewritten.
+
+y = a if test else b        ->  if test: y = a / else: y = b
+first, *rest = items        ->  first, rest = unpacked(items, 1, 0)
+match n: case 1 | 2: ...    ->  if n == 1 or n == 2: ...
+best = None, before a loop  ->  best = nothing(site), and each read is present(site, best) or is_none(best)
+"""
 
 from __future__ import annotations
 
 import ast
 import copy
 
-from exporter.capture.syntax.nodes import assign, helper, load, placed
+from exporter.capture.control_flow.sites import Implied
+from exporter.capture.syntax.nodes import assign, constant, helper, load, placed
 from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, captured_names, own_nodes
 
 
@@ -16,7 +23,7 @@ def desugared(body: list[ast.stmt], file: str) -> list[ast.stmt]:
 
 
 def _desugar(block: list[ast.stmt]) -> None:
-    block[:] = [one for statement in block for one in _plainer(statement)]
+    block[:] = [plain for statement in block for plain in _plainer(statement)]
     for statement in block:
         for inner in () if isinstance(statement, (*FUNCTIONS, ast.ClassDef)) else blocks_of(statement):
             _desugar(inner)
@@ -25,9 +32,7 @@ def _desugar(block: list[ast.stmt]) -> None:
 def _plainer(statement: ast.stmt) -> list[ast.stmt]:
     match statement:
         case ast.AnnAssign(target=target, value=value):
-            return (
-                _plainer(placed(ast.Assign([target], value), statement)) if value else [placed(ast.Pass(), statement)]
-            )
+            return _plainer(placed(ast.Assign([target], value) if value else ast.Pass(), statement))
         case ast.Assign(targets=targets, value=ast.IfExp() as choice):  # an `if` can take in the statements after it
             first, second = (placed(ast.Assign(copy.deepcopy(targets), v), v) for v in (choice.body, choice.orelse))
             return [placed(ast.If(choice.test, [first], [second]), choice.test)]
@@ -62,7 +67,7 @@ def _test_for(pattern: ast.pattern, subject: str) -> ast.expr | None:
         case ast.MatchAs(pattern=None, name=None):
             return ast.Constant(True)
         case ast.MatchOr(patterns=patterns):
-            tests = [test for one in patterns if (test := _test_for(one, subject))]
+            tests = [test for option in patterns if (test := _test_for(option, subject))]
             return ast.BoolOp(ast.Or(), tests) if len(tests) == len(patterns) else None
     return None
 
@@ -102,7 +107,9 @@ class _Optionals(ast.NodeTransformer):
         self._sites: dict[str, ast.expr] = {}
 
     def _site(self, name: str, at: ast.expr | ast.stmt) -> ast.expr:
-        return self._sites.setdefault(name, ast.Constant((self._file, at.lineno, -10 - self._names.index(name))))  # type: ignore[arg-type]
+        return self._sites.setdefault(
+            name, constant((self._file, at.lineno, Implied.OPTIONAL - self._names.index(name)))
+        )
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
         return node

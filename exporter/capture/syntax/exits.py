@@ -1,4 +1,9 @@
-"""Turning `break`, `continue`, `return` and a caught `raise` into flags, so that every block runs to its end."""
+"""Turning `break`, `continue`, `return` and a caught `raise` into flags, so that every block runs to its end.
+
+for x in xs:                    for x in xs:  # which stops once `broke` is set
+    if x < 0: break       ->        if x < 0: broke = True
+    total += x                      else: total += x
+"""
 
 from __future__ import annotations
 
@@ -48,16 +53,16 @@ def _catch_by_flags(statement: ast.Try) -> None:
     flags: list[str] = []
 
     def defer(block: list[ast.stmt]) -> None:
-        for place, one in reversed(list(enumerate(block))):
-            if isinstance(one, ast.Assert):
-                error = ast.Call(load("AssertionError"), [one.msg] if one.msg else [], [])
-                one = block[place] = placed(ast.If(ast.UnaryOp(ast.Not(), one.test), [ast.Raise(error)], []), one)
-            if isinstance(one, ast.Raise) and one.exc:
+        for place, step in reversed(list(enumerate(block))):
+            if isinstance(step, ast.Assert):
+                error = ast.Call(load("AssertionError"), [step.msg] if step.msg else [], [])
+                step = block[place] = placed(ast.If(ast.UnaryOp(ast.Not(), step.test), [ast.Raise(error)], []), step)
+            if isinstance(step, ast.Raise) and step.exc:
                 flags.append(f"_flow_raised_{statement.lineno}_{len(flags)}")
-                one.flag = flags[-1]  # type: ignore[attr-defined]
-                block.insert(place, assign(f"{flags[-1]}_error", one.exc, one))
-            elif isinstance(one, (ast.If, ast.For, ast.While)):
-                for inner in blocks_of(one):
+                step.flag = flags[-1]  # type: ignore[attr-defined]
+                block.insert(place, assign(f"{flags[-1]}_error", step.exc, step))
+            elif isinstance(step, (ast.If, ast.For, ast.While)):
+                for inner in blocks_of(step):
                     defer(inner)
 
     if not goes_on_after_errors(statement):

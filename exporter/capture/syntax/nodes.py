@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 from typing import TypeVar
 
 HELPERS = "<the helpers of onnx-ops>"  # a constant that is replaced in the compiled code
 Node = TypeVar("Node", bound=ast.AST)
+Located = ast.stmt | ast.expr | ast.pattern
 
 
-def placed(node: Node, at: ast.AST) -> Node:
+def placed(node: Node, at: Located) -> Node:
     """With the line of another node, so that errors and metadata point at the user's code."""
+    line, column = at.lineno, at.col_offset
     for part in ast.walk(node):
         if "lineno" in part._attributes and not hasattr(part, "lineno"):
-            part.lineno = part.end_lineno = at.lineno  # type: ignore[attr-defined]
-            part.col_offset = part.end_col_offset = at.col_offset  # type: ignore[attr-defined]
+            vars(part).update(lineno=line, end_lineno=line, col_offset=column, end_col_offset=column)
     return node
+
+
+def constant(members: Iterable[str | int]) -> ast.Constant:
+    return ast.Constant(tuple(members))  # type: ignore[arg-type]
 
 
 def load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
 
 
-def assign(name: str, value: ast.expr, at: ast.AST) -> ast.stmt:
+def assign(name: str, value: ast.expr, at: Located) -> ast.stmt:
     return placed(ast.Assign([ast.Name(name, ast.Store())], value), at)
 
 

@@ -1,4 +1,11 @@
-"""Rewriting a function so that its branches and loops call `helpers`, with each block as a closure."""
+"""Rewriting a function so that its branches and loops call `helpers`, with each block as a closure.
+
+if test: A          ->  def then(): A / def otherwise(): B / def rest(): C
+else: B                 if_statement(site, test, then, otherwise, dead, rest, finally_dead)
+C
+for x in xs: A      ->  def body(x): A / for_loop(site, xs, body, stop, dead)
+f(a) and b[i]       ->  both(site, callee(f)(a), lambda: item(b, i))
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,7 @@ from typing import Any
 
 from exporter.capture.syntax import exits
 from exporter.capture.syntax.desugaring import desugared
-from exporter.capture.syntax.nodes import HELPERS, helper, load, parameters, placed, thunk
+from exporter.capture.syntax.nodes import HELPERS, Located, constant, helper, load, parameters, placed, thunk
 from exporter.capture.syntax.scopes import Liveness, blocks_of, bound_names, captured_names, own_nodes
 
 BLOCK = "_flow_block"  # how the names of the closures start
@@ -17,14 +24,7 @@ BLOCK = "_flow_block"  # how the names of the closures start
 _LOGGING = {"warn", "warning", "warning_once", "info", "debug", "print"}
 _CONSUMERS = {"sum", "list", "tuple", "max", "min", "sorted"}  # these read a generator to its end
 _SEARCHES = {"any", "all", "next"}  # and these stop early
-_COMPARISONS = {
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-    ast.In: "is_in",
-    ast.NotIn: "not_in",
-    ast.Is: "is_same",
-    ast.IsNot: "is_not",
-}
+_COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "is_in", ast.NotIn: "not_in", ast.Is: "is_same"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
 _UNMOVABLE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
@@ -42,11 +42,11 @@ def _is_movable(*nodes: ast.AST) -> bool:
 
 
 def _can_fill(node: ast.ListComp | ast.GeneratorExp) -> bool:
-    return _is_movable(node) and not any(one.is_async for one in node.generators)
+    return _is_movable(node) and not any(clause.is_async for clause in node.generators)
 
 
-def _is_a_branch(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and not any(map(_only_raises, (node.body, node.orelse))) and not _only_logs(node)
+def _is_a_branch(node: ast.If) -> bool:
+    return not any(map(_only_raises, (node.body, node.orelse))) and not _only_logs(node)
 
 
 def _only_raises(side: Sequence[ast.stmt]) -> bool:
@@ -54,11 +54,9 @@ def _only_raises(side: Sequence[ast.stmt]) -> bool:
 
 
 def _only_logs(node: ast.If) -> bool:
-    block = node.body
-    calls = [one.value.func if isinstance(one, ast.Expr) and isinstance(one.value, ast.Call) else one for one in block]
-    return not node.orelse and all(
-        (getattr(call, "attr", None) or getattr(call, "id", None)) in _LOGGING for call in calls
-    )
+    calls = [s.value.func if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call) else s for s in node.body]
+    names = {getattr(call, "attr", None) or getattr(call, "id", None) for call in calls}
+    return not node.orelse and names <= _LOGGING
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -78,16 +76,14 @@ class _Rewriter(ast.NodeTransformer):
         self._liveness = Liveness(body, captured_names(body) | outer)
         # An annotation makes a name local without binding it, so that the closures can.
         names = sorted(bound_names(body) - outer)
-        own = [
-            placed(ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1), body[0]) for name in names
-        ]
-        return [*declarations, *own, *self._statements(body[:-1]), body[-1]]
+        own = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in names]
+        return [*declarations, *(placed(node, body[0]) for node in own), *self._statements(body[:-1]), body[-1]]
 
     def _statements(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
         rewritten: list[ast.stmt] = []
         for place, statement in enumerate(block):
-            if self._liveness is not None and _is_a_branch(statement):
-                return [*rewritten, *self._branch(statement, list(block[place + 1 :]))]  # type: ignore[arg-type]
+            if self._liveness is not None and isinstance(statement, ast.If) and _is_a_branch(statement):
+                return [*rewritten, *self._branch(statement, list(block[place + 1 :]))]
             result = self.visit(statement)
             rewritten += result if isinstance(result, list) else [result]
         return rewritten
@@ -98,16 +94,14 @@ class _Rewriter(ast.NodeTransformer):
         blocks = {"then": node.body, "else": node.orelse, "rest": rest}
         closures = [self._closure(role, block, node) for role, block in blocks.items()]
         then, otherwise, after = (load(closure.name) for closure in closures)
-        names: Any = tuple(sorted(finally_dead))
-        call = helper(
-            "if_statement", self._site(node), self._test(node.test), then, otherwise, dead, after, ast.Constant(names)
-        )
+        site, test = self._site(node), self._test(node.test)
+        call = helper("if_statement", site, test, then, otherwise, dead, after, constant(sorted(finally_dead)))
         return [*closures, placed(ast.Expr(call), node)]
 
-    def _site(self, node: Any) -> ast.expr:
-        return ast.Constant((self._file, node.lineno, node.col_offset))  # type: ignore[arg-type]
+    def _site(self, node: Located) -> ast.expr:
+        return constant((self._file, node.lineno, node.col_offset))
 
-    def _closure(self, role: str, block: list[ast.stmt], at: ast.AST, *formals: str) -> ast.FunctionDef:
+    def _closure(self, role: str, block: list[ast.stmt], at: Located, *formals: str) -> ast.FunctionDef:
         names = bound_names(block)
         scopes = (ast.Global, names & self._globals), (ast.Nonlocal, names - self._globals)
         body = [*(kind(sorted(some)) for kind, some in scopes if some), *self._statements(block or [ast.Pass()])]
@@ -116,7 +110,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _dead(self, node: ast.stmt) -> ast.expr:
         assert self._liveness is not None
-        return ast.Constant(tuple(sorted(bound_names([node]) - self._liveness.needed[node])))  # type: ignore[arg-type]
+        return constant(sorted(bound_names([node]) - self._liveness.needed[node]))
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth counts."""
@@ -164,11 +158,8 @@ class _Rewriter(ast.NodeTransformer):
             answer = not _only_raises(node.body)
             first = (node.orelse if answer else node.body)[0]
             test = helper("passes", test, ast.Constant(answer), self._lazy(getattr(first, "exc", None)))
-        node.test, node.body, node.orelse = (
-            placed(test, node.test),
-            self._statements(node.body),
-            self._statements(node.orelse),
-        )
+        node.test = placed(test, node.test)
+        node.body, node.orelse = self._statements(node.body), self._statements(node.orelse)
         return node
 
     def visit_Try(self, node: ast.Try) -> ast.AST | list[ast.stmt]:
@@ -191,7 +182,7 @@ class _Rewriter(ast.NodeTransformer):
     def _stop(self, node: ast.stmt) -> ast.expr:
         return thunk(ast.Tuple(list(map(load, node.stops)), ast.Load()))  # type: ignore[attr-defined]
 
-    def visit_While(self, node: ast.While) -> Any:
+    def visit_While(self, node: ast.While) -> ast.AST | list[ast.stmt]:
         if self._liveness is None:
             return self.generic_visit(node)
         dead, value = self._dead(node), ast.Return(node.test)
@@ -203,7 +194,7 @@ class _Rewriter(ast.NodeTransformer):
         is_test = not hasattr(node, "lineno")  # of a `while`
         return ast.Return(self._test(node.value)) if is_test and node.value else self.generic_visit(node)
 
-    def visit_For(self, node: ast.For) -> Any:
+    def visit_For(self, node: ast.For) -> ast.AST | list[ast.stmt]:
         if self._liveness is None:
             return self.generic_visit(node)
         dead, start = self._dead(node), placed(ast.Assign([node.target], load("_flow_item")), node)
@@ -233,7 +224,7 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
             return placed(helper("interpolated", node.left, self.visit(node.right)), node)
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
-        node.left, node.right = (self._operand(one, node.op) for one in (node.left, node.right))
+        node.left, node.right = (self._operand(side, node.op) for side in (node.left, node.right))
         return placed(helper("repeated", node.left, node.right), node) if is_repetition else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
@@ -251,6 +242,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def _chain(self, left: ast.expr, ops: Sequence[ast.cmpop], rights: Sequence[ast.expr]) -> ast.expr:
         if len(ops) == 1:
+            if isinstance(ops[0], ast.IsNot):
+                return ast.UnaryOp(ast.Not(), helper("is_same", left, rights[0]))
             name = _COMPARISONS.get(type(ops[0]))
             return helper(name, left, rights[0]) if name else ast.Compare(left, [ops[0]], [rights[0]])
         first, middle = f"_flow_left_{len(ops)}", f"_flow_middle_{len(ops)}"
@@ -266,9 +259,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_List(self, node: ast.List) -> ast.AST:
         self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Load) or not any(isinstance(one, ast.Starred) for one in node.elts):
+        if not isinstance(node.ctx, ast.Load) or not any(isinstance(part, ast.Starred) for part in node.elts):
             return node
-        parts = (one.value if isinstance(one, ast.Starred) else ast.List([one], ast.Load()) for one in node.elts)
+        parts = (part.value if isinstance(part, ast.Starred) else ast.List([part], ast.Load()) for part in node.elts)
         return placed(helper("concatenate", *parts), node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:

@@ -54,7 +54,7 @@ class Liveness:
     """For statements without `break`, `continue` or a `return` before the last."""
 
     def __init__(self, body: Sequence[ast.stmt], always: set[str]) -> None:
-        self.needed: dict[ast.AST, set[str]] = {}  # after each statement; at the start of each round of a loop
+        self.needed: dict[ast.AST, set[str]] = {}  # after each statement; at the start of each iteration of a loop
         self.needed_at_end: dict[ast.AST, set[str]] = {}  # of the block that each statement is in
         self._before(body[:-1], read_names(body[-1]), always)
 

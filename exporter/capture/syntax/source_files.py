@@ -5,15 +5,14 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-from typing import Any
 
 
-def source_text(file: str, namespace: dict[str, Any]) -> str:
+def source_text(file: str, namespace: dict[str, object]) -> str:
     linecache.checkcache(file)  # it may have been edited and run again
     return "".join(linecache.getlines(file, namespace))
 
 
-def syntax_tree(file: str, namespace: dict[str, Any]) -> ast.Module | None:
+def syntax_tree(file: str, namespace: dict[str, object]) -> ast.Module | None:
     """None if the source is lost. The tree is shared, so copy what is to be changed."""
     return _parsed(source_text(file, namespace))
 

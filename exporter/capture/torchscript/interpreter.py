@@ -16,23 +16,24 @@ from exporter.capture.control_flow.builtins import callee
 from exporter.capture.control_flow.helpers import negate, passes
 from exporter.capture.control_flow.loops import for_loop, while_loop
 from exporter.capture.control_flow.sequences import UNDEFINED
-from exporter.capture.overrides.torch_internals import Script, ScriptBlock, ScriptNode, ScriptSchema, script_method
+from exporter.capture.overrides.torch_internals import Script, script_method
+from exporter.capture.signals import Place
 from exporter.capture.sources import current_source, replayed, source_of
 from exporter.capture.torchscript.operators import call_operator, is_instance
 
-Scope = collections.ChainMap[int, Any]  # by the number of each value
+Scope = collections.ChainMap[int, object]  # by the number of each value
 
 _ONLY_TELLING = ("prim::Print", "aten::warn")
 _LOCATION = re.compile(r'File "(.*)", line (\d+)|^(.*)\((\d+)\): ', re.MULTILINE)  # of a script; of a trace
 
 
-def run_script(script: Script, /, *args: Any, **kwargs: Any) -> Any:
+def run_script(script: Script, /, *args: object, **kwargs: object) -> Any:
     owner = [script.owner] if isinstance(script, torch.ScriptMethod) else []
     graph = script.inlined_graph
     return _run(graph.block(), collections.ChainMap(), _bound(script.schema, [*owner, *args], kwargs))[0]
 
 
-def _bound(schema: ScriptSchema, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def _bound(schema: torch.FunctionSchema, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
     rest = schema.arguments[len(args) :]
     required = {formal.name for formal in rest if not formal.has_default_value()}
     if len(args) > len(schema.arguments) or not required <= kwargs.keys() <= {formal.name for formal in rest}:
@@ -40,7 +41,7 @@ def _bound(schema: ScriptSchema, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return [*args, *(kwargs.get(formal.name, formal.default_value) for formal in rest)]
 
 
-def _run(block: ScriptBlock, outer: Scope, args: Sequence[Any] = ()) -> tuple[Any, ...]:
+def _run(block: torch.Block, outer: Scope, args: Sequence[object] = ()) -> tuple[object, ...]:
     scope = outer.new_child({value.unique(): arg for value, arg in zip(block.inputs(), args, strict=True)})
     for node in block.nodes():
         if node.kind() not in _ONLY_TELLING:
@@ -50,7 +51,7 @@ def _run(block: ScriptBlock, outer: Scope, args: Sequence[Any] = ()) -> tuple[An
     return tuple(scope[value.unique()] for value in block.outputs())
 
 
-def _evaluate(node: ScriptNode, scope: Scope, args: list[Any]) -> Sequence[Any]:
+def _evaluate(node: torch.Node, scope: Scope, args: list[Any]) -> Sequence[object]:
     """One result for each of the node's outputs."""
     match node.kind():
         case "prim::Constant":
@@ -69,7 +70,7 @@ def _evaluate(node: ScriptNode, scope: Scope, args: list[Any]) -> Sequence[Any]:
         case "prim::CallMethod":
             return [script_method(args[0], node.s("name"))(*args[1:])]
         case "prim::PythonOp":
-            return _spread(node, node.pyobj()(*_python_arguments(node, args)))
+            return _spread(node, _call_python(node, args))
         case "prim::ListConstruct":
             return [args]
         case "prim::TupleConstruct":
@@ -87,39 +88,39 @@ def _evaluate(node: ScriptNode, scope: Scope, args: list[Any]) -> Sequence[Any]:
     return _spread(node, call_operator(node, args))
 
 
-def _spread(node: ScriptNode, result: Any) -> Sequence[Any]:
+def _spread(node: torch.Node, result: Any) -> Sequence[object]:
     return [result] if node.outputsSize() == 1 else result or ()
 
 
-def _tuple(kind: Any, members: list[Any]) -> tuple[Any, ...]:
+def _tuple(kind: torch.JitType, members: list[Any]) -> tuple[object, ...]:
     fields = re.findall(r"(\w+) : ", str(kind)) if str(kind).count("NamedTuple") == 1 else []
     return collections.namedtuple("Result", fields)(*members) if 0 < len(fields) == len(members) else tuple(members)
 
 
-def _python_arguments(node: ScriptNode, traced: list[Any]) -> list[Any]:
+def _call_python(node: Any, traced: list[object]) -> object:
     """A Python call keeps its constants apart from the values of the graph."""
     sources = {"d": iter(traced), "c": iter(node.scalar_args())}
-    return [next(sources[kind]) for kind in node.cconv()]
+    return node.pyobj()(*[next(sources[kind]) for kind in node.cconv()])
 
 
-def _if(node: ScriptNode, scope: Scope, test: Any) -> Sequence[Any]:
+def _if(node: torch.Node, scope: Scope, test: object) -> Sequence[object]:
     then, otherwise = node.blocks()
     if _raises(then) != _raises(otherwise):
         return _run(then if passes(test, _raises(otherwise)) else otherwise, scope)
     return choose(_place(node), test, lambda: _run(then, scope), lambda: _run(otherwise, scope))
 
 
-def _raises(block: ScriptBlock) -> bool:
+def _raises(block: torch.Block) -> bool:
     return any(
         node.kind() == "prim::RaiseException" or (node.kind() == "prim::If" and all(map(_raises, node.blocks())))
         for node in block.nodes()
     )
 
 
-def _loop(node: ScriptNode, scope: Scope, count: Any, goes_on: Any, *carried: Any) -> Sequence[Any]:
+def _loop(node: torch.Node, scope: Scope, count: object, goes_on: object, *carried: object) -> Sequence[object]:
     (body,) = node.blocks()
 
-    def step(index: Any = 0) -> None:
+    def step(index: object = 0) -> None:
         nonlocal goes_on, carried
         results = _run(body, scope, [index, *carried])
         goes_on, carried = results[0], results[1:]
@@ -131,16 +132,16 @@ def _loop(node: ScriptNode, scope: Scope, count: Any, goes_on: Any, *carried: An
     return carried
 
 
-def _locations(node: ScriptNode) -> list[tuple[str, int]]:
-    return [(found[0] or found[2], int(found[1] or found[3])) for found in _LOCATION.findall(node.sourceRange())]
+def _locations(node: torch.Node) -> list[tuple[str, int]]:
+    return [(found[0] or found[2], int(found[1] or found[3])) for found in _LOCATION.findall(str(node.sourceRange()))]
 
 
-def _place(node: ScriptNode) -> tuple[str, int, int]:
+def _place(node: torch.Node) -> Place:
     return *next(iter(_locations(node)), ("TorchScript", 0)), node.inputsAt(0).unique()
 
 
 @contextlib.contextmanager
-def _located(node: ScriptNode) -> Iterator[None]:
+def _located(node: torch.Node) -> Iterator[None]:
     source = source_of(_locations(node)) or current_source()
     token = replayed.set((source, ".".join(re.findall(r"(\w+)\(", node.getModuleHierarchy()))))
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from exporter.capture.control_flow.builtins import callee
 from exporter.capture.control_flow.containers import item
 from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.overrides.data import tensor_from
-from exporter.capture.overrides.torch_internals import ScriptNode, parse_schema
+from exporter.capture.overrides.signatures import Function
+from exporter.capture.overrides.torch_internals import parse_schema
 from exporter.capture.symbolic import SYMBOLIC
 from onnx_ops.torch_internals import is_dispatched
 
-Function = Callable[..., Any]
 _SPLITTING = ("unbind", "split", "chunk", "tensor_split")
-_PYTHON_TYPES: dict[str, Any] = {
+_PYTHON_TYPES = {
     "TensorType": torch.Tensor,
     "IntType": int,
     "FloatType": float,
@@ -51,7 +51,7 @@ def is_instance(value: Any, kinds: Sequence[Any]) -> bool:
     return any(map(fits, kinds))
 
 
-def call_operator(node: ScriptNode, args: list[Any]) -> Any:
+def call_operator(node: torch.Node, args: list[object]) -> object:
     namespace, _, name = node.kind().partition("::")
     if name in _READING and namespace in ("aten", "prim"):
         return _READING[name](*args)
@@ -71,46 +71,48 @@ def call_operator(node: ScriptNode, args: list[Any]) -> Any:
     return target(*args[:count], **keywords)
 
 
-def _tensor(data: Any, dtype: int | None = None, device: Any = None, _requires_grad: bool = False) -> torch.Tensor:
+def _tensor(
+    data: object, dtype: int | None = None, device: torch.device | None = None, _requires_grad: bool = False
+) -> torch.Tensor:
     if isinstance(data, torch.Tensor):
         return data.to(device, _DTYPES.get(dtype))
     return torch.tensor(data, dtype=_DTYPES.get(dtype), device=device)
 
 
-def _number_to_tensor(number: Any) -> torch.Tensor:
+def _number_to_tensor(number: float) -> torch.Tensor:
     return tensor_from(number, torch.float64 if isinstance(number, (float, torch.SymFloat)) else None, None)
 
 
 def _to(tensor: torch.Tensor, *options: Any) -> torch.Tensor:
     """The overloads that only TorchScript has take an optional device and dtype, and two flags."""
     *wanted, _, copy = options
-    device = next((one for one in wanted if isinstance(one, torch.device)), None)
-    return tensor.to(device, next((_DTYPES[one] for one in wanted if type(one) is int), None), copy=copy)
+    device = next((option for option in wanted if isinstance(option, torch.device)), None)
+    return tensor.to(device, next((_DTYPES[option] for option in wanted if type(option) is int), None), copy=copy)
 
 
-def _append(items: list[Any], member: Any) -> list[Any]:
+def _append(items: list[object], member: object) -> list[object]:
     items.append(member)
     return items
 
 
-def _set_item(container: Any, key: Any, member: Any) -> Any:
+def _set_item(container: Any, key: object, member: object) -> object:
     container[key] = member
     return container
 
 
-def _method(name: str, container: Any, *args: Any) -> Any:
+def _method(name: str, container: object, *args: object) -> object:
     return getattr(container, name)(*args)
 
 
-def _listed(name: str, container: Any) -> list[Any]:
-    return list(_method(name, container))
+def _listed(name: str, container: object) -> list[object]:
+    return list(getattr(container, name)())
 
 
-def _range_length(start: Any, stop: Any, step: Any) -> Any:
+def _range_length(start: int, stop: int, step: int) -> int:
     return callee(len)(callee(range)(start, stop, step))
 
 
-def _format(text: str, *args: Any) -> str:
+def _format(text: str, *args: object) -> str:
     """A message must not fix the sizes that it tells."""
     return text.format(*(repr(arg) if isinstance(arg, SYMBOLIC) else arg for arg in args))
 

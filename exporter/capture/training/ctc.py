@@ -11,12 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from exporter.capture.overrides.data import tensor_from
-from exporter.capture.training.recurrent import stacked
+from exporter.capture.overrides.higher_order import stacked
 from exporter.torch_internals import below_autograd
 
 
 def ctc_loss(
-    _: object, log_probs: Tensor, targets: Tensor, *lengths: Any, blank: int, reduction: str, zero_infinity: bool
+    _: object,
+    log_probs: Tensor,
+    targets: Tensor,
+    *lengths: Tensor | Sequence[int],
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
 ) -> Tensor:
     durations, counts = (_as_vector(given, log_probs.device) for given in lengths)
     frames = log_probs if log_probs.ndim == 3 else log_probs.unsqueeze(1)
@@ -26,14 +32,14 @@ def ctc_loss(
     return losses.sum() if reduction == "sum" or log_probs.ndim == 2 else losses
 
 
-def _as_vector(lengths: Any, device: torch.device) -> Tensor:
+def _as_vector(lengths: Tensor | Sequence[int], device: torch.device) -> Tensor:
     given = lengths if isinstance(lengths, Tensor) else tensor_from(lengths, torch.int64, device)
     return given.to(device, torch.int64).reshape(-1)
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
+    def forward(ctx: Any, *args: object) -> Tensor:
         *tensors, ctx.blank, ctx.zero_infinity = args
         with below_autograd():
             losses = torch.ops.aten.ctc_loss.Tensor(*tensors, ctx.blank, 0, False)
@@ -42,7 +48,7 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         frames, targets, durations, counts, losses = ctx.saved_tensors
         labels = _with_blanks(targets.long(), counts[:, None], ctx.blank)
         by_frame = labels.expand(frames.shape[0], *labels.shape)
@@ -70,8 +76,8 @@ def _paths_through(emitted: Tensor, labels: Tensor, left: Tensor, counts: Tensor
         near, far = (place.clamp(min=0).minimum(states[-1]) for place in places)
         return [(near, near == places[0]), (far, (far == places[1]) & (labels.index_select(1, far) != labels))]
 
-    def moved(paths: Tensor, ways: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        near, far = (torch.where(is_open, paths.index_select(1, source), never) for source, is_open in ways)
+    def moved(paths: Tensor, moves: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        near, far = (torch.where(is_open, paths.index_select(1, source), never) for source, is_open in moves)
         return paths.logaddexp(near).logaddexp(far)
 
     onwards, backwards = sources(1), sources(-1)

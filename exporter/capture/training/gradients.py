@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
+from exporter.capture.overrides.signatures import Function, Overrides
 from exporter.capture.sources import current_source
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer
@@ -14,7 +15,7 @@ from exporter.errors import CaptureError
 from exporter.torch_internals import untraced
 from onnx_ops.core.arguments import leaves
 
-_GRAD: Any = torch.Tensor.grad
+_GRAD = inspect.getattr_static(torch.Tensor, "grad")
 
 
 class Gradients:
@@ -24,7 +25,7 @@ class Gradients:
         self._read: set[torch.Tensor] = set()
         self._accumulated: set[torch.Tensor] = set()
         self._reaches_other_tensors = False
-        self.overrides: dict[Any, Callable[..., Any]] = {
+        self.overrides: Overrides = {
             _GRAD.__get__: self._get,
             _GRAD.__set__: self._set,
             torch.Tensor.backward: self._backward,
@@ -34,7 +35,7 @@ class Gradients:
     @property
     def kept(self) -> list[torch.Tensor]:
         """The weights whose gradients matter. Those that a saliency map leaves behind do not."""
-        return [one for one in self._accumulated if one in self._read or not self._reaches_other_tensors]
+        return [weight for weight in self._accumulated if weight in self._read or not self._reaches_other_tensors]
 
     def plan_zeros(self) -> bool:
         """Whether there are new ones. A step that drops them before it reads them does not get them as state."""
@@ -71,12 +72,12 @@ class Gradients:
         with untraced():
             tensor.grad = gradient
 
-    def _get(self, function: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    def _get(self, function: Callable[..., torch.Tensor | None], tensor: torch.Tensor) -> torch.Tensor | None:
         self._meet(tensor)
         self._read.add(tensor)
         return function(tensor)
 
-    def _set(self, function: Callable[..., Any], tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    def _set(self, function: Function, tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
         self._meet(tensor)
         if self._tracer.is_at_top or getattr(tensor, "block", None) is self._tracer.block:
             function(tensor, gradient)
@@ -85,7 +86,7 @@ class Gradients:
         elif gradient is not _of(tensor):
             self._tracer.give_up_block("it assigns to a `.grad`")
 
-    def _backward(self, function: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, function: Function, roots: object, *args: object, **kwargs: object) -> None:
         if not self._tracer.is_at_top:
             self._tracer.give_up_block("it calls backward()")
         with untraced():
@@ -102,8 +103,11 @@ def _of(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor.grad
 
 
-def _leaves_under(roots: Any) -> Iterator[torch.Tensor]:
-    pending, seen = [root.grad_fn for root in leaves([roots]) if isinstance(root, torch.Tensor)], set[Any]()
+def _leaves_under(roots: object) -> Iterator[torch.Tensor]:
+    pending, seen = (
+        [root.grad_fn for root in leaves([roots]) if isinstance(root, torch.Tensor)],
+        set[torch.autograd.graph.Node](),
+    )
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

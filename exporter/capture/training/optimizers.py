@@ -92,22 +92,19 @@ class Optimizers:
     def _initial(self, optimizer: Optimizer, weight: torch.Tensor, key: str, value: Traced) -> torch.Tensor:
         if (initial := self._tracer.known.when_made(value.variable)) is not None:
             return initial
-        group = next(group for group in optimizer.param_groups if any(one is weight for one in group["params"]))
+        group = next(group for group in optimizer.param_groups if any(other is weight for other in group["params"]))
         if isinstance(optimizer, torch.optim.SGD) and key == "momentum_buffer":
             with untraced():
                 if not group["dampening"]:
                     return torch.zeros_like(weight)
-                if not any((id(one), key) in self._entries for one in group["params"]):
-                    first = group["params"][0]
-                    self._tracer.plan.optimizer_state[optimizer, id(first), _STARTED] = (
-                        first,
-                        torch.zeros((), device="cpu"),
-                    )
+                if not any((id(other), key) in self._entries for other in group["params"]):
+                    first, not_yet = group["params"][0], torch.zeros((), device="cpu")
+                    self._tracer.plan.optimizer_state[optimizer, id(first), _STARTED] = first, not_yet
                     return torch.zeros_like(weight)
         raise _refusal(f"{type(optimizer).__name__} starts its {key!r} from the first gradient", _STEP_FIRST)
 
 
-def _state_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, str, Any]]:
+def _state_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, str, object]]:
     states = ((weight, state) for weight, state in optimizer.state.items() if isinstance(state, dict))
     return [(weight, key, value) for weight, state in states for key, value in state.items() if value is not None]
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from exporter.capture.overrides.signatures import Overrides
 from exporter.torch_internals import decompositions_of
 
 _product = decompositions_of(torch.ops.aten.matmul.default)[0]  # the one in Python, which takes dynamic sizes
@@ -23,7 +21,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias.to(product.dtype)
 
 
-PRODUCTS: dict[Any, Callable[..., Any]] = {
+PRODUCTS: Overrides = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     F.linear: lambda _, *args, **kwargs: linear(*args, **kwargs),
 }

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from exporter.capture.overrides.higher_order import HIGHER_ORDER
+from exporter.capture.overrides.higher_order import stacked
+from exporter.capture.overrides.signatures import ToTensors
 from exporter.capture.training.products import linear
 
 # From the gates' inputs, as the input and the hidden state give them, and the state: the next state, unit by unit.
@@ -37,14 +38,23 @@ CELLS: dict[str, Cell] = {
 
 
 def one_step(
-    cell: Cell, _: object, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
-) -> Any:
+    cell: Cell,
+    _: object,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor | tuple[Tensor, ...]:
     state = [hx] if isinstance(hx, Tensor) else hx
     state = cell(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), *state)
     return state[0] if isinstance(hx, Tensor) else tuple(state)
 
 
-def layers(cell: Cell, function: Callable[..., Any], input: Tensor, hx: Any, *args: Any) -> tuple[Tensor, ...]:
+def layers(
+    cell: Cell, function: ToTensors, input: Tensor, hx: Tensor | Sequence[Tensor], *args: Any
+) -> Sequence[Tensor]:
     if not isinstance(args[1], bool):
         raise RuntimeError("a recurrent layer cannot be trained on a PackedSequence; give it the padded batch")
     parameters, has_biases, count, dropout, train, is_bidirectional, batch_first = args
@@ -81,7 +91,9 @@ def _run(
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cell: Cell, gates: Tensor, weight: Tensor, bias: Tensor, *initial: Tensor) -> Any:
+    def forward(
+        ctx: Any, cell: Cell, gates: Tensor, weight: Tensor, bias: Tensor, *initial: Tensor
+    ) -> tuple[Tensor, ...]:
         state = list(initial)
 
         def step(rows: Sequence[Tensor]) -> list[Tensor]:
@@ -100,7 +112,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *for_states: Tensor) -> Any:
+    def backward(ctx: Any, *for_states: Tensor) -> tuple[Tensor | None, ...]:
         gates, weight, bias, *before = ctx.saved_tensors
         slopes = _slopes(ctx.cell, gates, linear(before[0], weight, bias), *before)
         carried, parts = [torch.zeros_like(part[0]) for part in for_states], len(for_states)
@@ -119,11 +131,6 @@ class _Recurrence(torch.autograd.Function):
         for_input, for_hidden = (whole.flip(0) for whole in backwards)
         for_weight = for_hidden.flatten(0, 1).T @ before[0].flatten(0, 1)
         return None, for_input, for_weight, for_hidden.sum((0, 1)), *carried
-
-
-def stacked(step: Callable[[Sequence[Tensor]], list[Tensor]], sequences: Sequence[Tensor]) -> list[Tensor]:
-    """What `step` returns for each row of the sequences."""
-    return HIGHER_ORDER["map_impl"](lambda *rows: step(rows), sequences, ())
 
 
 def _slopes(cell: Cell, *operands: Tensor) -> list[Tensor]:

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from exporter.capture.overrides.layers import batch_norm
+from exporter.capture.overrides.signatures import Overrides, ToTensor
 from exporter.torch_internals import below_autograd
 
-Optional = torch.Tensor | None
+Optional = Tensor | None
 
 
-def _by_channel(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 2))
 
 
-def _standardized(x: torch.Tensor, axes: list[int], eps: float) -> torch.Tensor:
+def _standardized(x: Tensor, axes: list[int], eps: float) -> Tensor:
     centred = x - x.mean(axes, keepdim=True)
     return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
 
 
-def _affine(x: torch.Tensor, weight: Optional, bias: Optional) -> torch.Tensor:
+def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
     x = x if weight is None else x * _by_channel(weight, x)
     return x if bias is None else x + _by_channel(bias, x)
 
 
-def _norm(function: Callable[..., Any], input: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+def _norm(function: ToTensor, input: Tensor, *args: Any, **options: Any) -> Tensor:
     """A batch or instance norm."""
     options = dict(zip(("running_mean", "running_var"), args, strict=False)) | options
     is_batch = function is F.batch_norm
@@ -42,16 +43,12 @@ def _norm(function: Callable[..., Any], input: torch.Tensor, *args: Any, **optio
     return _affine(result, options["weight"], options["bias"])
 
 
-def _group_norm(
-    _: object, input: torch.Tensor, num_groups: int, weight: Optional, bias: Optional, eps: float
-) -> torch.Tensor:
+def _group_norm(_: object, input: Tensor, num_groups: int, weight: Optional, bias: Optional, eps: float) -> Tensor:
     groups = input.unflatten(1, (num_groups, -1))
     return _affine(_standardized(groups, [*range(2, groups.ndim)], eps).flatten(1, 2), weight, bias)
 
 
-def _convolution(
-    function: Callable[..., Any], input: torch.Tensor, weight: torch.Tensor, *args: Any, **options: Any
-) -> torch.Tensor:
+def _convolution(function: ToTensor, input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
     """One for each group."""
     is_transposed = "transpose" in function.__name__
     last = ("output_padding", "groups", "dilation") if is_transposed else ("dilation", "groups")
@@ -62,7 +59,7 @@ def _convolution(
     return torch.cat([function(*part, **options) for part in parts], axis)
 
 
-TWICE_DIFFERENTIABLE: dict[Any, Callable[..., Any]] = {
+TWICE_DIFFERENTIABLE: Overrides = {
     **dict.fromkeys((F.batch_norm, F.instance_norm), _norm),
     F.group_norm: _group_norm,
     **{getattr(F, f"{kind}{rank}d"): _convolution for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)},

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ def state_lent(plan: Plan) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training_watched(tracer: Tracer, function: Callable[..., Any], root: torch.nn.Module) -> Iterator[None]:
+def training_watched(tracer: Tracer, function: Callable[..., Iterator[None]], root: torch.nn.Module) -> Iterator[None]:
     """Around the model's call. It traces again if there is more to lend, and refuses a counter."""
     plan, gradients = tracer.plan, Gradients(tracer)
     optimizers = Optimizers(tracer, gradients)
