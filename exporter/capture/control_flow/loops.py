@@ -247,14 +247,10 @@ class _Loop(Merger):
         return size
 
     def _add_parameter(self, parameter: Variable | Expr, before: Any) -> object:
-        initial = self._initial[before] if self._is_parameter(before) else before
+        initial: Any = self._initial[before] if self._is_parameter(before) else before
         if self._is_free(before):
             del self._initial[before]
-        if (
-            isinstance(parameter, Expr)
-            and not isinstance(initial, Variable)
-            and parameter.kind is not ex.kind_of(initial)
-        ):
+        if isinstance(parameter, Expr) and parameter.kind is not ex.kind_of(initial):
             initial = ex.to_float(initial) if parameter.kind is float else ex.add(initial, 0)
         self._initial[parameter], self._handles[parameter], self._is_stable = initial, self._handle(parameter), False
         return self._handles[parameter]

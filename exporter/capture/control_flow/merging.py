@@ -175,9 +175,7 @@ class Merger(abc.ABC):
             for key, member in self._members(pair, self._held).items():
                 twin[key] = member
             return twin
-        is_record = (
-            hasattr(model, "__dict__") and not callable(model) and not all(value in self._state for value in given)
-        )
+        is_record = hasattr(model, "__dict__") and not callable(model) and not all(map(self._state.__contains__, given))
         if is_record and not isinstance(model, BaseException):
             twin = copy.copy(model)
             vars(twin).update(self._members(pair, lambda value, side: self._held(vars(value), side)))

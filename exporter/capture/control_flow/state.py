@@ -152,10 +152,8 @@ class PythonState:
             self.reads_iterator |= any(isinstance(value_in(cell), Iterator) for cell in cells)
             self.saved.setdefault(id(self._namespace(namespace)), (namespace, contents_of(namespace)))
         named = (namespace.get(name) for code in codes_in(function.__code__) for name in code.co_names)
-        return [
-            *cells,
-            *(read for read in named if not isinstance(read, FunctionType) or read.__globals__ is namespace),
-        ]
+        own = (value for value in named if not isinstance(value, FunctionType) or value.__globals__ is namespace)
+        return [*cells, *own]
 
 
 def cells_of(*functions: Callable[..., object]) -> dict[str, CellType]:

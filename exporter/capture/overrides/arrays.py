@@ -58,9 +58,7 @@ class TracedArray(NDArrayOperatorsMixin):
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         return _in_dtype_of(ufunc, args, kwargs, _call(_mirrored(name), *args, **kwargs))
 
-    def __array_function__(
-        self, function: Function, types: object, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> object:
+    def __array_function__(self, function: Function, types: object, args: Any, kwargs: Any) -> object:
         package, _, module = function.__module__.partition(".")
         name = f"{module}.{function.__name__}" if module in ("fft", "linalg") else function.__name__
         result = _call(_mirrored(name if package == "numpy" else f"{package}.{name}"), *args, **kwargs)
@@ -106,9 +104,7 @@ class TracedArray(NDArrayOperatorsMixin):
         return self.tensor.tolist()
 
     @classmethod
-    def __torch_function__(
-        cls, function: Function, types: object, args: Sequence[object] = (), kwargs: Any = None
-    ) -> object:
+    def __torch_function__(cls, function: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
         args, kwargs = as_operands((args, kwargs or {}))
         return function(*args, **kwargs)
 

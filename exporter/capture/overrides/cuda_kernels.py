@@ -113,7 +113,7 @@ def _fused_dropout(input: Tensor, kept_share: float, generator: torch.Generator 
     return input * kept / kept_share, kept.to(torch.uint8)
 
 
-def _per_channel(vector: Tensor, like: Tensor) -> Tensor:
+def per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector.view(-1, *[1] * (like.ndim - 2))
 
 
@@ -126,8 +126,8 @@ def _batch_statistics(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 def _normalized(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor, _eps: float
 ) -> Tensor:
-    result = (input - _per_channel(mean, input)) * _per_channel(scale if weight is None else scale * weight, input)
-    return (result if bias is None else result + _per_channel(bias, input)).to(input.dtype)
+    result = (input - per_channel(mean, input)) * per_channel(scale if weight is None else scale * weight, input)
+    return (result if bias is None else result + per_channel(bias, input)).to(input.dtype)
 
 
 def _wide_product(left: Tensor, right: Tensor, out_dtype: torch.dtype) -> Tensor:

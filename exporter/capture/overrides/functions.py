@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,12 +24,7 @@ aten = torch.ops.aten
 
 
 def _record(
-    target: OpOverload,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    like: Tensor,
-    shape: Iterable[object],
-    *dtypes: torch.dtype | None,
+    target: OpOverload, args: object, kwargs: object, like: Tensor, shape: Iterable[object], *dtypes: torch.dtype | None
 ) -> Any:
     """A call that PyTorch's dispatcher would not take, with a result of this shape for each dtype."""
     tracer = current_tracer()
@@ -72,11 +67,7 @@ def _lower_triangle(row: int, col: int, offset: int, **_: object) -> int:
 
 
 def _adaptive_max_pool(
-    target: OpOverload,
-    function: Function,
-    input: Tensor,
-    output_size: int | Sequence[int | None] | None,
-    return_indices: bool = False,
+    target: OpOverload, function: Function, input: Tensor, output_size: object, return_indices: bool = False
 ) -> object:
     rank = int(target.__name__.partition("pool")[2][0])
     given = output_size if isinstance(output_size, (list, tuple)) else [output_size] * rank

@@ -15,7 +15,7 @@ from exporter.capture.overrides.signatures import Function, Overrides, ToTensor
 from exporter.capture.training import ctc, recurrent
 from exporter.capture.training.products import PRODUCTS
 from exporter.capture.training.second_order import TWICE_DIFFERENTIABLE
-from exporter.torch_internals import below_autograd
+from exporter.torch_internals import FIXES_SIZES_OF_DIFFERENTIATED_PRODUCTS, LINEAR_CROSS_ENTROPY, below_autograd
 from onnx_ops.core.arguments import leaves
 
 _UPSAMPLERS = {"nearest": "upsample_nearest", "nearest-exact": "_upsample_nearest_exact"}
@@ -71,11 +71,11 @@ def _where_differentiated(override: Function, usual: Function | None) -> Functio
 
 
 _OVERRIDES: Overrides = {
-    **(PRODUCTS if torch.__version__ < "2.14" else {}),
+    **(PRODUCTS if FIXES_SIZES_OF_DIFFERENTIATED_PRODUCTS else {}),
     F.interpolate: _interpolate,
     F.ctc_loss: ctc.ctc_loss,
     **dict.fromkeys((F.embedding, F.embedding_bag), _dense),
-    getattr(F, "linear_cross_entropy", None): _unchunked,
+    LINEAR_CROSS_ENTROPY: _unchunked,
     **dict.fromkeys((torch.linalg.det, torch.linalg.slogdet), _of_columns),
     **{getattr(owner, name): _of_columns for owner in (torch, Tensor) for name in ("det", "logdet", "slogdet")},
     **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in recurrent.CELLS.items()},

@@ -8,15 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from exporter.capture.overrides.cuda_kernels import per_channel
 from exporter.capture.overrides.layers import batch_norm
 from exporter.capture.overrides.signatures import Overrides, ToTensor
 from exporter.torch_internals import below_autograd
 
 Optional = Tensor | None
-
-
-def _by_channel(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.ndim - 2))
 
 
 def _standardized(x: Tensor, axes: list[int], eps: float) -> Tensor:
@@ -25,8 +22,8 @@ def _standardized(x: Tensor, axes: list[int], eps: float) -> Tensor:
 
 
 def _affine(x: Tensor, weight: Optional, bias: Optional) -> Tensor:
-    x = x if weight is None else x * _by_channel(weight, x)
-    return x if bias is None else x + _by_channel(bias, x)
+    x = x if weight is None else x * per_channel(weight, x)
+    return x if bias is None else x + per_channel(bias, x)
 
 
 def _norm(function: ToTensor, input: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -38,7 +35,7 @@ def _norm(function: ToTensor, input: Tensor, *args: Any, **options: Any) -> Tens
     if options["training" if is_batch else "use_input_stats"]:
         result = _standardized(input, [0] * is_batch + [*range(2, input.ndim)], options["eps"])
     else:
-        mean, variance = (_by_channel(options[name], input) for name in ("running_mean", "running_var"))
+        mean, variance = (per_channel(options[name], input) for name in ("running_mean", "running_var"))
         result = (input - mean) * (variance + options["eps"]).rsqrt()
     return _affine(result, options["weight"], options["bias"])
 
