@@ -30,7 +30,8 @@ def diagnose_node(node: ir.Node, support: Support, opset: int) -> Diagnosis:
         reason = f"ONNX Runtime knows no op {op} in version {opset} of the domain {node.domain or 'ai.onnx'}"
         return Diagnosis("op", reason, "register the library that implements it with the session")
     if not support.is_valid:
-        dtypes = " and ".join(dict.fromkeys(dtype_name(one) for one in tensor_dtypes(node.inputs) if one is not None))
+        given = dict.fromkeys(tensor_dtypes(node.inputs))
+        dtypes = " and ".join(dtype_name(dtype) for dtype in given if dtype is not None)
         reason = f"{op} is not defined for {dtypes} in opset {opset}"
         return Diagnosis("dtype", reason, f"cast its inputs to one dtype that it takes, or {_FOR_CUDA}")
     other_form = _FOR_CUDA if op in DECOMPOSED_FOR_CUDA else None

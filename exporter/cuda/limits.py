@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from exporter.cuda.diagnosis import Diagnosis
+from exporter.graph.cleanup import is_read
 from exporter.graph.matching import attribute, dims_of, integers, same
 from exporter.graph.origin import Origin
 from onnx_ops.core.dtypes import is_float8
@@ -19,6 +19,7 @@ MOST_AXES = 8
 MOST_AXES_OF_BATCH_NORM = 5
 MOST_ATTENTION_BATCH = 65535
 LONGEST_STABLE_SORT = 256  # elements; from here to 4096, TopK leaves ties in any order
+DISTINCT_KEYS = "onnx_ops.distinct_keys"  # in the metadata of a TopK whose keys were made finite and distinct
 
 REDUCTIONS = tuple(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -37,13 +38,8 @@ _NEVER_EMPTY = {"Trilu": slice(-2), **dict.fromkeys(["BatchNormalization", *_ATT
 _EXPORT_AGAIN = 'export with onnx-ops, with target="cuda" or "portable"'
 
 
-def limits_of(node: ir.Node) -> Iterator[Diagnosis]:
-    """For a node on CUDA: the limits that it is seen to pass, and the faults that ordinary inputs can meet."""
-    for reason, remedy in _reasons(node):
-        yield Diagnosis(LIMIT, reason, remedy)
-
-
-def _reasons(node: ir.Node) -> Iterator[tuple[str, str]]:
+def limits_of(node: ir.Node) -> Iterator[tuple[str, str]]:
+    """For a node on CUDA, a reason and a remedy for each limit that it passes, or fault that ordinary inputs meet."""
     op = node.op_type
     rank = max((len(value.shape) for value in node.inputs if value is not None and value.shape is not None), default=0)
     most = MOST_AXES_OF_BATCH_NORM if op == "BatchNormalization" else MOST_AXES if op in _OF_LIMITED_RANK else rank
@@ -59,7 +55,7 @@ def _reasons(node: ir.Node) -> Iterator[tuple[str, str]]:
         yield "CUDA's Compress crashes if its input is empty", _EXPORT_AGAIN
     if op == "Cast" and not cuda_has_cast(tensor_dtypes(node.inputs)[0], T(attribute(node, "to"))):
         yield "CUDA casts between float8 and only float32 or float16", _EXPORT_AGAIN
-    if op == "TopK" and not has_distinct_keys(node) and sorts_unlike_cpu(node):
+    if op == "TopK" and sorts_unlike_cpu(node):
         yield "CUDA's TopK misplaces NaN, infinity or ties, and may give an index out of range", _EXPORT_AGAIN
     if op == "MultiHeadAttention" and has_unaligned_bias(node):
         yield (
@@ -102,21 +98,16 @@ def cuda_has_cast(source: T | None, target: T) -> bool:
     return not has_float8 or len(ends) == 1 or not ends.isdisjoint({None, T.FLOAT, T.FLOAT16})
 
 
-DISTINCT_KEYS = "onnx_ops.distinct_keys"  # in the metadata of a TopK whose keys were made finite and distinct
-
-
-def has_distinct_keys(topk: ir.Node) -> bool:
-    return DISTINCT_KEYS in topk.metadata_props
-
-
 def sorts_unlike_cpu(topk: ir.Node) -> bool:
     """Its rows are padded with the extreme finite number, and compared as if there were no NaN."""
+    if DISTINCT_KEYS in topk.metadata_props:
+        return False
     x = topk.inputs[0]
     if x is None or x.dtype is None or x.dtype.is_floating_point():
         return True
     dims, axis = dims_of(x), attribute(topk, "axis", -1)
     length = dims[axis] if -len(dims) <= axis < len(dims) else None
-    has_indices = len(topk.outputs) > 1 and (bool(topk.outputs[1].uses()) or topk.outputs[1].is_graph_output())
+    has_indices = len(topk.outputs) > 1 and is_read(topk.outputs[1])
     return has_indices and not (isinstance(length, int) and length <= LONGEST_STABLE_SORT)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from exporter.graph.cleanup import subgraphs_of
+from exporter.graph.cleanup import nodes_within, subgraphs_of
 from exporter.graph.matching import attribute
 from onnx_ops.kernels.registry import Binding, Operator, find_operator, tensor_dtypes
 from onnx_ops.kernels.widening import Form
@@ -161,8 +161,7 @@ class Partition:
         for node in reversed(nodes):
             if not wanted.isdisjoint(node.outputs):
                 kept.append(node)
-                inner = (reader for body in subgraphs_of(node) for reader in ir.traversal.RecursiveGraphIterator(body))
-                wanted.update(value for reader in (node, *inner) for _, value in self._operands(reader))
+                wanted.update(value for reader in nodes_within(node) for _, value in self._operands(reader))
         return kept[::-1]
 
     def _place(self, node: ir.Node, sizes: set[ir.Value]) -> Place:
@@ -186,7 +185,7 @@ class Partition:
 
     def _is_at_hand(self, value: ir.Value) -> bool:
         if value in self._constants or value.is_initializer():
-            return not _is_static(value) or math.prod(value.shape) <= _SMALL_CONSTANT  # type: ignore[arg-type]
+            return value.shape is None or not _is_static(value) or math.prod(value.shape.numpy()) <= _SMALL_CONSTANT
         return value.is_graph_input()
 
     def _copies(self, nodes: Iterable[ir.Node]) -> Iterator[Copy]:
@@ -224,7 +223,8 @@ def _is_static(value: ir.Value) -> bool:
 
 
 def _could_be_a_shape(value: ir.Value) -> bool:
-    return _is_static(value) and math.prod(value.shape) <= LONGEST_SHAPE and value.dtype == T.INT64  # type: ignore[arg-type]
+    is_short = value.shape is not None and _is_static(value) and math.prod(value.shape.numpy()) <= LONGEST_SHAPE
+    return is_short and value.dtype == T.INT64
 
 
 def _is_half(value: ir.Value) -> bool:

@@ -118,22 +118,18 @@ def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
         copies[node] += 1
         diagnoses.setdefault(node, diagnose_copy(copy, partition.places[node]))
     on_cuda = (node for node, place in partition.places.items() if place is Place.CUDA)
-    limits = [(node, limit) for node in on_cuda for limit in limits_of(node)]
+    limits = [(node, Diagnosis(LIMIT, *limit)) for node in on_cuda for limit in limits_of(node)]
     groups = collections.defaultdict[tuple[str, Diagnosis, str, bool], list[ir.Node]](list)
     for node, diagnosis in (*diagnoses.items(), *limits):
         groups[node.op_type, diagnosis, _source_of(node), partition.places[node] is not Place.NOWHERE].append(node)
-    findings = [
-        Finding(op, *diagnosis, source, tuple(map(_name_of, nodes)), _copies_for(diagnosis, nodes, copies), loads)
-        for (op, diagnosis, source, loads), nodes in groups.items()
-    ]
+    findings = []
+    for (op, diagnosis, source, loads), nodes in groups.items():
+        cost = 0 if diagnosis.kind == LIMIT else sum(copies[node] for node in nodes)
+        findings.append(Finding(op, *diagnosis, source, tuple(map(_name_of, nodes)), cost, loads))
     findings.sort(key=lambda finding: (finding.loads, -finding.copies))
     counts = collections.Counter(partition.places.values())
     places = counts[Place.CUDA], counts[Place.CPU], counts[Place.SHAPES]
     return Placement(tuple(findings), *places, tables_version(), _installed_version())
-
-
-def _copies_for(diagnosis: Diagnosis, nodes: list[ir.Node], copies: collections.Counter[ir.Node]) -> int:
-    return 0 if diagnosis.kind == LIMIT else sum(copies[node] for node in nodes)
 
 
 def _typed_and_flat(model: ir.Model, *, shared: bool) -> ir.Model:

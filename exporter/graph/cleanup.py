@@ -1,6 +1,6 @@
 """Removing what nothing reads.
 
-onnx_ir's pass would drop a run-time check, and keeps the unread results of an If or a Loop.
+onnx_ir's pass would drop a guard, and keeps the unread results of an If or a Loop.
 """
 
 from __future__ import annotations

@@ -13,6 +13,10 @@ def elements(value: ir.Value | None) -> np.ndarray | None:
     return value.const_value.numpy()
 
 
+def is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and not value.is_graph_input()
+
+
 def new_constant(array: np.ndarray, name: str | None = None, dtype: ir.DataType | None = None) -> ir.Value:
     tensor = ir.Tensor(np.asarray(array), dtype)
     return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)

@@ -12,9 +12,12 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from exporter.graph.constants import new_constant
+from exporter.graph.guards import GUARD_PREFIX
 from exporter.graph.matching import dims_of, same
 
 Operand = ir.Value | None
+Argument = Operand | float | np.ndarray | Sequence[int | ir.Value]
+Attribute = ir.Attr | float | str | Sequence[int] | None
 
 _RESULT_OF = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"], ir.DataType.BOOL),
@@ -44,7 +47,7 @@ class Editor:
         return self._constants[key]
 
     def node(
-        self, like: ir.Node, op: str, inputs: Sequence[Operand], outputs: Sequence[ir.Value], **of: Any
+        self, like: ir.Node, op: str, inputs: Sequence[Operand], outputs: Sequence[ir.Value], **of: Attribute
     ) -> ir.Node:
         """A node with the origin of another, not yet in a graph. `op` may be "domain::Name"."""
         domain, _, op_type = op.rpartition("::")
@@ -105,17 +108,17 @@ class Builder:
     def opset(self) -> int:
         return self.editor.model.opset_imports[""]
 
-    def __call__(self, op: str, *operands: Any, dims: Any = None, **attributes: Any) -> ir.Value:
+    def __call__(self, op: str, *operands: Argument, dims: Any = None, **attributes: Attribute) -> ir.Value:
         """Numbers take the dtype of the values that they meet. Lists are int64 vectors, and may hold `size`s."""
         values = [operand for operand in operands if isinstance(operand, ir.Value)]
         dtype = values[-1 if op == "Where" else 0].dtype if values else ir.DataType.INT64
         inputs = [self._operand(operand, dtype) for operand in operands]
-        dtype = attributes["to"] if op == "Cast" else _RESULT_OF.get(op, dtype)
+        dtype = target if isinstance(target := attributes.get("to"), ir.DataType) else _RESULT_OF.get(op, dtype)
         result = self.editor.value(dtype, None if dims is None else ir.Shape(dims))
         self.add(op, inputs, [result], **attributes)
         return result
 
-    def add(self, op: str, inputs: Sequence[Operand], outputs: Sequence[ir.Value], **attributes: Any) -> None:
+    def add(self, op: str, inputs: Sequence[Operand], outputs: Sequence[ir.Value], **attributes: Attribute) -> None:
         """Optional inputs that are left out at the end are not written: an older runtime may not know them."""
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
@@ -131,14 +134,22 @@ class Builder:
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
         return value if value.dtype == dtype else self("Cast", value, to=dtype, dims=value.shape)
 
+    def guard(self, condition: str, fails: ir.Value) -> ir.Value:
+        """A zero that cannot be computed if the condition fails."""
+        zero = self("Gather", [0], self.cast(fails, ir.DataType.INT64), dims=())
+        self.nodes[-1].name = GUARD_PREFIX + condition
+        return zero
+
     def size(self, value: ir.Value, axis: int) -> int | ir.Value:
         """The length of an axis, as an int or a vector of one. Read from an input if possible, to be shared."""
         dim = dims_of(value)[axis]
         if isinstance(dim, int):
             return dim
-        inputs = (one for one in self.editor.model.graph.inputs if one.shape is not None)
-        places = ((one, at) for one in inputs for at, other in enumerate(dims_of(one)) if same(dim, other))
-        value, axis = next(places, (value, axis % len(dims_of(value))))
+        inputs = self.editor.model.graph.inputs
+        places = ((given, at) for given in inputs for at, other in enumerate(given.shape or ()) if same(dim, other))
+        return self.length(*next(places, (value, axis % len(dims_of(value)))))
+
+    def length(self, value: ir.Value, axis: int) -> ir.Value:
         return self("Shape", value, start=axis, end=axis + 1, dims=[1])
 
     def vector(self, sizes: Sequence[int | ir.Value]) -> ir.Value:
@@ -146,7 +157,7 @@ class Builder:
             return self.editor.constant(np.array(sizes), ir.DataType.INT64)
         return self("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0, dims=[len(sizes)])
 
-    def _operand(self, operand: Any, dtype: ir.DataType | None) -> Operand:
+    def _operand(self, operand: Argument, dtype: ir.DataType | None) -> Operand:
         if operand is None or isinstance(operand, ir.Value):
             return operand
-        return self.vector(operand) if isinstance(operand, list) else self.editor.constant(operand, dtype)
+        return self.vector(operand) if isinstance(operand, Sequence) else self.editor.constant(operand, dtype)

@@ -14,9 +14,13 @@ GUARD_PREFIX = "requires "  # the node's name goes on with the condition, so ONN
 TOKEN = "onnx_ops.token"  # marks a graph output that only carries the results of guards, which are zeros
 
 
+def is_named_as_guard(node: ir.Node | None) -> bool:
+    return node is not None and (node.name or "").startswith(GUARD_PREFIX)
+
+
 def is_guard(node: ir.Node) -> bool:
-    """A check whose condition is known to hold is an ordinary Gather."""
-    if not (node.name or "").startswith(GUARD_PREFIX):
+    """A guard whose condition is known to hold is an ordinary Gather."""
+    if not is_named_as_guard(node):
         return False
     index = elements(node.inputs[1]) if node.op_type == "Gather" else None
     return index is None or bool(((index < -1) | (index > 0)).any())

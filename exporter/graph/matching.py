@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -26,11 +24,28 @@ def operands(value: ir.Value | None, op_type: str, count: int) -> tuple[Any, ...
     return (*(() if node is None else node.inputs), *[None] * count)[:count]
 
 
-def either_way(value: ir.Value | None, op_type: str) -> Iterator[tuple[Any, Any]]:
+def present_inputs(node: ir.Node) -> list[ir.Value]:
+    """Without the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
+
+
+def either_way(value: ir.Value | None, op_type: str) -> list[list[ir.Value]]:
     """The operands of a commutative op, in both orders."""
-    if (node := made_by(value, op_type)) is not None:
-        yield node.inputs[0], node.inputs[1]
-        yield node.inputs[1], node.inputs[0]
+    node = made_by(value, op_type)
+    return [] if node is None else [present_inputs(node), present_inputs(node)[::-1]]
+
+
+def behind(value: ir.Value, *op_types: str) -> ir.Value:
+    """The first operand of a run of these ops, which may be empty."""
+    while (node := made_by(value, *op_types)) is not None and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def joined_pair(value: ir.Value | None, *axes: int) -> list[ir.Value] | None:
+    """The two parts of a Concat along one of these axes."""
+    node = made_by(value, "Concat")
+    return present_inputs(node) if node and len(node.inputs) == 2 and attribute(node, "axis") in axes else None
 
 
 def number(value: ir.Value | None) -> Any:
@@ -56,8 +71,8 @@ def dims_of(value: ir.Value | None) -> tuple[Dim, ...]:
     return () if shape is None else shape.dims
 
 
-def same(one: Dim, other: Dim) -> bool:
-    return one == other and (isinstance(one, int) or one.value is not None)
+def same(first: Dim, second: Dim) -> bool:
+    return first == second and (isinstance(first, int) or first.value is not None)
 
 
 def same_dims(first: tuple[Dim, ...], second: tuple[Dim, ...]) -> bool:
@@ -70,5 +85,12 @@ def before_widening(value: ir.Value) -> ir.Value:
     return source if source is not None and source.dtype in HALVES and value.dtype == ir.DataType.FLOAT else value
 
 
-def is_minus_infinity(value: ir.Value | None) -> bool:
-    return bool(number(value) == -math.inf)
+def last_axis_slice(value: ir.Value | None) -> tuple[ir.Value | None, range]:
+    """The tensor that a value is some columns of, and those columns. It may be all of itself."""
+    source, *bounds, step = operands(value, "Slice", 5)
+    start, stop, axes = (integers(bound) for bound in bounds)
+    dims = dims_of(source)
+    if start and stop and step is None and axes in ([-1], [len(dims) - 1]) and dims and isinstance(dims[-1], int):
+        return source, range(dims[-1])[start[0] : stop[0]]
+    width = dims_of(value)[-1] if dims_of(value) else 0
+    return value, range(width if isinstance(width, int) else 0)

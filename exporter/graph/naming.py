@@ -41,12 +41,12 @@ def _name_values(values: Iterable[ir.Value]) -> None:
 
 
 def _name_nodes(nodes: Iterable[ir.Node]) -> None:
-    """A check keeps its name, but ONNX Runtime refuses a graph in which two nodes have the same."""
-    checks: set[tuple[ir.Graph | None, str]] = set()
+    """A guard keeps its name, but ONNX Runtime refuses a graph in which two nodes have the same."""
+    guards: set[tuple[ir.Graph | None, str]] = set()
     for number, node in enumerate(nodes):
         if not (name := node.name or "").startswith(GUARD_PREFIX):
             node.name = f"{node.op_type}_{number}"
-        elif (node.graph, name) in checks:
+        elif (node.graph, name) in guards:
             node.name = f"{name} ({number})"
         else:
-            checks.add((node.graph, name))
+            guards.add((node.graph, name))

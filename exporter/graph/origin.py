@@ -6,6 +6,8 @@ import dataclasses
 
 import onnx_ir as ir
 
+from exporter.errors import Problem
+
 _PREFIX = "onnx_ops."
 
 
@@ -23,3 +25,8 @@ class Origin:
 
     def as_metadata(self) -> dict[str, str]:
         return {_PREFIX + name: text for name, text in vars(self).items() if text}
+
+
+def problem_at(node: ir.Node, cause: str) -> Problem:
+    origin = Origin.of(node)
+    return Problem(origin.op or node.op_type, cause, origin.source)

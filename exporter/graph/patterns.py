@@ -5,8 +5,8 @@
         ...  # found[x] is the value that stands for x
 
 A bare `Pattern()` matches any value, and the same one wherever it recurs. A number matches a constant without axes, as
-its dtype rounds it. Commutative ops match in either order. Attributes are not looked at: name the part that has them,
-and read them from `found[part].producer()`.
+its dtype rounds it. Commutative ops match in either order. Attributes are not looked at, except by a condition on the
+node, `when`. An `optional` op may be absent, with its first operand in its place.
 """
 
 from __future__ import annotations
@@ -16,16 +16,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from exporter.graph.matching import number
+from exporter.graph.matching import made_by, number
 
 Match = dict["Pattern", ir.Value]
+_Condition = Callable[[ir.Node], bool]
 
 _COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Min", "Mul", "Or"})
 
 
 class Pattern:
-    def __init__(self, op_type: str = "", *operands: Pattern | float) -> None:
-        self._op_type = op_type
+    def __init__(
+        self, op_type: str = "", *operands: Pattern | float, when: _Condition | None = None, optional: bool = False
+    ) -> None:
+        self._op_type, self._when, self._optional = op_type, when, optional
         self._orders = [operands, operands[::-1]] if op_type in _COMMUTATIVE else [operands]
 
     def match(self, value: ir.Value | None) -> Match | None:
@@ -38,19 +41,18 @@ class Pattern:
             return
         if not self._op_type:
             yield {**found, self: value}
-        elif (node := value.producer()) is not None and node.op_type == self._op_type and not node.domain:
+        elif (node := made_by(value, self._op_type)) is not None and (self._when is None or self._when(node)):
             for operands in self._orders:
                 if len(node.inputs) >= len(operands) and not any(node.inputs[len(operands) :]):
                     yield from _match_all(operands, node.inputs, {**found, self: value})
+        if self._optional:
+            yield from _match_all(self._orders[0][:1], [value], found)
 
     def __neg__(self) -> Pattern:
         return Pattern("Neg", self)
 
     def __add__(self, other: Pattern | float) -> Pattern:
         return Pattern("Add", self, other)
-
-    def __sub__(self, other: Pattern | float) -> Pattern:
-        return Pattern("Sub", self, other)
 
     def __mul__(self, other: Pattern | float) -> Pattern:
         return Pattern("Mul", self, other)

@@ -47,11 +47,18 @@ def rule(*ops: str) -> Callable[[Rewrite], Rule]:
     return functools.partial(Rule, ops)
 
 
+class RuleList(list[Rule]):
+    """Rules in the order in which they are defined, each under `@rules.add("Op")`."""
+
+    def add(self, *ops: str) -> Callable[[Rewrite], None]:
+        return lambda rewrite: self.append(Rule(ops, rewrite))
+
+
 def apply_rules(model: ir.Model, rules: Sequence[Rule], *, keep_inputs: bool = False) -> None:
     """Give each node, in graph order and in every body, to the rules for its op until one replaces it.
 
-    What a rule builds goes to the other rules in turn, and what is left unread is removed. No rule sees a run-time
-    check. The nodes that tie a check to a tensor are left alone too, unless the rules `keep_inputs`, which means that
+    What a rule builds goes to the other rules in turn, and what is left unread is removed. No rule sees a
+    guard. The nodes that tie a guard to a tensor are left alone too, unless the rules `keep_inputs`, which means that
     a replacement reads all that its node did.
     """
     driver = _Driver(model, rules, keep_inputs)
@@ -64,10 +71,10 @@ class _Driver:
     def __init__(self, model: ir.Model, rules: Sequence[Rule], keep_inputs: bool) -> None:
         self.editor = Editor(model)
         self._keep_inputs = keep_inputs
-        self._checked: set[ir.Value] = set()  # the sizes that descend from a check
-        self._for_any_op = [one.rewrite for one in rules if not one.ops]
-        ops = {op for one in rules for op in one.ops}
-        self._by_op = {op: [one.rewrite for one in rules if op in one.ops or not one.ops] for op in ops}
+        self._guarded: set[ir.Value] = set()  # the sizes that descend from a guard
+        self._for_any_op = [entry.rewrite for entry in rules if not entry.ops]
+        ops = {op for entry in rules for op in entry.ops}
+        self._by_op = {op: [entry.rewrite for entry in rules if op in entry.ops or not entry.ops] for op in ops}
 
     def visit_graph(self, graph: ir.Graph, makers: tuple[Rewrite, ...] = ()) -> None:
         for node in list(graph):
@@ -80,9 +87,9 @@ class _Driver:
             self.editor.in_scope = self.editor.in_scope.new_child()
             self.visit_graph(body, makers)
             self.editor.in_scope = self.editor.in_scope.parents
-        if is_guard(node) or (self._checked and not self._checked.isdisjoint(node.inputs)):
+        if is_guard(node) or (self._guarded and not self._guarded.isdisjoint(node.inputs)):
             if not self._keep_inputs:
-                self._checked.update(filter(_could_be_sizes, node.outputs))
+                self._guarded.update(filter(_could_be_sizes, node.outputs))
             return
         op = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         for rewrite in self._by_op.get(op, self._for_any_op):

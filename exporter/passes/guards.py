@@ -1,4 +1,4 @@
-"""Tying the checks of required conditions into a graph, so that each runs, and runs before what it protects."""
+"""Tying guards into a graph, so that each runs, and runs before what it protects."""
 
 from __future__ import annotations
 
@@ -7,24 +7,26 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from exporter.graph.cleanup import remove_dead_nodes, subgraphs_of
+from exporter.graph.constants import is_constant
 from exporter.graph.editing import Editor
-from exporter.graph.guards import GUARD_PREFIX, TOKEN
+from exporter.graph.guards import TOKEN, is_named_as_guard
+from exporter.graph.matching import behind
 from exporter.graph.naming import register_constants
 
 
 def tie_guards(model: ir.Model) -> None:
-    """Until this runs, the results of the checks are extra outputs of the graph."""
+    """Until this runs, the results of the guards are extra outputs of the graph."""
     graph, editor = model.graph, Editor(model)
-    tokens = [value for value in graph.outputs if TOKEN in value.metadata_props or _is_guard(value.producer())]
+    tokens = [value for value in graph.outputs if TOKEN in value.metadata_props or is_named_as_guard(value.producer())]
     if not tokens:
         return
     for token in tokens:
         graph.outputs.remove(token)
     for owner in (graph, *(body for node in graph.all_nodes() for body in subgraphs_of(node))):
-        for check in [node for node in owner if _is_guard(node)]:
-            _hold_back_readers(editor, owner, check)
+        for guard in [node for node in owner if is_named_as_guard(node)]:
+            _hold_back_readers(editor, owner, guard)
     output = graph.outputs[0]
-    for token in filter(_varies, tokens):
+    for token in [token for token in tokens if behind(token, "Identity").producer() is not None]:
         nodes = _gate(editor, output, token)
         graph.extend(nodes)
         editor.take_over_output(output, output := nodes[-1].outputs[0])
@@ -32,22 +34,13 @@ def tie_guards(model: ir.Model) -> None:
     register_constants(graph)
 
 
-def _is_guard(node: ir.Node | None) -> bool:
-    return node is not None and (node.name or "").startswith(GUARD_PREFIX)
-
-
-def _varies(token: ir.Value) -> bool:
-    node = token.producer()
-    return node is not None and (node.op_type != "Identity" or _varies(node.inputs[0]))  # type: ignore[arg-type]
-
-
-def _hold_back_readers(editor: Editor, graph: ir.Graph, check: ir.Node) -> None:
+def _hold_back_readers(editor: Editor, graph: ir.Graph, guard: ir.Node) -> None:
     """Or a later node may fail first, with a message that does not name the condition."""
     nodes = list(graph)
     waiting: set[ir.Value] = set()
     from_sizes: set[ir.Value] = set()  # a gate on these could move them off the host
     gated: dict[ir.Value, ir.Value] = {}
-    for node in nodes[nodes.index(check) + 1 :]:
+    for node in nodes[nodes.index(guard) + 1 :]:
         data = [value for value in node.inputs if value is not None and value not in from_sizes and _holds_data(value)]
         if node.op_type != "Shape" and not waiting.isdisjoint(node.inputs):  # ONNX Runtime may fold a Shape
             waiting.update(node.outputs)
@@ -55,7 +48,7 @@ def _hold_back_readers(editor: Editor, graph: ir.Graph, check: ir.Node) -> None:
             from_sizes.update(node.outputs)
         elif not _cannot_fail(node):
             if data[0] not in gated:
-                graph.insert_before(node, added := _gate(editor, data[0], check.outputs[0]))
+                graph.insert_before(node, added := _gate(editor, data[0], guard.outputs[0]))
                 gated[data[0]] = added[-1].outputs[0]
             editor.rewire(node, node.inputs.index(data[0]), gated[data[0]])
             waiting.update(node.outputs)
@@ -71,11 +64,10 @@ def _cannot_fail(node: ir.Node) -> bool:
 
 
 def _holds_data(value: ir.Value) -> bool:
-    is_constant = value.const_value is not None and not value.is_graph_input()
     is_size = (
         value.shape is None or not len(value.shape) or (value.dtype == ir.DataType.INT64 and value.shape.is_static())
     )
-    return isinstance(value.type, ir.TensorType) and not is_constant and not is_size
+    return isinstance(value.type, ir.TensorType) and not is_constant(value) and not is_size
 
 
 def _gate(editor: Editor, value: ir.Value, token: ir.Value) -> Sequence[ir.Node]:

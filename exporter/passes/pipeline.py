@@ -59,31 +59,32 @@ class Job:
 class Pass:
     name: str
     run: Callable[[Job], None]
-    is_wanted: Callable[[Settings], object] = lambda _: True
+    is_wanted: bool = True
     avoided_by: str = ""  # the argument that turns it off; without one, a graph cannot do without the pass
     is_lossy: bool = False
 
 
 def passes_for(settings: Settings) -> list[Pass]:
     target = settings.target
-    every = [
-        Pass("serving", _serve, lambda settings: settings.serving, "serving=False"),
-        _optimization(GraphPass("simplify", lambda model: apply_rules(model, SIMPLIFICATIONS))),
-        _optimization(GraphPass("fuse", lambda model: apply_rules(model, target.fusions))),
-        _optimization(GraphPass("fold", _fold)),
-        *map(_optimization, target.optimizations),
-        _required(GraphPass("guards", tie_guards)),
-        Pass("later opset", _raise_opset, lambda settings: settings.opset_version is None),
-        Pass("legalize", _legalize),
-        *map(_required, target.final_passes),
-        Pass("versions", _state_versions),
-        Pass("older opset", _convert, lambda settings: settings.opset_version in OLDER_OPSETS, "opset_version=18"),
-        Pass("quantize", _quantize, lambda settings: settings.quantize, "quantize=None", is_lossy=True),
-        Pass(
-            "strip source", lambda job: remove_source_metadata(job.model), lambda settings: not settings.source_metadata
-        ),
+    optimizations = [
+        GraphPass("simplify", lambda model: apply_rules(model, SIMPLIFICATIONS)),
+        GraphPass("fuse", lambda model: apply_rules(model, target.fusions)),
+        GraphPass("fold", _fold),
+        *target.optimizations,
     ]
-    return [entry for entry in every if entry.is_wanted(settings)]
+    every = [
+        Pass("serving", _serve, settings.serving, "serving=False"),
+        *(_on_model(own, settings.optimize, "optimize=False") for own in optimizations),
+        Pass("guards", lambda job: tie_guards(job.model)),
+        Pass("later opset", lambda job: raise_opset_if_it_gains(job.model, target), settings.opset_version is None),
+        Pass("legalize", _legalize),
+        *map(_on_model, target.final_passes),
+        Pass("versions", _state_versions),
+        Pass("older opset", _convert, settings.opset_version in OLDER_OPSETS, "opset_version=18"),
+        Pass("quantize", _quantize, settings.quantize is not None, "quantize=None", is_lossy=True),
+        Pass("strip source", lambda job: remove_source_metadata(job.model), not settings.source_metadata),
+    ]
+    return [entry for entry in every if entry.is_wanted]
 
 
 def run_passes(job: Job, passes: Iterable[Pass]) -> Job:
@@ -97,12 +98,8 @@ def prefix_of(passes: Sequence[Pass], count: int) -> list[Pass]:
     return [*passes[:count], *(later for later in passes[count:] if not later.avoided_by)]
 
 
-def _optimization(own: GraphPass) -> Pass:
-    return Pass(own.name, lambda job: own.run(job.model), lambda settings: settings.optimize, "optimize=False")
-
-
-def _required(own: GraphPass) -> Pass:
-    return Pass(own.name, lambda job: own.run(job.model))
+def _on_model(own: GraphPass, is_wanted: bool = True, avoided_by: str = "") -> Pass:
+    return Pass(own.name, lambda job: own.run(job.model), is_wanted, avoided_by)
 
 
 def _serve(job: Job) -> None:
@@ -113,10 +110,6 @@ def _fold(model: ir.Model) -> None:
     """With its repeats merged, a weight may now have one reader, and so can be folded."""
     apply_rules(model, [fold_batch_norm, *SIMPLIFICATIONS])
     register_constants(model.graph)
-
-
-def _raise_opset(job: Job) -> None:
-    raise_opset_if_it_gains(job.model, job.settings.target)
 
 
 def _legalize(job: Job) -> None:

@@ -13,7 +13,7 @@ from exporter.graph.cleanup import is_read
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.formulas import build_formula
 from exporter.graph.matching import attribute, dims_of, same
-from exporter.graph.rewriting import Replacement, rule
+from exporter.graph.rewriting import Replacement, RuleList
 from onnx_ops.core import FLOAT, INT64, Value, arange, branch, constant, op, permute, positions, reshape
 from onnx_ops.core.recorder import active
 from onnx_ops.ops.indexing.gathering import take_slices
@@ -24,6 +24,7 @@ _BIAS, _KEY_COUNTS, _ATTENTION_BIAS = 3, 4, 5  # among its inputs
 _PAST_KEY, _GROUPED_ATTENTION_BIAS = 3, 10  # among those of GroupQueryAttention
 _THREADS_A_BLOCK = 1024
 _WIDEST_IN_A_HUGE_BATCH = 256  # hidden size
+ATTENTION_WORKAROUNDS = RuleList()
 
 
 def _input(node: ir.Node, index: int) -> Operand:
@@ -35,7 +36,7 @@ def _set_input(build: Builder, node: ir.Node, index: int, value: ir.Value) -> No
     build.editor.rewire(node, index, value)
 
 
-@rule(_OP)
+@ATTENTION_WORKAROUNDS.add(_OP)
 def _count_the_keys(build: Builder, node: ir.Node, query: ir.Value, key: ir.Value, *_: Operand) -> None:
     """Given how many keys each row has, it leaves alone the kernel that needs an aligned bias."""
     if has_unaligned_bias(node):
@@ -47,10 +48,10 @@ def _count_the_keys(build: Builder, node: ir.Node, query: ir.Value, key: ir.Valu
         _set_input(build, node, _KEY_COUNTS, *memo[name])
 
 
-@rule(_OP)
+@ATTENTION_WORKAROUNDS.add(_OP)
 def _zero_bias(build: Builder, node: ir.Node, query: ir.Value, key: ir.Value, value: ir.Value, *_: Operand) -> None:
     """Where a token's heads need more than one block of threads, it reads the bias whether or not there is one."""
-    widths, heads = [dims_of(one)[2:] for one in (query, key, value)], attribute(node, "num_heads")
+    widths, heads = [dims_of(operand)[2:] for operand in (query, key, value)], attribute(node, "num_heads")
     hidden = [width[0] for width in widths if len(width) == 1 and isinstance(width[0], int)]
     if _input(node, _BIAS) is None and len(hidden) == len(widths):
         most_at_once = 2 if query.dtype == T.BFLOAT16 else 4  # elements a thread
@@ -58,7 +59,7 @@ def _zero_bias(build: Builder, node: ir.Node, query: ir.Value, key: ir.Value, va
             _set_input(build, node, _BIAS, build.editor.constant(np.zeros(sum(hidden)), query.dtype))
 
 
-@rule(_OP)
+@ATTENTION_WORKAROUNDS.add(_OP)
 def _scale_the_query(build: Builder, node: ir.Node, query: ir.Value, key: ir.Value, *_: Operand) -> None:
     """Its TensorRT kernel for float16 cross-attention always scales by the default."""
     may_be_chosen = not attribute(node, "unidirectional") and _input(node, _ATTENTION_BIAS) is None
@@ -70,7 +71,7 @@ def _scale_the_query(build: Builder, node: ir.Node, query: ir.Value, key: ir.Val
             del node.attributes["scale"]
 
 
-@rule(_OP, "com.microsoft::GroupQueryAttention")
+@ATTENTION_WORKAROUNDS.add(_OP, "com.microsoft::GroupQueryAttention")
 def _unfused_past_its_limits(build: Builder, node: ir.Node, query: ir.Value, *others: Operand) -> Replacement:
     """Its kernels take no empty tensor, and put the batch on an axis of the grid that ends at 65,535.
 
@@ -80,10 +81,9 @@ def _unfused_past_its_limits(build: Builder, node: ir.Node, query: ir.Value, *ot
     if len(dims_of(query)) != 3 or any(map(is_read, node.outputs[1:])) or _is_special(node):
         return None
     batch, _, hidden = dims_of(query)
-    never_fits = attribute(node, "num_heads") > _THREADS_A_BLOCK or (
-        isinstance(batch, int) and batch > MOST_ATTENTION_BATCH
-    )
-    is_of_an_input = any(same(batch, dim) for one in build.editor.model.graph.inputs for dim in dims_of(one))
+    is_huge = isinstance(batch, int) and batch > MOST_ATTENTION_BATCH
+    never_fits = is_huge or attribute(node, "num_heads") > _THREADS_A_BLOCK
+    is_of_an_input = any(same(batch, dim) for given in build.editor.model.graph.inputs for dim in dims_of(given))
     is_narrow = isinstance(hidden, int) and hidden <= _WIDEST_IN_A_HUGE_BATCH
     if not never_fits and (isinstance(batch, int) or (is_of_an_input and not is_narrow)):
         return None
@@ -103,7 +103,7 @@ def _is_grouped(node: ir.Node) -> bool:
 
 def _either(node: ir.Node, query: Value, key: Value, value: Value, *others: Value | None) -> Value:
     def fused() -> list[Value]:
-        inputs, dtypes = [query, key, value, *others], [one.dtype for one in node.outputs]
+        inputs, dtypes = [query, key, value, *others], [output.dtype for output in node.outputs]
         results = active().emit_foreign(node.domain, node.op_type, inputs, node.attributes, dtypes)
         return [results[0].shaped(dims_of(node.outputs[0]))]
 
@@ -132,6 +132,3 @@ def _unfused(node: ir.Node, query: Value, key: Value, value: Value, *others: Val
         scores = op.Where(positions(queries, 2) >= arange(keys.size(2)), scores, -math.inf)
     result = permute(op.Softmax(scores, axis=-1) @ values, [0, 2, 1, 3])
     return reshape(result, [batch, length, heads * values.static_size(3)]).to(query.dtype)
-
-
-ATTENTION_WORKAROUNDS = [_count_the_keys, _zero_bias, _scale_the_query, _unfused_past_its_limits]

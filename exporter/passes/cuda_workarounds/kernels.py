@@ -7,7 +7,6 @@ import onnx_ir as ir
 from exporter.cuda.limits import REDUCTIONS, cuda_has_cast, dropped_dims
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.formulas import formula_rule
-from exporter.graph.guards import GUARD_PREFIX
 from exporter.graph.matching import Dim, attribute, dims_of, integers, made_by, number
 from exporter.graph.origin import Origin
 from exporter.graph.rewriting import rule
@@ -23,7 +22,7 @@ def reduce_keeping_axes(build: Builder, node: ir.Node, x: ir.Value, axes: Operan
     """CUDA raises on an empty axis unless the axis is kept."""
     if all(map(_is_positive, dropped_dims(node))):
         return None
-    kept = build(node.op_type, x, axes, **{**node.attributes, "keepdims": 1})
+    kept = build(node.op_type, x, axes, keepdims=1, noop_with_empty_axes=attribute(node, "noop_with_empty_axes"))
     return build("Squeeze", kept, None if axes is None or integers(axes) == [] else axes)
 
 
@@ -43,7 +42,7 @@ def batch_norm_of_rows(node: ir.Node, x: Value, *statistics: Value) -> Value | N
     """cuDNN takes no empty tensor, and rows, such as detections or a graph's edges, may well be none."""
     if x.rank != 2 or _is_positive(x.dims[0]) or attribute(node, "training_mode"):
         return None
-    rows, scale, shift, mean, variance = (one.to(widened(x.dtype)) for one in (x, *statistics))
+    rows, scale, shift, mean, variance = (operand.to(widened(x.dtype)) for operand in (x, *statistics))
     return ((rows - mean) * (scale / op.Sqrt(variance + attribute(node, "epsilon", 1e-5))) + shift).to(x.dtype)
 
 
@@ -92,8 +91,7 @@ def checked_positions(build: Builder, node: ir.Node, table: ir.Value, indices: i
     build = Builder(build.editor, positions)
     is_inside = number(start) is not None and number(start) <= length
     is_past = build("Greater", stop, length if is_inside else build("Max", start, length, dims=()), dims=())
-    zero = build("Gather", build.vector([0]), build.cast(is_past, T.INT64), dims=())
-    build.nodes[-1].name = f"{GUARD_PREFIX}positions below {length}, where their table ends"
+    zero = build.guard(f"positions below {length}, where their table ends", is_past)
     build.editor.rewire(positions, 1, build("Add", stop, zero, dims=()))
 
 

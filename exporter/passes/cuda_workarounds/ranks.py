@@ -9,39 +9,31 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from exporter.cuda.limits import BROADCASTING, MOST_AXES, MOST_AXES_OF_BATCH_NORM, REDUCTIONS
-from exporter.graph.formulas import formula_rule
+from exporter.graph.formulas import Formula, formula_rule
 from exporter.graph.matching import attribute, dims_of
 from exporter.graph.rewriting import Rule
 from onnx_ops.core import Size, Value, axis_of, emit, flatten, op, reshape, same_size, static, unsqueeze
 from onnx_ops.ops.indexing.gathering import broadcast_sizes
 
-_FEWEST_AXES_TO_LOOK_AT = MOST_AXES_OF_BATCH_NORM + 1
 _REDUCED_AGAIN_BY = {"ReduceLogSum": "ReduceLogSumExp", "ReduceSumSquare": "ReduceSum"}  # the others by themselves
+_RULES: list[Rule] = []
 
 
 def rank_rules(graph: ir.Graph) -> Sequence[Rule]:
     """None for most graphs, as the rules would infer every shape that is missing."""
     values = itertools.chain(graph.inputs, (value for node in graph.all_nodes() for value in node.outputs))
-    if not any(value.shape is not None and len(value.shape) >= _FEWEST_AXES_TO_LOOK_AT for value in values):
+    if not any(value.shape is not None and len(value.shape) > MOST_AXES_OF_BATCH_NORM for value in values):
         return ()
-    rules = [
-        _transpose,
-        _broadcast,
-        _expand,
-        _along_one_axis,
-        _by_index,
-        _by_coordinates,
-        _reduce,
-        _slice,
-        _pad,
-        _tile,
-        _non_zero,
-    ]
-    return [_batch_norm, *(one.only_if(_has_too_many_axes) for one in rules)]
+    return _RULES
 
 
-def _has_too_many_axes(node: ir.Node) -> bool:
-    return any(len(dims_of(value)) > MOST_AXES for value in (*node.inputs, node.outputs[0]))
+def _beyond_limit(*ops: str, most_axes: int = MOST_AXES) -> Callable[[Formula], None]:
+    """Adds a formula for the nodes of these ops that have more axes."""
+
+    def has_too_many(node: ir.Node) -> bool:
+        return any(len(dims_of(value)) > most_axes for value in (*node.inputs, node.outputs[0]))
+
+    return lambda formula: _RULES.append(formula_rule(*ops)(formula).only_if(has_too_many))
 
 
 def _product(sizes: Sequence[Size]) -> Size:
@@ -61,11 +53,7 @@ def _restored(middle: Value, like: Value, axis: int) -> Value:
     return reshape(middle, sizes)
 
 
-def _on_axis(x: Value, axis: int, operation: Callable[[Value], Value]) -> Value:
-    return _restored(operation(_around(x, axis)), x, axis)
-
-
-@formula_rule("Transpose")
+@_beyond_limit("Transpose")
 def _transpose(node: ir.Node, x: Value) -> Value:
     """Each step brings as many more axes into place as one Transpose can."""
     wanted, sizes = list(attribute(node, "perm", range(x.rank)[::-1])), x.sizes()
@@ -94,11 +82,11 @@ def _expanded(x: Value, sizes: Sequence[Size]) -> Value:
     """Broadcast the first axes, one at a time."""
     for axis, size in enumerate(sizes):
         if not same_size(x, axis, size) and size != 1:
-            x = _on_axis(x, axis, lambda view, size=size: op.Expand(view, [size, 1]))  # type: ignore[misc]
+            x = _restored(op.Expand(_around(x, axis), [size, 1]), x, axis)
     return x
 
 
-@formula_rule(*BROADCASTING)
+@_beyond_limit(*BROADCASTING)
 def _broadcast(node: ir.Node, *operands: Value) -> Value:
     sizes = broadcast_sizes(*operands)
     merged = len(sizes) - MOST_AXES + 1
@@ -113,7 +101,7 @@ def _broadcast(node: ir.Node, *operands: Value) -> Value:
     return reshape(emit(node.op_type, *views, **_attributes(node))[0], sizes)
 
 
-@formula_rule("Expand")
+@_beyond_limit("Expand")
 def _expand(node: ir.Node, x: Value, target: Value) -> Value:
     rank = max(x.rank, target.static_size(0))
     return _expanded(unsqueeze(x, range(rank - x.rank)), [*[1] * (rank - target.static_size(0)), *_sizes(target)])
@@ -126,21 +114,22 @@ def _sizes(vector: Value) -> Sequence[Size]:
 
 
 def _attributes(node: ir.Node, **changed: int) -> dict[str, object]:
-    return {name: one.value for name, one in node.attributes.items()} | changed
+    return {name: given.value for name, given in node.attributes.items()} | changed
 
 
-@formula_rule("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK")
+@_beyond_limit("ArgMax", "ArgMin", "LogSoftmax", "Softmax", "TopK")
 def _along_one_axis(node: ir.Node, x: Value, *others: Value) -> list[Value]:
     is_arg = node.op_type.startswith("Arg")
     axis = axis_of(x, attribute(node, "axis", 0 if is_arg else -1))
     attributes = _attributes(node, axis=1, **({"keepdims": 1} if is_arg else {}))
     results = emit(node.op_type, _around(x, axis), *others, **attributes)
-    results[0].producer().metadata_props.update(node.metadata_props)  # type: ignore[union-attr]
+    if (twin := results[0].producer()) is not None:
+        twin.metadata_props.update(node.metadata_props)
     results = [_restored(result, x, axis) for result in results]
     return results if attribute(node, "keepdims", 1) else [op.Squeeze(results[0], [axis])]
 
 
-@formula_rule("GatherElements", "ScatterElements")
+@_beyond_limit("GatherElements", "ScatterElements")
 def _by_index(node: ir.Node, x: Value, indices: Value, updates: Value | None = None) -> Value:
     """On other axes the indices may be shorter than the data, so the elements are addressed by their numbers."""
     axis, sizes = axis_of(x, attribute(node, "axis", 0)), x.sizes()
@@ -155,7 +144,7 @@ def _by_index(node: ir.Node, x: Value, indices: Value, updates: Value | None = N
     return reshape(op.ScatterElements(flatten(x), numbers, flatten(updates), **_attributes(node, axis=0)), sizes)
 
 
-@formula_rule("GatherND", "ScatterND")
+@_beyond_limit("GatherND", "ScatterND")
 def _by_coordinates(node: ir.Node, x: Value, indices: Value, updates: Value | None = None) -> Value | None:
     if attribute(node, "batch_dims"):
         return None
@@ -172,9 +161,9 @@ def _by_coordinates(node: ir.Node, x: Value, indices: Value, updates: Value | No
     return reshape(written, sizes)
 
 
-@formula_rule(*REDUCTIONS)
+@_beyond_limit(*REDUCTIONS)
 def _reduce(node: ir.Node, x: Value, axes: Value | None = None) -> Value | None:
-    chosen = [] if axes is None else [axis_of(x, axis) for axis in static(_sizes(axes), "axes")]
+    chosen = _axes(x, axes, 0)
     if not chosen and attribute(node, "noop_with_empty_axes"):
         return None
     chosen, op_type = chosen or list(range(x.rank)), node.op_type
@@ -188,17 +177,17 @@ def _axes(x: Value, axes: Value | None, count: int) -> list[int]:
     return list(range(count)) if axes is None else [axis_of(x, axis) for axis in static(_sizes(axes), "axes")]
 
 
-@formula_rule("Slice")
+@_beyond_limit("Slice")
 def _slice(
     node: ir.Node, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     for at, axis in enumerate(_axes(x, axes, starts.static_size(0))):
-        start, end, step = (None if one is None else [_sizes(one)[at]] for one in (starts, ends, steps))
+        start, end, step = (None if bound is None else [_sizes(bound)[at]] for bound in (starts, ends, steps))
         x = _restored(op.Slice(_around(x, axis), start, end, [1], step).shaped([None] * 3), x, axis)
     return x
 
 
-@formula_rule("Pad")
+@_beyond_limit("Pad")
 def _pad(node: ir.Node, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None) -> Value:
     widths, chosen = _sizes(pads), _axes(x, axes, x.rank)
     for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
@@ -208,7 +197,7 @@ def _pad(node: ir.Node, x: Value, pads: Value, fill: Value | None = None, axes: 
     return x
 
 
-@formula_rule("Tile")
+@_beyond_limit("Tile")
 def _tile(node: ir.Node, x: Value, repeats: Value) -> Value:
     for axis, count in enumerate(_sizes(repeats)):
         if count != 1:
@@ -216,17 +205,14 @@ def _tile(node: ir.Node, x: Value, repeats: Value) -> Value:
     return x
 
 
-@formula_rule("NonZero")
+@_beyond_limit("NonZero")
 def _non_zero(node: ir.Node, x: Value) -> Value:
     numbers, sizes = op.NonZero(flatten(x)), x.sizes()
     strides = [op.Max(_product(sizes[axis + 1 :]), 1) for axis in range(x.rank)]
     return op.Concat(*(op.Div(numbers, by) % op.Max(size, 1) for by, size in zip(strides, sizes, strict=True)), axis=0)
 
 
-@formula_rule("BatchNormalization")
-def _any_batch_norm(node: ir.Node, x: Value, *statistics: Value) -> list[Value]:
+@_beyond_limit("BatchNormalization", most_axes=MOST_AXES_OF_BATCH_NORM)
+def _batch_norm(node: ir.Node, x: Value, *statistics: Value) -> list[Value]:
     result, *others = emit(node.op_type, _around(x, 1), *statistics, **_attributes(node))
     return [reshape(result, x.sizes()), *others]
-
-
-_batch_norm = _any_batch_norm.only_if(lambda node: len(dims_of(node.inputs[0])) > MOST_AXES_OF_BATCH_NORM)

@@ -6,7 +6,7 @@ import sys
 
 import onnx_ir as ir
 
-from exporter.cuda.limits import DISTINCT_KEYS, has_distinct_keys, sorts_unlike_cpu
+from exporter.cuda.limits import DISTINCT_KEYS, sorts_unlike_cpu
 from exporter.graph.formulas import formula_rule
 from exporter.graph.matching import attribute
 from onnx_ops.core import DOUBLE, FLOAT, INT64, Value, axis_of, narrow, op, positions
@@ -66,4 +66,4 @@ def _ranks(x: Value, axis: int) -> tuple[Value, Value]:
     return op.GatherElements(outside, order, axis=axis) * length + distinct_before, order
 
 
-topk_by_keys = _topk_by_keys.only_if(lambda node: not has_distinct_keys(node) and sorts_unlike_cpu(node))
+topk_by_keys = _topk_by_keys.only_if(sorts_unlike_cpu)

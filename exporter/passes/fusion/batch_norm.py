@@ -8,7 +8,7 @@ import onnx_ir as ir
 from exporter.graph.constants import elements, has_one_reader, new_constant
 from exporter.graph.derived import SCALED_FROM
 from exporter.graph.editing import Builder
-from exporter.graph.matching import attribute, made_by
+from exporter.graph.matching import attribute, made_by, present_inputs
 from exporter.graph.rewriting import rule
 
 
@@ -17,7 +17,7 @@ def fold_batch_norm(build: Builder, norm: ir.Node, convolved: ir.Value, *statist
     conv = made_by(convolved, "Conv")
     if conv is None or conv.graph is not norm.graph or attribute(norm, "training_mode"):
         return None
-    _, weight, *bias = [value for value in conv.inputs if value is not None]
+    _, weight, *bias = present_inputs(conv)
     arrays = [elements(value) for value in (weight, *statistics, *bias)]
     if any(array is None for array in arrays) or not has_one_reader(convolved) or not has_one_reader(weight):
         return None

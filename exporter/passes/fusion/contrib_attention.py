@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from exporter.graph.editing import Builder, Operand
-from exporter.graph.matching import attribute, before_widening, dims_of, made_by, operands, same, same_dims
+from exporter.graph.matching import before_widening, dims_of, operands, same
 from exporter.graph.rewriting import rule
-from exporter.passes.fusion.attention import (
-    HEADS_FIRST,
-    LAST_OPS,
-    TOKENS_FIRST,
-    Attention,
-    Heads,
-    attention_ending_at,
-    split_heads,
-)
-from exporter.passes.fusion.positions import causal_key_count, conditions_of
+from exporter.passes.attention.heads import TOKENS_FIRST, Heads, split_heads
+from exporter.passes.attention.masks import causal_key_count, conditions_of
+from exporter.passes.attention.matching import LAST_OPS, Attention, attention_ending_at
 from onnx_ops.core.dtypes import HALVES
 from onnx_ops.kernels.registry import Provider
 
 T = ir.DataType
-_LOWEST_BIAS = {T.FLOAT16: -65504.0, T.BFLOAT16: -1e30, T.FLOAT: -1e30}
+_LOWEST_BIAS: dict[T | None, float] = {T.FLOAT16: -65504.0, T.BFLOAT16: -1e30, T.FLOAT: -1e30}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +42,7 @@ def fused_attention(build: Builder, node: ir.Node, *_: ir.Value, provider: Provi
     if fused is None:
         return None
     merged, sighted = fused
-    if sighted is not None and dims_of(attention.bias)[-3:-2] in ((), (1,)):
+    if sighted is not None and attention.heads_share_bias:
         rows = build("Squeeze", _with_four_axes(build, sighted, attention), [1])
         merged, sighted = build("Mul", merged, build.cast(rows, call.dtype), dims=dims_of(merged)), None
     result = split_heads(build, build.cast(merged, node.outputs[0].dtype), attention.dims)
@@ -65,12 +59,9 @@ def _dtype_for(attention: Attention, provider: Provider) -> T | None:
 
 
 def _causality(attention: Attention) -> tuple[ir.Value | None, bool]:
-    if attention.mask is None:
-        return None, False
-    conditions = list(conditions_of(attention.mask))
+    conditions = [] if attention.mask is None else list(conditions_of(attention.mask))
     for condition in conditions:
-        is_full_size = same_dims(dims_of(condition)[-2:], (attention.query.dims[2], attention.key.dims[2]))
-        if is_full_size and (count := causal_key_count(condition)) is not None:
+        if attention.spans_scores(condition) and (count := causal_key_count(condition)) is not None:
             return count, len(conditions) == 1
     return None, False
 
@@ -80,9 +71,9 @@ def _grouped_query(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.V
     (batch, heads, length, width), groups = attention.query.dims, attention.key.dims[1]
     if width % 8 or width != attention.dims[3] or (call.provider == "cuda" and dtype not in HALVES):
         return None
-    caches = [_cache_update(one, attention, dtype) for one in (attention.key, attention.value)]
-    updates = [update for update in caches if update is not None] if call.causal_keys is not None else []
-    if len(updates) == 2:
+    caches = map(attention.cache_update, (attention.key, attention.value))
+    updates = [(past, new) for past, new in filter(None, caches) if past.dtype == dtype]
+    if len(updates) == 2 and call.causal_keys is not None:
         (past_key, key), (past_value, value) = updates
     elif groups < heads and same(length, attention.key.dims[2]):
         past_key, key, past_value, value = None, attention.key, None, attention.value
@@ -95,7 +86,7 @@ def _grouped_query(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.V
 
     rows, new = [attention.query.size(build, 0)], attention.query.size(build, 2)
     total = new if past_key is None or call.causal_keys is None else call.causal_keys
-    inputs: list[Operand] = [one.merged(build, dtype) for one in (attention.query, key, value)]
+    inputs: list[Operand] = [operand.merged(build, dtype) for operand in (attention.query, key, value)]
     if call.provider == "cuda":
         # Seeing a MatMul here, it would move the rotary embedding into this op, which reads the tables differently.
         inputs[2] = build("Reshape", inputs[2], [0, 0, groups * width])
@@ -104,24 +95,24 @@ def _grouped_query(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.V
     # Without the count of new tokens, it refuses several for each of several rows after a cache.
     if past_key is not None and 1 not in (batch, length):
         inputs += [None, None, None, None, None, build("Expand", count(new), rows)]
-    merged = build.editor.value(dtype, ir.Shape([batch, length, heads * width]))
-    presents = [build.editor.value(dtype) for _ in range(2)]
-    settings = {"num_heads": heads, "kv_num_heads": groups, "causal": 0 if call.causal_keys is None else None}
-    build.add("com.microsoft::GroupQueryAttention", inputs, [merged, *presents], scale=attention.scale, **settings)
-    if past_key is not None:
-        for joined, present in zip((attention.key.base, attention.value.base), presents, strict=True):
-            build.editor.take_over_output(joined, present)
+    causal = 0 if call.causal_keys is None else None
+    merged = add_grouped_query_attention(build, attention, inputs, dtype, causal=causal)
     return merged, None if call.only_causal else attention.sighted
 
 
-def _cache_update(joined: Heads, attention: Attention, dtype: T | None) -> tuple[ir.Value, Heads] | None:
-    """The past and the new tokens, if these keys or values are the former followed by one for each query."""
-    concat = made_by(joined.base, "Concat")
-    if concat is None or len(concat.inputs) != 2 or attribute(concat, "axis") not in (2, -2):
-        return None
-    past, new = operands(joined.base, "Concat", 2)
-    heads = Heads.of(new) if joined.order == HEADS_FIRST and past.dtype == dtype else None
-    return (past, heads) if heads is not None and same(heads.dims[2], attention.query.dims[2]) else None
+def add_grouped_query_attention(
+    build: Builder, attention: Attention, inputs: Sequence[Operand], dtype: T | None, **settings: float | None
+) -> ir.Value:
+    """Its result, with the heads merged. Given a cache, it also makes the keys and values that the graph returns."""
+    batch, heads, length, width = attention.query.dims
+    merged = build.editor.value(dtype, ir.Shape([batch, length, heads * width]))
+    presents = [build.editor.value(dtype) for _ in range(2)]
+    settings |= {"scale": attention.scale, "num_heads": heads, "kv_num_heads": attention.key.dims[1]}
+    build.add("com.microsoft::GroupQueryAttention", inputs, [merged, *presents], **settings)
+    if inputs[3] is not None:
+        for joined, present in zip((attention.key, attention.value), presents, strict=True):
+            build.editor.take_over_output(joined.base, present)
+    return merged
 
 
 def _multi_head(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.Value | None] | None:
@@ -130,10 +121,8 @@ def _multi_head(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.Valu
     if key.dims[1] != heads:
         return None
     is_square = same(length, key.dims[2])
-    if is_square or key.order == value.order == TOKENS_FIRST:
-        pair = [one.merged(build, dtype) for one in (key, value)]
-    else:
-        pair = [one.arranged(build, dtype) for one in (key, value)]
+    layout = Heads.merged if is_square or key.order == value.order == TOKENS_FIRST else Heads.arranged
+    pair = [layout(operand, build, dtype) for operand in (key, value)]
     is_causal = call.only_causal and is_square
     inputs = [attention.query.merged(build, dtype), *pair, None, None, None if is_causal else _bias(build, call)]
     settings = {"num_heads": heads, "scale": attention.scale, "unidirectional": int(is_causal)}
@@ -148,9 +137,9 @@ def _bias(build: Builder, call: _AttentionCall) -> ir.Value | None:
     attention, bias = call.attention, call.attention.bias
     if bias is None:
         return None
-    is_full_size = same_dims(dims_of(bias)[-2:], (attention.query.dims[2], attention.key.dims[2]))
+    is_full_size = attention.spans_scores(bias)
     if call.provider == "cuda":  # its tiled kernels make NaN of a tile in which every score is -inf
-        bias = build.cast(build("Max", bias, _LOWEST_BIAS[call.dtype]), call.dtype)  # type: ignore[index]
+        bias = build.cast(build("Max", bias, _LOWEST_BIAS[call.dtype]), call.dtype)
     bias = _with_four_axes(build, bias, attention)
     if is_full_size:
         return bias

@@ -6,21 +6,11 @@ import onnx_ir as ir
 
 from exporter.graph.cleanup import is_read
 from exporter.graph.editing import Builder
-from exporter.graph.matching import (
-    attribute,
-    before_widening,
-    dims_of,
-    either_way,
-    integers,
-    made_by,
-    number,
-    same,
-    same_dims,
-)
+from exporter.graph.matching import attribute, before_widening, dims_of, either_way, made_by, number, same, same_dims
 from exporter.graph.patterns import Pattern, op
 from exporter.graph.rewriting import rule
-from exporter.passes.fusion.attention import TOKENS_FIRST, Heads, split_heads
-from exporter.passes.fusion.layers import EPSILON, RMS, Rotation, X, match_rms_norm
+from exporter.passes.attention.heads import TOKENS_FIRST, Heads, split_heads
+from exporter.passes.fusion.layers import EPSILON, RMS, Rotation, X, has_equal_halves, match_rms_norm
 from onnx_ops.core.dtypes import HALVES
 
 _DTYPES = (ir.DataType.FLOAT, *HALVES)
@@ -40,10 +30,10 @@ def rotary_embedding(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | 
     fits = any(same_dims(rows, (first, 1, length, width)) for first in (1, batch))
     if not fits or not same_dims(dims_of(rotation.cos), dims_of(rotation.sin)):
         return None
-    if not _has_equal_halves(rotation.cos) or not _has_equal_halves(rotation.sin):
+    if not has_equal_halves(rotation.cos) or not has_equal_halves(rotation.sin):
         return None
-    halves = [build("Slice", one, [0], [rotation.half], [-1]) for one in (rotation.cos, rotation.sin)]
-    tables = [build("Reshape", one, [-1, rotation.half]) for one in halves]
+    halves = [build("Slice", wave, [0], [rotation.half], [-1]) for wave in (rotation.cos, rotation.sin)]
+    tables = [build("Reshape", half, [-1, rotation.half]) for half in halves]
     positions = build.vector([0])  # of the first token
     if rows[0] != 1:
         indices = build("Range", 0, build("Squeeze", build("Shape", tables[0], end=1), dims=()), 1)
@@ -53,20 +43,6 @@ def rotary_embedding(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | 
     merged = heads.merged(build, x.dtype)
     rotated = build("com.microsoft::RotaryEmbedding", merged, positions, *tables, dims=[batch, length, count * width])
     return split_heads(build, rotated, heads.dims)
-
-
-def _has_equal_halves(value: ir.Value | None) -> bool:
-    """Whether the last axis holds the same elements twice."""
-    while node := made_by(value, "Cast", "Cos", "Mul", "Sin", "Unsqueeze"):
-        if node.op_type == "Mul" and number(node.inputs[1]) is None:
-            return False
-        if node.op_type == "Unsqueeze" and {-1, len(dims_of(value)) - 1} & set(integers(node.inputs[1]) or [-1]):
-            return False
-        value = node.inputs[0]
-    if (node := made_by(value, "Concat")) is not None:
-        is_last = attribute(node, "axis") in (-1, len(dims_of(value)) - 1)
-        return is_last and len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
-    return False
 
 
 @rule("Gelu")
@@ -106,7 +82,7 @@ def _after_residual(
         return None
     if not all(same_dims(dims_of(term), dims_of(total)) for term in add.inputs) or 0 in dims_of(total):
         return None
-    if not all(_is_vector_along(one, total) and one.producer() is None for one in parameters):
+    if not all(_is_vector_along(vector, total) and vector.producer() is None for vector in parameters):
         return None
     editor = build.editor
     outputs = [editor.value(total.dtype), ir.Value(name=""), ir.Value(name=""), editor.value(total.dtype)]

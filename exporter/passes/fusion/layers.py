@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from exporter.graph.editing import Builder
-from exporter.graph.matching import attribute, dims_of, integers, made_by, number, operands, same
+from exporter.graph.matching import attribute, dims_of, integers, joined_pair, last_axis_slice, made_by, number, same
 from exporter.graph.patterns import Match, Pattern, op, variables
 from exporter.graph.rewriting import rule
 from onnx_ops.core.dtypes import HALVES
@@ -17,7 +17,7 @@ from onnx_ops.core.dtypes import HALVES
 X, AXES, EPSILON, COS, SIN = variables(5)
 _TANH_GELU = 0.5 * X * (1 + op.Tanh(math.sqrt(2 / math.pi) * (X + 0.044715 * X**3)))
 
-_MEAN_SQUARE = op.ReduceMean(X**2, AXES)
+_MEAN_SQUARE = op.ReduceMean(X**2, AXES, when=lambda mean: attribute(mean, "keepdims", 1))
 RMS = op.Sqrt(_MEAN_SQUARE + EPSILON)
 _TIMES_INVERSE_RMS = X * op.Reciprocal(RMS)
 
@@ -37,10 +37,9 @@ def tanh_gelu(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | None:
 def match_rms_norm(pattern: Pattern, value: ir.Value) -> Match | None:
     """Match a pattern that holds `RMS`, taken over the last axis in float32 with a constant `EPSILON`."""
     for found in pattern.matches(value):
-        x, mean = found[X], found[_MEAN_SQUARE].producer()
-        if mean is None or number(found[EPSILON]) is None or x.dtype != ir.DataType.FLOAT:
-            continue
-        if dims_of(x) and integers(found[AXES]) in ([-1], [len(dims_of(x)) - 1]) and attribute(mean, "keepdims", 1):
+        rank = len(dims_of(found[X]))
+        is_plain = found[X].dtype == ir.DataType.FLOAT and number(found[EPSILON]) is not None
+        if is_plain and rank and integers(found[AXES]) in ([-1], [rank - 1]):
             return found
     return None
 
@@ -64,24 +63,31 @@ class Rotation:
     @classmethod
     def of(cls, result: ir.Value) -> Rotation | None:
         for found in _ROTATION.matches(result):
-            x, concat = found[X], found[_SWAPPED].producer()
+            x = found[X]
             dims = dims_of(x) if x.dtype is not None and x.dtype.is_floating_point() else ()
-            if not dims or concat is None or attribute(concat, "axis") not in (-1, len(dims) - 1):
-                continue
-            if isinstance(width := dims[-1], int) and width > 0 and width % 2 == 0:
-                halves = range(width // 2), range(width // 2, width)
-                if (_columns(found[_LOWER], width), _columns(found[_UPPER], width)) == halves:
-                    return cls(x, found[COS], found[SIN], width // 2)
+            half = dims[-1] // 2 if dims and isinstance(dims[-1], int) and dims[-1] % 2 == 0 else 0
+            pieces = [last_axis_slice(found[piece]) for piece in (_LOWER, _UPPER)]
+            is_halved = half > 0 and pieces == [(x, range(half)), (x, range(half, 2 * half))]
+            if is_halved and joined_pair(found[_SWAPPED], -1, len(dims) - 1):
+                return cls(x, found[COS], found[SIN], half)
         return None
 
 
-def _columns(piece: ir.Value, width: int) -> range | None:
-    """What a Slice with constant bounds takes of the last axis, if it cuts no other."""
-    x, *bounds = operands(piece, "Slice", 4)
-    start, stop, axis = (integers(bound) or [] for bound in bounds)
-    if not len(start) == len(stop) == len(axis) == 1 or axis[0] not in (-1, len(dims_of(x)) - 1):
-        return None
-    return range(width)[start[0] : stop[0]]
+def is_joined_to_itself(value: ir.Value | None) -> bool:
+    """cat([x, x], -1), as the angles of a rotation are."""
+    parts = joined_pair(value, -1, len(dims_of(value)) - 1)
+    return parts is not None and parts[0] is parts[1]
+
+
+def has_equal_halves(value: ir.Value | None) -> bool:
+    """Whether the last axis holds the same elements twice."""
+    while node := made_by(value, "Cast", "Cos", "Mul", "Sin", "Unsqueeze"):
+        if node.op_type == "Mul" and number(node.inputs[1]) is None:
+            return False
+        if node.op_type == "Unsqueeze" and {-1, len(dims_of(value)) - 1} & set(integers(node.inputs[1]) or [-1]):
+            return False
+        value = node.inputs[0]
+    return is_joined_to_itself(value)
 
 
 @rule("Add")
@@ -102,11 +108,7 @@ def constant_reshape(build: Builder, node: ir.Node, source: ir.Value, sizes: ir.
     """A Reshape whose dynamic axes stay where they are can say "as before", and needs no sizes computed."""
     after = () if made_by(sizes, "Concat") is None else dims_of(node.outputs[0])
     before = dims_of(source) if after else ()
-    kept = [axis < len(before) and same(dim, before[axis]) for axis, dim in enumerate(after)]
-    if (
-        not after
-        or 0 in after
-        or not all(keeps or isinstance(dim, int) for keeps, dim in zip(kept, after, strict=True))
-    ):
+    moved = (dim for axis, dim in enumerate(after) if axis >= len(before) or not same(dim, before[axis]))
+    if not after or 0 in after or not all(isinstance(dim, int) for dim in moved):
         return None
     return build("Reshape", source, [dim if isinstance(dim, int) else 0 for dim in after])

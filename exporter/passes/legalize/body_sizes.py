@@ -73,7 +73,7 @@ def _steps_to(size: Operand) -> list[ir.Node] | None:
         if node is None or node.domain or is_guard(node) or max(depth, len(steps)) > _MOST_STEPS:
             return False
         is_size = node in steps or node.op_type in ("Shape", "Size")
-        is_size = is_size or (node.op_type in _ARITHMETIC and all(visit(one, depth + 1) for one in node.inputs))
+        is_size = is_size or (node.op_type in _ARITHMETIC and all(visit(operand, depth + 1) for operand in node.inputs))
         steps.setdefault(node)
         return is_size
 

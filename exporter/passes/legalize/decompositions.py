@@ -8,54 +8,55 @@ import onnx_ir as ir
 
 from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute
-from exporter.graph.rewriting import rule
+from exporter.graph.rewriting import RuleList
 
 T = ir.DataType
 _LOGICAL = {"Add": "Or", "Mul": "And", **{f"Bitwise{op}": op for op in ("And", "Not", "Or", "Xor")}}
+DECOMPOSITIONS = RuleList()
 
 
 def _is_float(value: ir.Value) -> bool:
     return value.dtype is None or value.dtype.is_floating_point()
 
 
-@rule("Ceil", "Floor", "Round")
+@DECOMPOSITIONS.add("Ceil", "Floor", "Round")
 def _whole_already(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     return None if _is_float(x) else build("Identity", x)
 
 
-@rule("IsInf", "IsNaN")
+@DECOMPOSITIONS.add("IsInf", "IsNaN")
 def _never_for_integers(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     return None if _is_float(x) else build("Less", x, x)
 
 
-@rule(*_LOGICAL)
+@DECOMPOSITIONS.add(*_LOGICAL)
 def _logical(build: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Value | None:
     return build(_LOGICAL[node.op_type], *inputs) if inputs[0].dtype == T.BOOL else None
 
 
-@rule("Relu")
+@DECOMPOSITIONS.add("Relu")
 def _relu(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     return None if _is_float(x) else build("Where", build("Less", x, 0), 0, x)  # the CPU's int64 Max errs from 2**31
 
 
-@rule("NonZero")
+@DECOMPOSITIONS.add("NonZero")
 def _non_zero(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     return build("NonZero", build.cast(x, T.BOOL))
 
 
-@rule("CastLike")
+@DECOMPOSITIONS.add("CastLike")
 def _cast_like(build: Builder, node: ir.Node, x: ir.Value, like: ir.Value) -> ir.Value | None:
     return None if like.dtype is None else build("Cast", x, to=like.dtype)
 
 
-@rule("Sum")
+@DECOMPOSITIONS.add("Sum")
 def _sum(build: Builder, node: ir.Node, *terms: ir.Value) -> ir.Value | None:
     if _is_float(terms[0]):
         return None
     return build("Identity", functools.reduce(functools.partial(build, "Add"), terms))
 
 
-@rule("Gemm")
+@DECOMPOSITIONS.add("Gemm")
 def _gemm(build: Builder, node: ir.Node, a: ir.Value, b: ir.Value, c: ir.Value | None = None) -> ir.Value | None:
     if _is_float(a):
         return None
@@ -64,7 +65,7 @@ def _gemm(build: Builder, node: ir.Node, a: ir.Value, b: ir.Value, c: ir.Value |
     return product if c is None else build("Add", product, build("Mul", c, attribute(node, "beta", 1)))
 
 
-@rule("BitShift")
+@DECOMPOSITIONS.add("BitShift")
 def _bit_shift(build: Builder, node: ir.Node, x: ir.Value, count: ir.Value) -> ir.Value | None:
     if x.dtype not in (T.INT8, T.INT16, T.INT32, T.INT64):
         return None
@@ -80,23 +81,9 @@ def _bit_shift(build: Builder, node: ir.Node, x: ir.Value, count: ir.Value) -> i
     return build("BitwiseXor", shift(build("BitwiseXor", x, sign)), sign)
 
 
-@rule("ArgMax", "ArgMin")
+@DECOMPOSITIONS.add("ArgMax", "ArgMin")
 def _ordered_as_signed(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     """Flipping the top bit maps uint64 onto int64 in order."""
     if x.dtype != T.UINT64:
         return None
     return build(node.op_type, build.cast(build("BitwiseXor", x, 2**63), T.INT64), **node.attributes)
-
-
-DECOMPOSITIONS = [
-    _whole_already,
-    _never_for_integers,
-    _relu,
-    _non_zero,
-    _cast_like,
-    _sum,
-    _gemm,
-    _bit_shift,
-    _ordered_as_signed,
-    _logical,
-]

@@ -28,6 +28,8 @@ def make_sizes_on_device(model: ir.Model) -> None:
 
 
 class _Mover:
+    """Gives sizes on the host a twin on the device."""
+
     def __init__(self, model: ir.Model) -> None:
         self.partition = Partition(model)
         self.editor = Editor(model)

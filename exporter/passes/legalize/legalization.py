@@ -14,7 +14,7 @@ from exporter.graph.constants import elements
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import attribute
 from exporter.graph.naming import register_constants
-from exporter.graph.origin import Origin
+from exporter.graph.origin import problem_at
 from exporter.graph.rewriting import Rule, apply_rules
 from exporter.passes.legalize.decompositions import DECOMPOSITIONS
 from exporter.passes.ort_workarounds.load_failures import hide_mixed_norm
@@ -44,10 +44,10 @@ def raise_opset_if_it_gains(model: ir.Model, target: Target) -> None:
 
     def runnable(opset: int, provider: Provider) -> set[object]:
         operators = ((form, find_operator("", form[0], opset)) for form in forms)
-        return {form for form, one in operators if one and Form(one).runs_on([provider], one.bind(*form[1:]))}
+        return {form for form, op in operators if op and Form(op).runs_on([provider], op.bind(*form[1:]))}
 
     def known(opset: int, provider: Provider) -> set[str]:
-        return {op for op, *_ in forms if (one := find_operator("", op, opset)) and one.kernels(provider)}
+        return {op for op, *_ in forms if (operator := find_operator("", op, opset)) and operator.kernels(provider)}
 
     loses_none = all(known(later, provider) >= known(now, provider) for tier in target.kernels for provider in tier)
     if loses_none and runnable(later, own) > runnable(now, own):
@@ -114,8 +114,8 @@ class _Legalizer:
         return [
             *self.target.workarounds(graph),
             *WORKAROUNDS,
-            *(one.only_if(self._falls_back) for one in self.target.decompositions),
-            *(one.only_if(self._lacks_kernel) for one in DECOMPOSITIONS),
+            *(entry.only_if(self._falls_back) for entry in self.target.decompositions),
+            *(entry.only_if(self._lacks_kernel) for entry in DECOMPOSITIONS),
             Rule((), self._cast_around),
         ]
 
@@ -142,7 +142,7 @@ class _Legalizer:
         if plan is None or plan.chosen == plan.given:
             return
         if plan.chosen is None:
-            self.problems.append(_problem(node, _why_no_kernel(plan, self.opsets[node.domain])))
+            self.problems.append(problem_at(node, _why_no_kernel(plan, self.opsets[node.domain])))
             return
         if not plan.exact:
             self.notes.append(_precision_note(node, plan))
@@ -192,11 +192,6 @@ def _cast_back(build: Builder, wide: ir.Value, dtype: ir.DataType, result: ir.Va
     build.add("Cast", [wide], [result], to=narrow, saturate=saturate)
 
 
-def _problem(node: ir.Node, cause: str) -> Problem:
-    origin = Origin.of(node)
-    return Problem(origin.op or node.op_type, cause, origin.source)
-
-
 def _why_no_kernel(plan: _Plan, opset: int) -> str:
     operator = plan.operator
     dtypes = " and ".join(map(dtype_name, dict.fromkeys(plan.given.values())))
@@ -211,4 +206,4 @@ def _precision_note(node: ir.Node, plan: _Plan) -> str:
     variable, used = max(plan.changes.items(), key=lambda change: plan.given[change[0]].bitwidth)
     had = dtype_name(plan.given[variable])
     cause = f"ONNX Runtime has no {had} {node.op_type}, so it runs in {dtype_name(used)} and may lose precision"
-    return str(_problem(node, cause))
+    return str(problem_at(node, cause))

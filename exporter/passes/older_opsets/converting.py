@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
 import onnx
 import onnx_ir as ir
 
-from exporter.errors import Problem, UnsupportedError
+from exporter.errors import UnsupportedError
 from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.constants import elements
 from exporter.graph.matching import attribute
 from exporter.graph.naming import register_constants
-from exporter.graph.origin import Origin
+from exporter.graph.origin import problem_at
 from exporter.graph.rewriting import apply_rules
 from exporter.passes.older_opsets.rules import RULES
 from onnx_ops.core.recorder import OPSETS
@@ -26,41 +23,30 @@ class _Lacks(Exception):
     """What the older op does not have."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    input_count: int
-    attributes: dict[str, ir.Attr]
-
-
 def convert_to_opset(model: ir.Model, opset: int) -> None:
-    apply_rules(model, [one for since, rules in RULES.items() if opset < since for one in rules], keep_inputs=True)
+    apply_rules(model, [rule for since, rules in RULES.items() if opset < since for rule in rules], keep_inputs=True)
     problems = []
     graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     for graph in graphs:
         for node in [node for node in graph.all_nodes() if not node.domain]:
             try:
-                form = _form_in(opset, node)
+                input_count, attributes = _form_in(opset, node)
             except _Lacks as lack:
                 problems.append((node, str(lack)))
                 continue
-            node.resize_inputs(form.input_count)
+            node.resize_inputs(input_count)
             node.attributes.clear()
-            node.attributes.update(form.attributes)
+            node.attributes.update(attributes)
         graph.opset_imports[""] = opset
     if problems:
         lowest = max(_lowest_opset(node, opset) for node, _ in problems)
         remedy = f"opset_version={lowest} is the lowest that would do"
-        raise UnsupportedError(list(dict.fromkeys(_problem(n, f"opset {opset} {c}; {remedy}") for n, c in problems)))
+        raise UnsupportedError(list(dict.fromkeys(problem_at(n, f"opset {opset} {c}; {remedy}") for n, c in problems)))
     for node in model.graph.all_nodes():
         node.version = node.version if node.domain else opset
     model.ir_version = _IR_VERSIONS.get(opset, 8)
     remove_dead_nodes(model.graph)
     register_constants(model.graph)
-
-
-def _problem(node: ir.Node, cause: str) -> Problem:
-    origin = Origin.of(node)
-    return Problem(origin.op or node.op_type, cause, origin.source)
 
 
 def _lowest_opset(node: ir.Node, failed: int) -> int:
@@ -73,12 +59,13 @@ def _lowest_opset(node: ir.Node, failed: int) -> int:
     return OPSETS[0]
 
 
-def _form_in(opset: int, node: ir.Node) -> _Form:
+def _form_in(opset: int, node: ir.Node) -> tuple[int, dict[str, ir.Attr]]:
+    """How many inputs the node has in that opset, and which attributes."""
     op = node.op_type
     if not onnx.defs.has(op, opset):
         raise _Lacks(f"has no {op}")
     old, new = onnx.defs.get_schema(op, opset), onnx.defs.get_schema(op, OPSETS[0])
-    attributes = {name: one for name, one in node.attributes.items() if name in old.attributes}
+    attributes = {name: given for name, given in node.attributes.items() if name in old.attributes}
     for name in node.attributes.keys() - attributes.keys():
         if not _is_idle(node, name, new):
             raise _Lacks(f"has no {op} with {name}")
@@ -93,10 +80,10 @@ def _form_in(opset: int, node: ir.Node) -> _Form:
             if constant.size:
                 attributes[formal.name] = ir.AttrInt64s(formal.name, constant.ravel().tolist())
     _check_dtypes(node, old)
-    return _Form(min(len(node.inputs), old.max_input), attributes)
+    return min(len(node.inputs), old.max_input), attributes
 
 
-def _is_idle(node: ir.Node, name: str, schema: Any) -> bool:
+def _is_idle(node: ir.Node, name: str, schema: onnx.defs.OpSchema) -> bool:
     """Whether the older op, which lacks the attribute, does what it asks for."""
     value = attribute(node, name)
     match name:
@@ -113,8 +100,8 @@ def _is_idle(node: ir.Node, name: str, schema: Any) -> bool:
     return bool(default.name) and ir.serde.deserialize_attribute(default).value == value
 
 
-def _check_dtypes(node: ir.Node, schema: Any) -> None:
-    allowed = {one.type_param_str: one.allowed_type_strs for one in schema.type_constraints}
+def _check_dtypes(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+    allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in schema.type_constraints}
     for formal, value in zip(schema.inputs, node.inputs, strict=False):
         if value is not None and value.dtype is not None:
             kind = f"tensor({value.dtype.name.lower()})"

@@ -11,19 +11,20 @@ from exporter.graph.cleanup import is_read
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.matching import attribute, dims_of
-from exporter.graph.rewriting import Replacement, Rule, rule
+from exporter.graph.rewriting import Replacement, RuleList
 
 _END = np.iinfo(np.int64).max
+RULES = {opset: RuleList() for opset in range(12, 19)}  # by the first opset that does without them
 
 
-@rule("Shape")
+@RULES[15].add("Shape")
 def _slice_of_shape(build: Builder, node: ir.Node, x: ir.Value) -> Replacement:
     if not node.attributes:
         return None
     return build("Slice", build("Shape", x), [attribute(node, "start", 0)], [attribute(node, "end", _END)])
 
 
-@rule("Split")
+@RULES[18].add("Split")
 def _split_by_sizes(build: Builder, node: ir.Node, x: ir.Value, *_: Operand) -> Replacement:
     """An older Split cannot make a shorter last part by itself."""
     if (count := attribute(node, "num_outputs")) is None:
@@ -39,7 +40,7 @@ def _split_by_sizes(build: Builder, node: ir.Node, x: ir.Value, *_: Operand) -> 
     return [build("Slice", x, start, stop, [axis]) for start, stop in itertools.pairwise(bounds)]
 
 
-@rule("Split")
+@RULES[13].add("Split")
 def _split_as_slices(build: Builder, node: ir.Node, x: ir.Value, sizes: Operand = None) -> Replacement:
     if sizes is None or elements(sizes) is not None:
         return None
@@ -48,7 +49,7 @@ def _split_as_slices(build: Builder, node: ir.Node, x: ir.Value, sizes: Operand 
     return [build("Slice", x, edges[index], edges[index + 1], axes) for index in range(len(node.outputs))]
 
 
-@rule("LayerNormalization")
+@RULES[17].add("LayerNormalization")
 def _layer_norm(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bias: Operand = None) -> Replacement:
     axis = attribute(node, "axis", -1)
     axes = list(range(axis - len(dims_of(x)) if axis >= 0 else axis, 0))
@@ -61,7 +62,7 @@ def _layer_norm(build: Builder, node: ir.Node, x: ir.Value, scale: ir.Value, bia
     return [result, mean, build("Reciprocal", deviation)] if any(map(is_read, node.outputs[1:])) else result
 
 
-@rule("Softmax", "LogSoftmax")
+@RULES[13].add("Softmax", "LogSoftmax")
 def _softmax_over_last_axis(build: Builder, node: ir.Node, x: ir.Value) -> Replacement:
     """An older one spans every axis from the given one on."""
     axis, order = attribute(node, "axis", -1), list(range(len(dims_of(x))))
@@ -71,7 +72,7 @@ def _softmax_over_last_axis(build: Builder, node: ir.Node, x: ir.Value) -> Repla
     return build("Transpose", build(node.op_type, build("Transpose", x, perm=order), axis=-1), perm=order)
 
 
-@rule("Trilu")
+@RULES[14].add("Trilu")
 def _triangle(build: Builder, node: ir.Node, x: ir.Value, diagonal: Operand = None) -> Replacement:
     rows, columns = (build("Range", 0, build("Gather", build("Shape", x), axis), 1) for axis in (-2, -1))
     offsets = build("Sub", columns, build("Unsqueeze", rows, [1]))
@@ -81,22 +82,22 @@ def _triangle(build: Builder, node: ir.Node, x: ir.Value, diagonal: Operand = No
     return build("Where", is_dropped, 0, x)
 
 
-@rule("HardSwish")
+@RULES[14].add("HardSwish")
 def _hard_swish(build: Builder, node: ir.Node, x: ir.Value) -> Replacement:
     return build("Mul", x, build("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
-@rule("Mish")
+@RULES[18].add("Mish")
 def _mish(build: Builder, node: ir.Node, x: ir.Value) -> Replacement:
     return build("Mul", x, build("Tanh", build("Softplus", x)))
 
 
-@rule("GreaterOrEqual", "LessOrEqual")
+@RULES[12].add("GreaterOrEqual", "LessOrEqual")
 def _or_equal(build: Builder, node: ir.Node, a: ir.Value, b: ir.Value) -> Replacement:
     return build("Or", build(node.op_type.removesuffix("OrEqual"), a, b), build("Equal", a, b))
 
 
-@rule("Max", "Min")
+@RULES[12].add("Max", "Min")
 def _extreme_of_integers(build: Builder, node: ir.Node, first: ir.Value, *others: ir.Value) -> Replacement:
     if first.dtype is None or not first.dtype.is_integer():
         return None
@@ -105,7 +106,7 @@ def _extreme_of_integers(build: Builder, node: ir.Node, first: ir.Value, *others
     return first
 
 
-@rule("Clip")
+@RULES[12].add("Clip")
 def _integer_clip(build: Builder, _: ir.Node, x: ir.Value, low: Operand = None, high: Operand = None) -> Replacement:
     if x.dtype is None or not x.dtype.is_integer():
         return None
@@ -113,7 +114,7 @@ def _integer_clip(build: Builder, _: ir.Node, x: ir.Value, low: Operand = None, 
     return x if high is None else build("Min", x, high)
 
 
-@rule("Pad")
+@RULES[18].add("Pad")
 def _pad_of_every_axis(
     build: Builder, node: ir.Node, x: ir.Value, pads: ir.Value, fill: Operand = None, axes: Operand = None
 ) -> Replacement:
@@ -128,19 +129,8 @@ def _pad_of_every_axis(
     return build("Pad", x, whole, fill, mode=attribute(node, "mode", "constant"))
 
 
-@rule("Resize")
+@RULES[13].add("Resize")
 def _resize_with_every_input(build: Builder, node: ir.Node, *inputs: Operand) -> None:
     for index in (1, 2):
         if inputs[index] is None:
             build.editor.rewire(node, index, build.editor.constant([], ir.DataType.FLOAT))
-
-
-# By the first opset that does without them.
-RULES: dict[int, list[Rule]] = {
-    12: [_or_equal, _extreme_of_integers, _integer_clip],
-    13: [_softmax_over_last_axis, _split_as_slices, _resize_with_every_input],
-    14: [_triangle, _hard_swish],
-    15: [_slice_of_shape],
-    17: [_layer_norm],
-    18: [_split_by_sizes, _mish, _pad_of_every_axis],
-}

@@ -79,7 +79,7 @@ def _state_sum(editor: Editor, total: str, *terms: str) -> None:
 def _input_size(build: Builder, name: str) -> ir.Value | None:
     for value in build.editor.model.graph.inputs:
         if name in (labels := list(map(str, value.shape or ()))):
-            return build("Shape", value, start=labels.index(name), end=labels.index(name) + 1, dims=[1])
+            return build.length(value, labels.index(name))
     return None
 
 

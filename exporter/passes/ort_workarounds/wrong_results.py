@@ -6,23 +6,22 @@ import onnx_ir as ir
 
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder
-from exporter.graph.matching import attribute, either_way, made_by, number, operands
-from exporter.graph.rewriting import rule
+from exporter.graph.matching import attribute, behind, either_way, made_by, number, operands
+from exporter.graph.rewriting import RuleList
 from onnx_ops.core.dtypes import HALVES
 
 _MAGNIFYING = {("Div", 1), ("Log", 0), ("Reciprocal", 0)}  # by operand
 _LONGEST_WAY_TO_A_LOGARITHM = 4
 _FUSED_WITH_MUL = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALVES)
+WORKAROUNDS = RuleList()
 
 
 def _source(value: ir.Value) -> ir.Value:
     """The value behind the copies and casts that ONNX Runtime removes or looks through."""
-    while (node := made_by(value, "Identity", "Cast")) is not None:
-        value = node.inputs[0]  # type: ignore[assignment]
-    return value
+    return behind(value, "Identity", "Cast")
 
 
-@rule("MatMul")
+@WORKAROUNDS.add("MatMul")
 def _product_with_vector(build: Builder, node: ir.Node, left: ir.Value, right: ir.Value) -> ir.Value | None:
     """With a Transpose fused into it, the product of a matrix and a vector is wrong."""
     if right.shape is None or len(right.shape) != 1 or (left.shape is not None and len(left.shape) == 1):
@@ -30,7 +29,7 @@ def _product_with_vector(build: Builder, node: ir.Node, left: ir.Value, right: i
     return build("Squeeze", build("MatMul", left, build("Unsqueeze", right, [1])), [-1])
 
 
-@rule("Gather")
+@WORKAROUNDS.add("Gather")
 def _gather_of_range(build: Builder, node: ir.Node, data: ir.Value, indices: ir.Value) -> ir.Value | None:
     """It would become a Slice, to which negative bounds mean something else."""
     start, _, step = operands(_source(indices), "Range", 3)
@@ -39,7 +38,7 @@ def _gather_of_range(build: Builder, node: ir.Node, data: ir.Value, indices: ir.
     return build("Gather", data, build("Reshape", indices, [-1]), **node.attributes)
 
 
-@rule("Div")
+@WORKAROUNDS.add("Div")
 def _one_over(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
     """`(1 / y) * z` would become `z / y`, which differs for integers, and where `1 / y` overflows."""
     constant = _source(x).const_value
@@ -50,7 +49,28 @@ def _one_over(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Val
     return build("Neg", build("Div", build("Neg", x), y))
 
 
-@rule("Add", "Sub", "Mul", "Div")
+@WORKAROUNDS.add("Add")
+def _unlike_a_variance(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """The fusion into a layer norm checks neither exponents, nor `keepdims`, nor the order of operands."""
+    for mean, _ in either_way(node.outputs[0], "Add"):
+        (powers,) = operands(_source(mean), "ReduceMean", 1)
+        base, exponent = operands(_source(powers), "Pow", 2)
+        if base is None:
+            continue
+        terms = [term for term in operands(_source(base), "Sub", 2) if term is not None]
+        means = [made_by(_source(value), "ReduceMean") for value in (mean, *terms)]
+        is_dividend = any(
+            reader.op_type == "Div" and index == 0
+            for root in node.outputs[0].consumers()
+            for reader, index in root.outputs[0].uses()
+        )
+        keeps_axes = all(reduction is None or attribute(reduction, "keepdims", 1) for reduction in means)
+        if number(exponent) != 2 or not keeps_axes or is_dividend or (terms and means[1] is not None):
+            return build("Sum", x, y)
+    return None
+
+
+@WORKAROUNDS.add("Add", "Sub", "Mul", "Div")
 def _lost_at_load(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
     """ONNX Runtime drops float64 arithmetic with a constant that would be neutral in float32, as in `x + 1e-100`."""
     op = node.op_type
@@ -67,28 +87,7 @@ def _lost_at_load(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir
     return None
 
 
-@rule("Add")
-def _unlike_a_variance(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
-    """The fusion into a layer norm checks neither exponents, nor `keepdims`, nor the order of operands."""
-    for mean, _ in either_way(node.outputs[0], "Add"):
-        (powers,) = operands(_source(mean), "ReduceMean", 1)
-        base, exponent = operands(None if powers is None else _source(powers), "Pow", 2)
-        if base is None:
-            continue
-        terms = [term for term in operands(_source(base), "Sub", 2) if term is not None]
-        means = [made_by(_source(value), "ReduceMean") for value in (mean, *terms)]
-        is_dividend = any(
-            reader.op_type == "Div" and index == 0
-            for root in node.outputs[0].consumers()
-            for reader, index in root.outputs[0].uses()
-        )
-        keeps_axes = all(one is None or attribute(one, "keepdims", 1) for one in means)
-        if number(exponent) != 2 or not keeps_axes or is_dividend or (terms and means[1] is not None):
-            return build("Sum", x, y)
-    return None
-
-
-@rule("QuantizeLinear")
+@WORKAROUNDS.add("QuantizeLinear")
 def _quantized_again(build: Builder, node: ir.Node, x: ir.Value, *grid: ir.Value | None) -> ir.Value | None:
     """Two roundings in a row would be merged into one, on a third grid."""
     earlier = made_by(_source(x), "DequantizeLinear")
@@ -97,7 +96,7 @@ def _quantized_again(build: Builder, node: ir.Node, x: ir.Value, *grid: ir.Value
     return build("QuantizeLinear", build("Sum", x), *grid, **node.attributes)
 
 
-@rule("Sigmoid")
+@WORKAROUNDS.add("Sigmoid")
 def _magnified_sigmoid(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     """The kernel is exact to 1e-7 absolutely, and gives 0 below -18. A logarithm or a division would show that."""
     values = list(node.outputs)
@@ -112,14 +111,3 @@ def _magnified_sigmoid(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value |
 def _keeps_small_values(node: ir.Node) -> bool:
     is_shift = node.op_type in ("Add", "Max", "Min", "Sub") and any(number(value) is not None for value in node.inputs)
     return is_shift or node.op_type in ("Cast", "Clip", "Gather", "Identity", "Reshape", "Slice", "Transpose")
-
-
-WORKAROUNDS = [
-    _product_with_vector,
-    _gather_of_range,
-    _one_over,
-    _unlike_a_variance,
-    _lost_at_load,
-    _quantized_again,
-    _magnified_sigmoid,
-]

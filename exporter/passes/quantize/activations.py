@@ -35,12 +35,13 @@ def activations_around(graph: ir.Graph, convolutions: Iterable[ir.Node]) -> list
         if has_one_reader(result) and (reader := result.consumers()[0]).op_type in ("Clip", "Relu"):
             result = reader.outputs[0] if reader.graph is graph else result  # the range's ends then do its work
         values[result] = None
-    return [value for value in (*graph.inputs, *(one for node in graph for one in node.outputs)) if value in values]
+    results = (output for node in graph for output in node.outputs)
+    return [value for value in (*graph.inputs, *results) if value in values]
 
 
 def best_range(tensors: Sequence[torch.Tensor]) -> Range | None:
     """The one with the least squared error, which may clip outliers. None if some value is not finite."""
-    values = torch.cat([one.flatten() for one in tensors])
+    values = torch.cat([tensor.flatten() for tensor in tensors])
     if not len(values) or not values.isfinite().all():
         return None
     low, high = min(values.min().item(), 0.0), max(values.max().item(), 0.0)
@@ -59,7 +60,7 @@ def smoothing(tensors: Sequence[torch.Tensor]) -> np.ndarray | None:
 
     One range for the whole tensor would else leave the other channels few levels. None if no channel stands out.
     """
-    rows = torch.cat([one.reshape(-1, one.shape[-1]) for one in tensors]).abs()
+    rows = torch.cat([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors]).abs()
     if not len(rows):
         return None
     peaks = rows.amax(0)

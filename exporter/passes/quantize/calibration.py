@@ -13,7 +13,8 @@ from exporter.passes.quantize.activations import Range, best_range, smoothing
 from exporter.passes.quantize.forms import Ops, WeightForm
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.quantize.rounding import Compensation, Rounded, round_matrix
-from exporter.passes.quantize.streaming import Stream, Tensors
+from exporter.passes.quantize.streaming import Stream
+from exporter.passes.quantize.text import Tensors
 from exporter.passes.quantize.weights import WeightMatrix
 
 
@@ -31,11 +32,12 @@ def round_weights(
     @functools.lru_cache(maxsize=1)
     def compensation_for(x: ir.Value) -> Compensation | None:
         names = quantized.constants_before(x)
-        weights = {weight.name: _as_stored(weight, one) for weight, one in rounded.items() if weight.name in names}
+        weights = {weight.name: _as_stored(weight, rounded[weight]) for weight in rounded if weight.name in names}
         return Compensation.of(original.values_of(x), quantized.values_of(x, weights))
 
-    inputs = _first_inputs(model.graph, (one for one in forms if samples and forms[one].ops is not Ops.INTEGER))
-    for weight in tracked([*(one for one in forms if one not in inputs), *inputs], "quantizing"):
+    compensated = (weight for weight in forms if samples and forms[weight].ops is not Ops.INTEGER)
+    inputs = _first_inputs(model.graph, compensated)
+    for weight in tracked([*(weight for weight in forms if weight not in inputs), *inputs], "quantizing"):
         compensation = compensation_for(inputs[weight]) if weight in inputs else None
         scales, matrix = input_scales.get(weight), weight.matrix()
         matrix = matrix if scales is None else (matrix / scales).astype(matrix.dtype)
@@ -48,7 +50,7 @@ def find_input_scales(
     model: ir.Model, forms: Mapping[WeightMatrix, WeightForm], samples: Sequence[Tensors]
 ) -> dict[WeightMatrix, np.ndarray]:
     """For the products that round their whole input by one range."""
-    weights = (one for one, form in forms.items() if form.ops is Ops.INTEGER and not one.read_by("Gather"))
+    weights = (weight for weight, form in forms.items() if form.ops is Ops.INTEGER and not weight.read_by("Gather"))
     inputs, stream = _first_inputs(model.graph, weights), Stream(model, samples)
     values = list(dict.fromkeys(inputs.values()))
     found = {x: smoothing(stream.values_of(x)) for x in tracked(values, "finding outliers")} if values else {}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from exporter.graph.matching import made_by
+from exporter.graph.matching import made_by, present_inputs
 from exporter.graph.origin import Origin
 from exporter.passes.quantize.rounding import Grid
 from exporter.passes.quantize.weights import WeightMatrix
@@ -43,10 +43,9 @@ def choose_forms(
     for weight in weights:
         columns, products = weight.shape[1], weight.read_by("Gemm", "MatMul")
         is_minor_table = not products and (bits == 8 or _size(weight) < _MINOR_SHARE * total)
+        is_float32 = all(node.outputs[0].dtype == ir.DataType.FLOAT for node in products)
         # A decoder's activations have outliers, which one scale for a whole tensor does not survive.
-        has_integer_products = (
-            bits == 8 and target.has_integer_products and not is_decoder and all(map(_is_float32, products))
-        )
+        has_integer_products = bits == 8 and target.has_integer_products and not is_decoder and is_float32
         if bits == 4 and products and weight.read_by("Gather"):  # a tied embedding, whose errors count twice
             longest = 32
         else:
@@ -87,9 +86,7 @@ def _makes_values(node: ir.Node) -> bool:
                 return True
             case "MatMul" if index == 1 and Origin.of(reader).op.startswith("aten.scaled_dot_product_attention"):
                 return made_by(reader.inputs[0], "Softmax") is not None
-            case "Add" if any(one is not None and one.is_initializer() for one in reader.inputs) and _makes_values(
-                reader
-            ):
+            case "Add" if any(term.is_initializer() for term in present_inputs(reader)) and _makes_values(reader):
                 return True
             case "Cast" | "Concat" | "Reshape" | "Split" | "Transpose" if _makes_values(reader):
                 return True
@@ -98,7 +95,3 @@ def _makes_values(node: ir.Node) -> bool:
 
 def _size(weight: WeightMatrix) -> int:
     return math.prod(weight.shape)
-
-
-def _is_float32(node: ir.Node) -> bool:
-    return node.outputs[0].dtype == ir.DataType.FLOAT

@@ -134,7 +134,7 @@ def round_matrix(matrix: np.ndarray, grid: Grid, compensation: Compensation | No
             first, second = grid.neighbours()
             taken = codes[:, first] - grid.middle
             codes[:, second] = codes[:, second].clamp(-taken.clamp(max=0), 2 * grid.middle - taken.clamp(min=0))
-        as_bytes = [one.to(torch.uint8).numpy() for one in (codes, zeros[..., 0])]
+        as_bytes = [part.to(torch.uint8).numpy() for part in (codes, zeros[..., 0])]
         pieces.append((pack(as_bytes[0], grid.bits), scales[..., 0].numpy(), as_bytes[1]))
     return Rounded(grid, *map(np.concatenate, zip(*pieces, strict=True)))
 

@@ -33,7 +33,7 @@ def feeds_of(samples: Iterable[object], model: ir.Model, language_model: Languag
         try:
             if language_model is not None and (tokens := _tokens_in(sample)) is not None:
                 given = _text_inputs(tokens, language_model)
-                sample = {name: one for name, one in given.items() if name in signature.slots}
+                sample = {name: argument for name, argument in given.items() if name in signature.slots}
             args = () if isinstance(sample, Mapping) else sample if isinstance(sample, tuple | list) else [sample]
             feed = signature.checked(bind_arguments(interface, args, sample if isinstance(sample, Mapping) else {}))
             for name, tensor in feed.items():

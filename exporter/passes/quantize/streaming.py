@@ -9,11 +9,10 @@ import onnx_ir as ir
 import torch
 
 from exporter.graph.cleanup import nodes_within
+from exporter.passes.quantize.text import Tensors
 from exporter.passes.serving.per_token import LAST_TOKEN
 from exporter.runtime.session import Session
 from onnx_ops.core.dtypes import HALVES
-
-Tensors = dict[str, torch.Tensor]
 
 
 class Stream:
@@ -21,10 +20,8 @@ class Stream:
 
     def __init__(self, model: ir.Model, samples: Sequence[Tensors]) -> None:
         self._model = model
-        self._samples = [
-            {name: one.float() if one.dtype in (torch.float16, torch.bfloat16) else one for name, one in sample.items()}
-            for sample in samples
-        ]
+        halves = torch.float16, torch.bfloat16
+        self._samples = [{name: x.float() if x.dtype in halves else x for name, x in feed.items()} for feed in samples]
         self._pending = {node: set(_read_by(node)) for node in model.graph}
 
     def values_of(self, value: ir.Value, weights: Mapping[str, np.ndarray] | None = None) -> list[torch.Tensor]:
@@ -32,14 +29,14 @@ class Stream:
         if value.name not in self._samples[0]:
             self._run(self._needed_for(value), value, weights or {})
         values = [sample[str(value.name)] for sample in self._samples]
-        wanted = {one.name for read in self._pending.values() for one in read} | {value.name}
-        self._samples = [{name: one for name, one in sample.items() if name in wanted} for sample in self._samples]
+        wanted = {operand.name for read in self._pending.values() for operand in read} | {value.name}
+        self._samples = [{name: sample[name] for name in sample if name in wanted} for sample in self._samples]
         return values
 
     def constants_before(self, value: ir.Value) -> set[str]:
         """The names of those that `values_of` would read."""
-        read = (one for node in self._needed_for(value) for one in self._pending[node])
-        return {str(one.name) for one in read if one.is_initializer()}
+        read = (operand for node in self._needed_for(value) for operand in self._pending[node])
+        return {str(operand.name) for operand in read if operand.is_initializer()}
 
     def _needed_for(self, value: ir.Value) -> list[ir.Node]:
         needed, nodes = {value}, []
@@ -50,11 +47,11 @@ class Stream:
         return nodes[::-1]
 
     def _run(self, nodes: Sequence[ir.Node], goal: ir.Value, weights: Mapping[str, np.ndarray]) -> None:
-        read = {one for node in nodes for one in self._pending.pop(node)}
+        read = {operand for node in nodes for operand in self._pending.pop(node)}
         later = {goal}.union(*self._pending.values())
-        inputs = [one for one in read if one.name in self._samples[0]]
-        outputs = [one for node in nodes for one in node.outputs if one in later]
-        constants = [one for one in read if one.is_initializer() and one not in inputs]
+        inputs = [operand for operand in read if operand.name in self._samples[0]]
+        outputs = [output for node in nodes for output in node.outputs if output in later]
+        constants = [operand for operand in read if operand.is_initializer() and operand not in inputs]
         view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=constants, name="part")
         view.opset_imports = self._model.opset_imports
         part = view.clone()
@@ -62,7 +59,7 @@ class Stream:
         # A result would keep all of an arena alive.
         session = Session(ir.Model(part, ir_version=self._model.ir_version), "cpu", arena=False)
         for sample in self._samples:
-            sample |= session.run({str(one.name): sample[str(one.name)] for one in inputs})
+            sample |= session.run({str(operand.name): sample[str(operand.name)] for operand in inputs})
 
 
 def _read_by(node: ir.Node) -> Iterator[ir.Value]:

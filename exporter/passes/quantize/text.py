@@ -35,23 +35,23 @@ class LanguageModel:
         inputs = {str(value.name): dims_of(value) for value in graph.inputs}
         logits = next((dims_of(value) for value in graph.outputs if value.name == "logits"), ())
         names = tuple(name for name in example if not name.startswith(PAST))
-        cache = {name: one for name, one in example.items() if name not in names and isinstance(one, torch.Tensor)}
+        cache = {name: past for name, past in example.items() if name not in names and isinstance(past, torch.Tensor)}
         if not cache or not logits or "input_ids" not in names or not {*names} <= {*_TEXT_INPUTS}:
             return None
         if not {*cache} <= {*inputs} or any(isinstance(dim, int) for dim in inputs["input_ids"]):
             return None
         empty = {
-            name: one.new_zeros([1, *(dim if isinstance(dim, int) else 0 for dim in inputs[name][1:])])
-            for name, one in cache.items()
+            name: tensor.new_zeros([1, *(dim if isinstance(dim, int) else 0 for dim in inputs[name][1:])])
+            for name, tensor in cache.items()
         }
-        return cls(step, names, empty, int(logits[-1]))  # type: ignore[arg-type]
+        return cls(step, names, empty, logits[-1]) if isinstance(logits[-1], int) else None
 
     def inputs(self, tokens: torch.Tensor, cache: Tensors | None = None, cached: int = 0) -> Tensors:
         rows, length = tokens.shape
         mask = tokens.new_ones(rows, cached + length)
         positions = torch.arange(cached, cached + length, device=tokens.device).repeat(rows, 1)
         given = dict(zip(_TEXT_INPUTS, (tokens, mask, positions), strict=True))
-        cache = cache or {name: one.repeat_interleave(rows, 0) for name, one in self.empty_cache.items()}
+        cache = cache or {name: tensor.repeat_interleave(rows, 0) for name, tensor in self.empty_cache.items()}
         return {name: given[name] for name in self.names} | cache
 
     def sampled(self, rows: int, seed: int) -> torch.Tensor:
@@ -82,4 +82,4 @@ class LanguageModel:
     def eager(self, inputs: Tensors) -> Tensors:
         device = next(iter(self.empty_cache.values())).device
         with torch.no_grad(), private_randomness():
-            return dict(self.step(**{name: one.to(device) for name, one in inputs.items()}))
+            return dict(self.step(**{name: tensor.to(device) for name, tensor in inputs.items()}))

@@ -7,7 +7,6 @@ import dataclasses
 import onnx_ir as ir
 
 from exporter.graph.editing import Builder
-from exporter.graph.guards import GUARD_PREFIX
 from exporter.graph.matching import dims_of
 from exporter.passes.serving.step import DecodingStep
 
@@ -26,11 +25,8 @@ class Lengths:
 
     @classmethod
     def of(cls, build: Builder, step: DecodingStep, context_length: int, *, check_values: bool) -> Lengths:
-        """`check_values` is for the CPU. On a device, a check of the mask's values would cost a copy."""
-        batch, new, total = (
-            build("Squeeze", build("Shape", value, start=axis, end=axis + 1, dims=[1]), dims=())
-            for value, axis in ((step.tokens, 0), (step.tokens, 1), (step.mask, 1))
-        )
+        """`check_values` is for the CPU. On a device, a guard on the mask's values would cost a copy."""
+        batch, new, total = (build("Squeeze", build.length(*axis), dims=()) for axis in step.size_axes)
         mask = build.cast(step.mask, T.FLOAT)  # which CUDA reduces in one launch
         last_slot = build.cast(build("Sub", build("ReduceSum", mask, [1], keepdims=0), 1), T.INT32)
         slots = build("Unsqueeze", last_slot, [1])
@@ -39,7 +35,7 @@ class Lengths:
         # One column too many, which counts for nothing: CUDA copies where it slices, or reduces an axis of 1.
         offsets = build("Range", build("Neg", new, dims=()), 1, 1)
         recent = build("Gather", step.mask, offsets, axis=1)
-        flags = build("Sign", recent) if check_values else recent  # so that any number gets as far as the check
+        flags = build("Sign", recent) if check_values else recent  # so that any number gets as far as the guard
         first_offset = build("ReduceMin", build("Mul", flags, offsets), [1])
         columns = build("Range", 0, new, 1)
         order = build("Add", columns, first_offset)  # a negative index wraps around
@@ -59,7 +55,5 @@ class Lengths:
             all_fit = build("ReduceMin", build.cast(fits, T.INT32), keepdims=0)
             conditions["padding only before or after a prompt"] = build.cast(all_fit, T.BOOL)
         for text, holds in conditions.items():
-            zero = build("Gather", [0], build.cast(build("Not", holds), T.INT64), dims=())
-            build.nodes[-1].name = GUARD_PREFIX + text
-            total = build("Add", total, zero, dims=())
+            total = build("Add", total, build.guard(text, build("Not", holds)), dims=())
         return cls(tokens, positions, last_slot, build("Unsqueeze", last_token, [2]), build.cast(total, T.INT32))

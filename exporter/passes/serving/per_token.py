@@ -5,9 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from exporter.graph.cleanup import is_read
+from exporter.graph.constants import is_constant
 from exporter.graph.editing import Builder, Editor
-from exporter.graph.matching import attribute, dims_of, integers, same_dims
-from exporter.passes.fusion.attention import HEADS_FIRST, TOKENS_FIRST, Heads
+from exporter.graph.matching import attribute, behind, dims_of, integers, present_inputs, same_dims
+from exporter.passes.attention.heads import HEADS_FIRST, TOKENS_FIRST, Heads
 
 LAST_TOKEN = "onnx_ops.last_token"  # in the metadata of a node that keeps each row's last token
 
@@ -17,7 +18,7 @@ _ELEMENTWISE = frozenset(
 
 
 def variable_inputs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None and not _is_constant(value)]
+    return [value for value in present_inputs(node) if not _is_weight(value)]
 
 
 def is_per_token(node: ir.Node) -> bool:
@@ -39,7 +40,7 @@ def is_per_token(node: ir.Node) -> bool:
             return [attribute(node, "axis")] in last
         case "LayerNormalization":
             return [attribute(node, "axis", -1)] in last
-    return node.op_type in _ELEMENTWISE and all(dim == 1 for one in constants for dim in dims_of(one)[:-1])
+    return node.op_type in _ELEMENTWISE and all(dim == 1 for value in constants for dim in dims_of(value)[:-1])
 
 
 def tokens_first(build: Builder, heads: Heads) -> Heads:
@@ -53,7 +54,7 @@ def tokens_first(build: Builder, heads: Heads) -> Heads:
             if node is None or len(node.outputs) > 1 or not is_per_token(node):
                 twins[value] = build("Transpose", value, perm=TOKENS_FIRST, dims=dims)
             else:
-                inputs = [twin(one) if one in variable_inputs(node) else one for one in node.inputs]
+                inputs = [twin(operand) if operand in variable_inputs(node) else operand for operand in node.inputs]
                 twins[value] = build.editor.value(value.dtype, dims)
                 build.add(node.op_type, inputs, [twins[value]], **node.attributes)
                 build.nodes[-1].metadata_props.update(node.metadata_props)
@@ -85,9 +86,8 @@ def keep_last_token(editor: Editor, logits: ir.Value, index: ir.Value) -> None:
         value.shape = shape
     if logits not in shapes:
         kept = _last_token(Builder(editor, graph[-1], after=True), logits, index)
-        shape = kept.shape  # type: ignore[assignment]
         editor.take_over_output(logits, kept)
-        kept.shape = shape
+        kept.shape = ir.Shape([batch, 1, dims_of(logits)[2]])
 
 
 def _last_token(build: Builder, value: ir.Value, index: ir.Value) -> ir.Value:
@@ -98,9 +98,7 @@ def _last_token(build: Builder, value: ir.Value, index: ir.Value) -> ir.Value:
     return kept
 
 
-def _is_constant(value: ir.Value) -> bool:
+def _is_weight(value: ir.Value) -> bool:
     """A weight that is also an embedding keeps its Transpose."""
-    node = value.producer()
-    if node is None:
-        return value.const_value is not None and not value.is_graph_input()
-    return node.op_type in ("Cast", "Transpose") and _is_constant(node.inputs[0])  # type: ignore[arg-type]
+    source = behind(value, "Cast", "Transpose")
+    return source.producer() is None and is_constant(source)

@@ -10,10 +10,9 @@ import onnx_ir as ir
 from exporter.graph.constants import elements, has_one_reader
 from exporter.graph.derived import Joined
 from exporter.graph.editing import Builder, Editor
-from exporter.graph.matching import dims_of, made_by, operands
+from exporter.graph.matching import dims_of, last_axis_slice, made_by, operands
 from exporter.graph.rewriting import rule
 from exporter.passes.serving.per_token import variable_inputs
-from exporter.passes.serving.rotary import last_axis_slice
 
 _LONGEST_PATH = 24  # nodes between a projection and its attention: a norm, or a rotary embedding
 
@@ -40,8 +39,7 @@ class _Projection:
     def before(cls, value: ir.Value | None) -> _Projection | None:
         """The nearest one, following each node's first operand."""
         for _ in range(_LONGEST_PATH):
-            node = None if value is None else value.producer()
-            if value is None or node is None:
+            if value is None or (node := value.producer()) is None:
                 return None
             if (found := cls.of(value)) is not None:
                 return found
@@ -75,8 +73,9 @@ def _packed(three: Sequence[ir.Value | None]) -> ir.Value | None:
         is_last = split.attributes.get_int("axis") in (-1, 2)
         return split.inputs[0] if is_last and tuple(split.outputs) == tuple(three) else None
     sources, ranges = zip(*map(last_axis_slice, three), strict=True)
-    columns = [column for one in ranges for column in one]
-    return sources[0] if len(set(sources)) == 1 and columns == list(range(dims_of(sources[0])[-1])) else None  # type: ignore[arg-type]
+    columns = [column for piece in ranges for column in piece]
+    is_whole = columns == list(range(len(columns))) and dims_of(sources[0])[-1:] == (len(columns),)
+    return sources[0] if len(set(sources)) == 1 and is_whole else None
 
 
 def _join(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
@@ -86,16 +85,14 @@ def _join(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None]) -> N
     products = {reader for part in parts for reader, _ in part.weight.uses()}
     if any(product.graph is not node.graph for product in products):
         return
-    build = Builder(editor, next(one for one in node.graph or () if one in products))
-    widths, leading = [dims_of(part.weight)[1] for part in parts], dims_of(parts[0].x)[:-1]
+    build = Builder(editor, next(earlier for earlier in node.graph or () if earlier in products))
+    widths, leading = [build.size(part.weight, 1) for part in parts], dims_of(parts[0].x)[:-1]
     weight = _side_by_side([part.weight for part in parts])
     whole = build("MatMul", parts[0].x, weight, dims=[*leading, dims_of(weight)[1]] if leading else None)
-    if parts[0].bias is not None:
-        whole = build(
-            "Add", whole, _side_by_side([part.bias for part in parts if part.bias is not None]), dims=whole.shape
-        )
+    if biases := [part.bias for part in parts if part.bias is not None]:
+        whole = build("Add", whole, _side_by_side(biases), dims=whole.shape)
     results = [editor.value(whole.dtype) for _ in parts]
-    build.add("Split", [whole, build.vector(widths)], results, axis=-1)  # type: ignore[arg-type]
+    build.add("Split", [whole, build.vector(widths)], results, axis=-1)
     for part, result in zip(parts, results, strict=True):
         editor.take_over(part.result, result)
 
@@ -103,5 +100,5 @@ def _join(editor: Editor, node: ir.Node, inputs: Sequence[ir.Value | None]) -> N
 def _side_by_side(constants: Sequence[ir.Value]) -> ir.Value:
     first = constants[0]
     assert first.dtype is not None
-    tensor = Joined([one.const_value.numpy() for one in constants if one.const_value is not None], first.dtype)
+    tensor = Joined([part.const_value.numpy() for part in constants if part.const_value is not None], first.dtype)
     return ir.Value(name=f"{first.name}.joined", type=first.type, shape=tensor.shape, const_value=tensor)

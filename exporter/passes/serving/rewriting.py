@@ -12,9 +12,9 @@ from exporter.graph.guards import is_guard
 from exporter.graph.matching import attribute, dims_of
 from exporter.graph.rewriting import apply_rules
 from exporter.interface.metadata import Interface
+from exporter.passes.attention.matching import attention_ending_at
 from exporter.passes.serving.attention import AttentionWriter
 from exporter.passes.serving.lengths import Lengths
-from exporter.passes.serving.matching import masked_attention_ending_at
 from exporter.passes.serving.norms import weight_after_narrowing
 from exporter.passes.serving.per_token import keep_last_token
 from exporter.passes.serving.projections import joined_gate, joined_projections, packed_projections
@@ -46,7 +46,7 @@ def rewrite_for_serving(model: ir.Model, target: Target, context_length: int) ->
     lengths = Lengths.of(Builder(editor, traced[0]), step, context_length, check_values=target.provider == "cpu")
     writer = AttentionWriter(step, lengths, target, context_length)
     for node in traced:
-        if (attention := masked_attention_ending_at(node)) is not None:
+        if (attention := attention_ending_at(node, spelled_out=True)) is not None:
             writer.replace(Builder(editor, node), attention)
     for node, index in token_readers:
         node.replace_input_with(index, lengths.tokens)
@@ -54,7 +54,7 @@ def rewrite_for_serving(model: ir.Model, target: Target, context_length: int) ->
         step.positions.replace_all_uses_with(lengths.positions)
     keep_last_token(editor, step.logits, lengths.last_token)
     remove_dead_nodes(graph)
-    _check_only_attention_reads(step, set(traced) - _only_for_checks(graph))
+    _check_only_attention_reads(step, set(traced) - _only_for_guards(graph))
     _simplify(model)
     apply_rules(model, [joined_projections, packed_projections, *([joined_gate] if target.provider == "cpu" else [])])
     _restate_interface(model, step)
@@ -70,17 +70,14 @@ def _read_cache_sizes_elsewhere(editor: Editor, step: DecodingStep) -> None:
     """The cache may have room to spare, so the number of past tokens is the mask's width less the new tokens."""
     for node in [node for cache in step.caches for node, _ in cache.uses() if node.op_type == "Shape"]:
         build, axes = Builder(editor, node), range(4)[attribute(node, "start", 0) : attribute(node, "end")]
-        batch, new, total = (
-            build("Shape", value, start=axis, end=axis + 1, dims=[1])
-            for value, axis in ((step.tokens, 0), (step.tokens, 1), (step.mask, 1))
-        )
+        batch, new, total = (build.length(*axis) for axis in step.size_axes)
         sizes = {0: batch, 2: build("Sub", total, new, dims=[1])}
         if len(axes) == 1 and axes[0] in sizes:
             editor.take_over(node.outputs[0], sizes[axes[0]])
     remove_dead_nodes(editor.model.graph)
 
 
-def _only_for_checks(graph: ir.Graph) -> set[ir.Node]:
+def _only_for_guards(graph: ir.Graph) -> set[ir.Node]:
     nodes = set[ir.Node]()
     for node in reversed(graph):
         readers = [reader for value in node.outputs for reader, _ in value.uses()]

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from exporter.graph.constants import elements
 from exporter.graph.editing import Builder
-from exporter.graph.matching import attribute, dims_of, integers, made_by, number, operands, same_dims
-from exporter.passes.fusion.attention import HEADS_FIRST, Heads
-from exporter.passes.fusion.layers import Rotation
+from exporter.graph.matching import attribute, dims_of, joined_pair, last_axis_slice, made_by, number, same_dims
+from exporter.passes.attention.heads import HEADS_FIRST, Heads
+from exporter.passes.fusion.layers import Rotation, is_joined_to_itself
 
 _WIDTH_UNIT = 16  # GroupQueryAttention's, for the heads and for the part of them that turns
 
@@ -36,34 +36,19 @@ def before_rotation(heads: Heads, positions: ir.Value | None) -> tuple[Heads, Ta
     rotation = Rotation.of(turned) if heads.order == HEADS_FIRST else None
     if rotation is None or positions is None or heads.dims[3] % _WIDTH_UNIT or 2 * rotation.half % _WIDTH_UNIT:
         return heads, None
-    source = rotation.x
-    if whole is not None:
-        source, columns = last_axis_slice(rotation.x)  # type: ignore[assignment]
-        if source is not whole or columns != range(2 * rotation.half):
-            return heads, None
-    tables, before = _tables(rotation.cos, "Cos", positions), Heads.of(source)
+    if whole is not None and last_axis_slice(rotation.x) != (whole, range(2 * rotation.half)):
+        return heads, None
+    tables, before = _tables(rotation.cos, "Cos", positions), Heads.of(whole or rotation.x)
     if tables is None or before is None or tables != _tables(rotation.sin, "Sin", positions):
         return heads, None
     return (before, tables) if len(tables.frequencies) == rotation.half else (heads, None)
 
 
-def last_axis_slice(value: ir.Value | None) -> tuple[ir.Value | None, range]:
-    """The tensor that a value is some columns of, and those columns. It may be all of itself."""
-    source, *bounds, step = operands(value, "Slice", 5)
-    start, stop, axes = (integers(bound) for bound in bounds)
-    dims = dims_of(source)
-    if start and stop and step is None and axes in ([-1], [len(dims) - 1]) and dims and isinstance(dims[-1], int):
-        return source, range(dims[-1])[start[0] : stop[0]]
-    width = dims_of(value)[-1] if dims_of(value) else 0
-    return value, range(width if isinstance(width, int) else 0)
-
-
 def _turned_part(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     """Of cat([turned, whole[..., width of turned:]], -1), `turned` and `whole`."""
-    concat = made_by(value, "Concat")
-    if concat is None or len(concat.inputs) != 2 or attribute(concat, "axis") not in (-1, 3):
+    if (parts := joined_pair(value, -1, 3)) is None:
         return value, None
-    turned, rest = operands(value, "Concat", 2)
+    turned, rest = parts
     whole, columns = last_axis_slice(rest)
     if dims_of(rest)[-1:] == (0,):
         return turned, None
@@ -75,7 +60,7 @@ def _tables(value: ir.Value | None, function: str, positions: ir.Value) -> Table
     batch, length = dims_of(positions)
     if not same_dims(dims_of(value)[:-1], (batch, 1, length)):
         return None
-    amplitude, waves, is_doubled = 1.0, list[ir.Node](), False
+    amplitude, waves, is_doubled = 1.0, 0, False
     while node := made_by(value, "Cast", "Concat", "Mul", "Unsqueeze", function):
         if node.op_type == "Mul" and waves:
             break
@@ -84,14 +69,13 @@ def _tables(value: ir.Value | None, function: str, positions: ir.Value) -> Table
                 return None
             amplitude *= factor
         elif node.op_type == "Concat":
-            is_last = attribute(node, "axis") in (-1, len(dims_of(value)) - 1)
-            if is_doubled or not is_last or len(node.inputs) != 2 or node.inputs[0] is not node.inputs[1]:
+            if is_doubled or not is_joined_to_itself(value):
                 return None
             is_doubled = True
         elif node.op_type == function:
-            waves.append(node)
+            waves += 1
         value = node.inputs[0]
-    frequencies = _frequencies(value, positions) if is_doubled and len(waves) == 1 else None
+    frequencies = _frequencies(value, positions) if is_doubled and waves == 1 else None
     return None if frequencies is None else Tables(frequencies, amplitude)
 
 

@@ -5,20 +5,28 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from exporter.graph.constants import elements, has_one_reader, new_constant
+from exporter.graph.constants import elements, has_one_reader, is_constant, new_constant
 from exporter.graph.editing import Builder
 from exporter.graph.rewriting import rule
 
 SMALL = 1024  # elements; a fold may add a constant of this size, and a larger one only in place of others
 _NAMED_FROM = 17  # elements; from this size, a constant is named after the weight that it comes from
 
+_Results = np.ndarray | list[np.ndarray] | None  # None if the node is better left as it is
+_Evaluator = Callable[..., _Results]
 
-def _slice(data: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
+
+def _slice(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    axes: np.ndarray | None = None,
+    steps: np.ndarray | None = None,
+) -> np.ndarray:
     index = [slice(None)] * data.ndim
     for at, axis in enumerate(range(len(starts)) if axes is None else axes):
         step = 1 if steps is None else int(steps[at])
@@ -30,12 +38,12 @@ def _reshape(data: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndar
     return data.reshape([data.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(shape)])
 
 
-def _split(data: np.ndarray, split: Any = None, axis: int = 0, num_outputs: int = 0) -> list[np.ndarray]:
+def _split(data: np.ndarray, split: np.ndarray | None = None, axis: int = 0, num_outputs: int = 0) -> list[np.ndarray]:
     lengths = [-(-data.shape[axis] // num_outputs)] * num_outputs if split is None else split
     return np.split(data, np.cumsum(lengths)[:-1], axis)
 
 
-def _cast(data: np.ndarray, to: int, **_: Any) -> np.ndarray | None:
+def _cast(data: np.ndarray, to: int, **_: object) -> np.ndarray | None:
     source, target = ir.DataType.from_numpy(data.dtype), ir.DataType(to)
     stays_narrow = source.bitwidth == 8 and source != ir.DataType.BOOL and data.size > 1  # a quantized weight
     undefined = source.is_floating_point() and target.is_integer()
@@ -61,15 +69,15 @@ def _gather(data: np.ndarray, indices: np.ndarray, axis: int = 0) -> np.ndarray 
     return np.take(data, indices, axis)
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    def bounded(*arrays: np.ndarray) -> Any:
+def _elementwise(function: _Evaluator) -> _Evaluator:
+    def bounded(*arrays: np.ndarray) -> _Results:
         size = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
         return function(*arrays) if size <= max(SMALL, *(array.size for array in arrays)) else None
 
     return bounded
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, _Evaluator] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -90,8 +98,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Max": lambda *arrays: functools.reduce(np.maximum, arrays),
     "Min": lambda *arrays: functools.reduce(np.minimum, arrays),
 }
-_EVALUATORS: dict[str, Callable[..., Any]] = {
-    **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+_EVALUATORS: dict[str, _Evaluator] = {
     "Cast": _cast,
     "Concat": lambda *arrays, axis: np.concatenate(arrays, axis),
     "Expand": lambda data, shape: np.broadcast_to(data, np.broadcast_shapes(data.shape, tuple(shape))),
@@ -104,14 +111,12 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Transpose": lambda data, perm=None: data.transpose(perm),
     "Unsqueeze": lambda data, axes: np.expand_dims(data, tuple(axes.reshape(-1))),
 }
+_EVALUATORS.update({name: _elementwise(function) for name, function in _ELEMENTWISE.items()})
 
 
 @rule(*_EVALUATORS)
 def fold_constants(build: Builder, node: ir.Node, *inputs: ir.Value | None) -> list[ir.Value] | None:
-    for value in inputs:
-        if value is not None and (value.const_value is None or value.is_graph_input()):
-            return None
-    if (arrays := _evaluate(node)) is None:
+    if not all(map(is_constant, filter(None, inputs))) or (arrays := _evaluate(node)) is None:
         return None
     weight = next((value.name for value in inputs if value is not None and "." in (value.name or "")), None)
     derived = weight and f"{weight}.{node.op_type.lower()}"

@@ -7,23 +7,24 @@ import onnx_ir as ir
 from exporter.graph.cleanup import subgraphs_of
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.matching import attribute, integers, made_by, number, operands, same_dims
-from exporter.graph.rewriting import rule
+from exporter.graph.rewriting import RuleList
 
 _KEEP_ORDER = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _LONGEST_RUN_OF_RESHAPES = 3
 _NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False, "Sub": 0}
+PEEPHOLES = RuleList()
 
 
 def _same_shape(first: ir.Value, second: ir.Value) -> bool:
     return first.shape is not None and second.shape is not None and same_dims(first.shape.dims, second.shape.dims)
 
 
-@rule("Identity", "Concat")
+@PEEPHOLES.add("Identity", "Concat")
 def _copy(build: Builder, node: ir.Node, source: ir.Value, *others: ir.Value) -> ir.Value | None:
     return None if others else source
 
 
-@rule("Cast")
+@PEEPHOLES.add("Cast")
 def _idle_cast(build: Builder, node: ir.Node, source: ir.Value) -> ir.Value | None:
     target = attribute(node, "to")
     if source.dtype == target:
@@ -43,7 +44,7 @@ def _holds(wide: ir.DataType | None, narrow_code: int) -> bool:
     )
 
 
-@rule("Transpose")
+@PEEPHOLES.add("Transpose")
 def _transposes(build: Builder, node: ir.Node, source: ir.Value) -> ir.Value | None:
     order, earlier = attribute(node, "perm"), made_by(source, "Transpose")
     if order is None:
@@ -55,7 +56,7 @@ def _transposes(build: Builder, node: ir.Node, source: ir.Value) -> ir.Value | N
     return node.inputs[0] if list(order) == sorted(order) else None
 
 
-@rule("Unsqueeze")
+@PEEPHOLES.add("Unsqueeze")
 def _unsqueezes(build: Builder, node: ir.Node, source: ir.Value, axes: ir.Value) -> None:
     (original, earlier_axes), shape = operands(source, "Unsqueeze", 2), node.outputs[0].shape
     if shape is not None and (first := integers(earlier_axes)) is not None and (second := integers(axes)) is not None:
@@ -65,7 +66,7 @@ def _unsqueezes(build: Builder, node: ir.Node, source: ir.Value, axes: ir.Value)
         build.editor.rewire(node, 1, build.vector(sorted(added | {kept[axis] for axis in first})))
 
 
-@rule(*_KEEP_ORDER)
+@PEEPHOLES.add(*_KEEP_ORDER)
 def _reshapes(build: Builder, node: ir.Node, source: ir.Value, sizes: Operand = None) -> ir.Value | None:
     """A run of these that ends in the shape it began with does nothing."""
     for _ in range(_LONGEST_RUN_OF_RESHAPES):
@@ -80,12 +81,12 @@ def _reshapes(build: Builder, node: ir.Node, source: ir.Value, sizes: Operand = 
     return None
 
 
-@rule("Expand")
+@PEEPHOLES.add("Expand")
 def _idle_expand(build: Builder, node: ir.Node, source: ir.Value, sizes: ir.Value) -> ir.Value | None:
     return source if _same_shape(source, node.outputs[0]) else None
 
 
-@rule(*_NEUTRAL)
+@PEEPHOLES.add(*_NEUTRAL)
 def _neutral_operand(build: Builder, node: ir.Node, left: ir.Value, right: ir.Value) -> ir.Value | None:
     """x * 1 and its like. A float plus 0 is not among them, as that turns -0.0 into 0.0."""
     op = node.op_type
@@ -96,13 +97,13 @@ def _neutral_operand(build: Builder, node: ir.Node, left: ir.Value, right: ir.Va
     return right if op not in ("Div", "Sub") and number(left) == _NEUTRAL[op] else None
 
 
-@rule("Mod")
+@PEEPHOLES.add("Mod")
 def _size_modulo_one(build: Builder, node: ir.Node, size: ir.Value, divisor: ir.Value) -> ir.Value | None:
     is_size = size.dtype == ir.DataType.INT64 and size.shape is not None and not len(size.shape)
     return build.editor.constant(0, size.dtype) if is_size and number(divisor) == 1 else None
 
 
-@rule("Shape")
+@PEEPHOLES.add("Shape")
 def _static_shape(build: Builder, node: ir.Node, source: ir.Value) -> ir.Value | None:
     if source.shape is None:
         return None
@@ -111,23 +112,9 @@ def _static_shape(build: Builder, node: ir.Node, source: ir.Value) -> ir.Value |
     return build.vector(sizes) if len(sizes) == len(dims) else None
 
 
-@rule("If")
+@PEEPHOLES.add("If")
 def _idle_branch(build: Builder, node: ir.Node, condition: ir.Value) -> list[ir.Value] | None:
     """Both sides hand on the same outer values, as where one only changes a layout."""
-    first, second = ([operands(one, "Identity", 1)[0] for one in side.outputs] for side in subgraphs_of(node))
-    results = [one for one, other in zip(first, second, strict=True) if one is not None and one is other]
+    first, second = ([operands(output, "Identity", 1)[0] for output in side.outputs] for side in subgraphs_of(node))
+    results = [value for value, other in zip(first, second, strict=True) if value is not None and value is other]
     return results if len(results) == len(first) else None
-
-
-PEEPHOLES = [
-    _copy,
-    _idle_cast,
-    _transposes,
-    _unsqueezes,
-    _reshapes,
-    _idle_expand,
-    _neutral_operand,
-    _size_modulo_one,
-    _static_shape,
-    _idle_branch,
-]

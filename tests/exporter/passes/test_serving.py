@@ -3,7 +3,7 @@ import torch
 
 import exporter
 from exporter.generation.decoding import Generator
-from exporter.passes.serving import attention
+from exporter.passes.attention.masks import MaskProver
 from tests.exporter.decoders import VOCABULARY, decoder, export_step
 
 
@@ -105,7 +105,7 @@ def test_positions_that_the_op_cannot_apply_come_from_the_lengths(kind):
 
 
 def test_validation_catches_a_wrong_window(monkeypatch):
-    monkeypatch.setattr(attention.Masks, "window_of", lambda self, mask: 6)
+    monkeypatch.setattr(MaskProver, "window_of", lambda *_: 6)
     with pytest.raises(exporter.ValidationError, match="logits"):
         export_step(decoder("mistral", sliding_window=5, num_hidden_layers=1), target="cpu", serving=True)
 
