@@ -1,13 +1,16 @@
-"""The op library's only door to PyTorch's private names."""
+"""The op library's only door to PyTorch's private names, and to what differs between its versions."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 __all__ = ["OpOverload", "OpOverloadPacket", "is_decomposable", "is_dispatched", "schema_of", "torchlib_functions"]
+
+MINUS_ZERO_HAS_AN_ANGLE = bool(torch.tensor(-0.0, device="cpu").angle())  # in newer versions
+# Newer versions find a quantile's rank in float64, where 0.3 of 15 lies just above 4.5.
+RANKS_IN_DOUBLE = bool(torch.arange(16, dtype=torch.float32, device="cpu").quantile(0.3, interpolation="nearest") == 5)
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:
@@ -27,7 +30,7 @@ def is_decomposable(target: OpOverload) -> bool:
 
 
 @functools.cache
-def torchlib_functions(opset: int) -> dict[str, Callable[..., Any] | None]:
+def torchlib_functions(opset: int) -> dict[str, Callable[..., object] | None]:
     """What `torch.onnx.export` itself uses for each op, by qualified name; None if it takes only complex tensors."""
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 

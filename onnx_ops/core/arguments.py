@@ -5,17 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from onnx_ops.torch_internals import OpOverload, schema_of
 
+Named: TypeAlias = Mapping[str, Any]  # a call's arguments by name; the schema gives their types
+
 
 @dataclasses.dataclass(frozen=True)
 class Formal:
+    """A parameter of an op's schema."""
+
     name: str
-    default: Any
+    default: object
     keyword_only: bool
     is_operand: bool  # takes part in type promotion unless the lowering says otherwise
     is_written: bool
@@ -27,7 +31,7 @@ def formals_of(target: OpOverload) -> tuple[Formal, ...]:
     return tuple(map(_formal, schema_of(target).arguments))
 
 
-def _formal(argument: Any) -> Formal:
+def _formal(argument: Any) -> Formal:  # the stubs of torch.Argument lack `N`
     kind = str(argument.type).removeprefix("Optional[")
     default = argument.default_value if argument.has_default_value() else None
     if default is not None and any(enum in str(argument.real_type) for enum in _ENUMS):
@@ -44,19 +48,19 @@ def _formal(argument: Any) -> Formal:
 
 
 # A schema gives defaults of these types as bare numbers.
-_ENUMS = {
+_ENUMS: dict[str, dict[object, object]] = {
     "ScalarType": {4: torch.int64, 6: torch.float32},
     "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
     "Layout": {0: torch.strided},
 }
 
 
-def _enum_default(argument: Any) -> Any:
-    members: Any = next(members for enum, members in _ENUMS.items() if enum in str(argument.real_type))
+def _enum_default(argument: torch.Argument) -> object:
+    members = next(members for enum, members in _ENUMS.items() if enum in str(argument.real_type))
     return members.get(argument.default_value, argument.default_value)
 
 
-def bind(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def bind(target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with defaults filled in."""
     named = {}
     for index, formal in enumerate(formals_of(target)):
@@ -66,7 +70,7 @@ def bind(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return named
 
 
-def unbind(target: OpOverload, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def unbind(target: OpOverload, named: Named) -> tuple[list[Any], dict[str, Any]]:
     formals = formals_of(target)
     return (
         [named[formal.name] for formal in formals if not formal.keyword_only],
@@ -74,7 +78,7 @@ def unbind(target: OpOverload, named: Mapping[str, Any]) -> tuple[list[Any], dic
     )
 
 
-def leaves(nest: Any) -> Iterator[Any]:
+def leaves(nest: object) -> Iterator[Any]:
     """The items of nested lists, tuples and dicts; several times quicker than pytree."""
     if isinstance(nest, (list, tuple, dict)):
         for item in nest.values() if isinstance(nest, dict) else nest:
@@ -83,7 +87,7 @@ def leaves(nest: Any) -> Iterator[Any]:
         yield nest
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any, *, keep_tuples: bool = False) -> Any:
+def map_leaves(function: Callable[[Any], object], nest: object, *, keep_tuples: bool = False) -> Any:
     """Tuples become lists, as ATen takes either, unless `keep_tuples`."""
     if isinstance(nest, (list, tuple)):
         items = [map_leaves(function, item, keep_tuples=keep_tuples) for item in nest]

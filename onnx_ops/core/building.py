@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, overload
 
+import onnx_ir as ir
 from onnxscript import opset23 as op
 
 from onnx_ops.core.complex import Complex, Tensor
@@ -19,20 +20,16 @@ def opset_version() -> int:
     return active().opset
 
 
-def emit(op_type: str, *inputs: Any, **attributes: Any) -> Sequence[Value]:
+def emit(op_type: str, *inputs: object, **attributes: object) -> Sequence[Value]:
     """Record a node whose form in the chosen opset differs from the one that `op` offers."""
     return active().emit(op_type, inputs, attributes)
 
 
-def constant(elements: Any, dtype: DType) -> Value:
+def constant(elements: object, dtype: DType) -> Value:
     """A number, a list of numbers or an array as a tensor. The numbers may be dynamic sizes."""
-    return elements.to(dtype) if isinstance(elements, Value) else active().value(_whole(elements, dtype), dtype)
-
-
-def _whole(elements: Any, dtype: DType) -> Any:
     if isinstance(elements, float) and not dtype.is_floating_point():
-        return bool(elements) if dtype == BOOL else int(elements)
-    return elements
+        elements = bool(elements) if dtype == BOOL else int(elements)
+    return elements.to(dtype) if isinstance(elements, Value) else active().value(elements, dtype)
 
 
 def cast(operand: Tensor | Scalar | complex, dtype: DType) -> Any:
@@ -53,7 +50,7 @@ def static(argument: Size, name: str) -> int: ...  # type: ignore[overload-overl
 def static(argument: Scalar, name: str) -> float: ...
 @overload
 def static(argument: Sequence[Size], name: str) -> list[int]: ...
-def static(argument: Any, name: str) -> Any:
+def static(argument: Scalar | Sequence[Size], name: str) -> float | list[int]:
     """An argument that must be known while exporting."""
     if isinstance(argument, Sequence):
         return [static(item, name) for item in argument]
@@ -131,10 +128,9 @@ def narrow(value: Value, axis: int, start: Size = 0, stop: Size = END, step: Siz
     """Python's `start:stop:step` along an axis, for a positive step."""
     if start == 0 and step == 1 and (stop == END or same_size(value, axis, stop)):
         return value
-    dims: list[Any] = list(value.dims)
-    bounds: list[Any] = [start, stop, step]
-    known = all(isinstance(number, int) for number in (dims[axis], *bounds))
-    dims[axis] = len(range(dims[axis])[slice(*bounds)]) if known else None
+    dims: list[int | ir.SymbolicDim | None] = list(value.dims)
+    length, bounds = dims[axis], [bound for bound in (start, stop, step) if isinstance(bound, int)]
+    dims[axis] = len(range(length)[slice(*bounds)]) if isinstance(length, int) and len(bounds) == 3 else None
     return op.Slice(value, [start], [stop], [axis], None if step == 1 else [step]).shaped(dims)
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 import onnx_ir as ir
 from onnxscript import opset23 as op
 
 from onnx_ops.core.dtypes import COMPLEX_OF, DType
 from onnx_ops.core.errors import Unsupported
-from onnx_ops.core.values import Size, Value
+from onnx_ops.core.values import Scalar, Size, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,18 +61,18 @@ class Complex:
     def __neg__(self) -> Complex:
         return Complex(-self.real, -self.imag)
 
-    def __add__(self, other: Any) -> Complex:
+    def __add__(self, other: Tensor | complex) -> Complex:
         real, imag = _parts(other)
         return Complex(self.real + real, self.imag + imag)
 
-    def __sub__(self, other: Any) -> Complex:
+    def __sub__(self, other: Tensor | complex) -> Complex:
         real, imag = _parts(other)
         return Complex(self.real - real, self.imag - imag)
 
-    def __rsub__(self, other: Any) -> Complex:
+    def __rsub__(self, other: Tensor | complex) -> Complex:
         return -self + other
 
-    def __mul__(self, other: Any) -> Complex:
+    def __mul__(self, other: Tensor | complex) -> Complex:
         return self._product(other, lambda left, right: left * right)
 
     def __matmul__(self, other: Tensor) -> Complex:
@@ -81,12 +81,12 @@ class Complex:
     def __rmatmul__(self, other: Value) -> Complex:
         return self.map(lambda part: other @ part)
 
-    def __truediv__(self, other: Any) -> Complex:
+    def __truediv__(self, other: Tensor | complex) -> Complex:
         if not isinstance(other, (Complex, complex)):
             return self.map(lambda part: part / other)
         return self * (1 / other)
 
-    def __rtruediv__(self, other: Any) -> Complex:
+    def __rtruediv__(self, other: Tensor | complex) -> Complex:
         # Scaled first, so that the squares neither overflow nor vanish.
         scale = op.Max(abs(self.real), abs(self.imag))
         unit = self / scale
@@ -95,7 +95,7 @@ class Complex:
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def _product(self, other: Any, times: Callable[[Value, Any], Value]) -> Complex:
+    def _product(self, other: Tensor | complex, times: Callable[[Value, Any], Value]) -> Complex:
         if not isinstance(other, (Complex, complex)):
             return self.map(lambda part: times(part, other))
         return Complex(
@@ -105,9 +105,10 @@ class Complex:
 
 
 Tensor: TypeAlias = Value | Complex
+SameKind = TypeVar("SameKind", Value, Complex)
 
 
-def partwise(function: Callable[..., Value], *arguments: Any, **options: Any) -> Any:
+def partwise(function: Callable[..., Value], *arguments: object, **options: object) -> Any:
     """Apply a function that only moves or adds up elements to real tensors, or to each part of complex ones."""
     if not any(isinstance(argument, Complex) for argument in arguments):
         return function(*arguments, **options)
@@ -115,7 +116,12 @@ def partwise(function: Callable[..., Value], *arguments: Any, **options: Any) ->
     return Complex(*(function(*part, **options) for part in parts))
 
 
-def _parts(operand: Any) -> tuple[Any, Any]:
+def to_parts(tensors: Iterable[Tensor]) -> list[Value]:
+    """Real tensors as they are, and the two parts of each complex one."""
+    return [part for x in tensors for part in ((x.real, x.imag) if isinstance(x, Complex) else (x,))]
+
+
+def _parts(operand: Tensor | complex) -> tuple[Scalar, Scalar]:
     if isinstance(operand, Value):
         return operand, 0 if operand.is_number else op.Expand(op.CastLike(0, operand), op.Shape(operand))
     return operand.real, operand.imag

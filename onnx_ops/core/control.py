@@ -1,7 +1,6 @@
 """Branches and loops in the graph, written as Python functions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
@@ -17,8 +16,8 @@ def branch(condition: Value, then: Callable[[], Values], otherwise: Callable[[],
     """The results of one of two functions; only that one runs."""
     first, second = active().subgraph([], then), active().subgraph([], otherwise)
     results = emit("If", condition, then_branch=first, else_branch=second)
-    for result, one, other in zip(results, first.outputs, second.outputs, strict=True):
-        result.type, result.shape = one.type, _common_shape(one.shape, other.shape)
+    for result, output, other in zip(results, first.outputs, second.outputs, strict=True):
+        result.type, result.shape = output.type, _common_shape(output.shape, other.shape)
     return results
 
 
@@ -56,8 +55,7 @@ def loop(
     return results
 
 
-def _common_shape(one: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | None:
-    if one is None or other is None or len(one) != len(other):
+def _common_shape(shape: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | None:
+    if shape is None or other is None or len(shape) != len(other):
         return None
-    dims: list[Any] = [left if left == right else None for left, right in zip(one, other, strict=True)]
-    return ir.Shape(dims)
+    return ir.Shape([left if left == right else None for left, right in zip(shape, other, strict=True)])

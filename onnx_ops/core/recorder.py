@@ -14,6 +14,7 @@ import onnx_ir as ir
 import onnxscript
 from onnxscript import evaluator
 
+from onnx_ops.core.arguments import Named
 from onnx_ops.core.dtypes import BOOL, FLOAT, INT64, DType
 from onnx_ops.core.errors import Unsupported
 from onnx_ops.core.inference import infer_outputs, infer_shape
@@ -33,7 +34,7 @@ class Recorder:
         self.functions: dict[ir.OperatorIdentifier, ir.Function] = {}
         self.opset_imports = {"": opset}
         self.size_sources: dict[str, tuple[Value, int]] = {}  # where best to read each dynamic size
-        self.memo: collections.ChainMap[Any, Value] = collections.ChainMap()  # values that are in scope
+        self.memo: collections.ChainMap[object, Value] = collections.ChainMap()  # values that are in scope
         self._constants: dict[tuple[DType, tuple[int, ...], bytes], Value] = {}
         self._names = (f"v{number}" for number in itertools.count())
 
@@ -42,7 +43,7 @@ class Recorder:
         with evaluator.default_as(self):
             yield self
 
-    def eval_op(self, op: onnxscript.values.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def eval_op(self, op: onnxscript.values.Op, args: Sequence[object], kwargs: Named) -> Value | Sequence[Value]:
         """Record a call such as `op.Add(x, y)`, written against any opset, in ours."""
         if op.domain:
             self.opset_imports.setdefault(op.domain, op.opset.version)
@@ -58,7 +59,9 @@ class Recorder:
         outputs = self.emit(op.name, args, attributes, domain=op.domain)
         return outputs[0] if len(outputs) == 1 and op.name != "Split" else outputs
 
-    def eval_function(self, function: onnxscript.OnnxFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def eval_function(
+        self, function: onnxscript.OnnxFunction, args: Sequence[object], kwargs: Named
+    ) -> Value | Sequence[Value]:
         """Record a call to a function compiled with `onnxscript.script`."""
         body = ir.serde.deserialize_function(function.to_function_proto())
         for callee in function.function_ir.get_called_functions().values():
@@ -71,12 +74,10 @@ class Recorder:
         like = next((argument.dtype for argument in named.values() if isinstance(argument, Value)), None)
         inputs = [self.value(named.pop(formal.name or "", None), like) for formal in body.inputs]
         attributes = ir.convenience.convert_attributes({k: v for k, v in named.items() if k in body.attributes})
-        outputs = self._append(body.domain, body.name, inputs, attributes, [None] * len(body.outputs)).outputs
+        outputs = self._append(body.domain, body.name, inputs, attributes, [None] * len(body.outputs))
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def emit(
-        self, op_type: str, operands: Sequence[Any], attributes: Mapping[str, Any], *, domain: str = ""
-    ) -> Sequence[Value]:
+    def emit(self, op_type: str, operands: Sequence[object], attributes: Named, *, domain: str = "") -> Sequence[Value]:
         """Record one node, as the schema of our own opset describes it."""
         if op_type == "Constant":
             return [self._constant_from(attributes)]
@@ -91,23 +92,23 @@ class Recorder:
         if op_type == "Split" and len(inputs) > 1:
             attributes = {name: value for name, value in attributes.items() if name != "num_outputs"}
         typed = [_attribute(name, value, signature) for name, value in attributes.items()]
-        node = self._append(domain, op_type, inputs, typed, dtypes)
+        outputs = self._append(domain, op_type, inputs, typed, dtypes)
         if None in dtypes and not any(attribute.type == ir.AttributeType.GRAPH for attribute in typed):
             for value in inputs:
                 if value is not None:
                     infer_shape(value)
-            infer_outputs(node)
-        return node.outputs  # type: ignore[return-value]
+            infer_outputs(self.nodes[-1])
+        return outputs
 
     def emit_foreign(
-        self, domain: str, op_type: str, operands: Sequence[Any], attributes: Mapping[str, Any], dtypes: Sequence[Any]
+        self, domain: str, op_type: str, operands: Sequence[object], attributes: Named, dtypes: Sequence[DType | None]
     ) -> Sequence[Value]:
         """Record a node just as it is given, such as one of a custom domain, which has no schema."""
         inputs = [self.value(operand) for operand in operands]
         typed = ir.convenience.convert_attributes(attributes)
-        return self._append(domain, op_type, inputs, typed, dtypes).outputs  # type: ignore[return-value]
+        return self._append(domain, op_type, inputs, typed, dtypes)
 
-    def constant(self, elements: Any, dtype: DType | None = None) -> Value:
+    def constant(self, elements: object, dtype: DType | None = None) -> Value:
         """A constant, shared with every equal one. Elements convert as PyTorch's do: they wrap, or overflow to inf."""
         array = np.asarray(elements)
         dtype = dtype or _natural_dtype(elements, array)
@@ -118,7 +119,7 @@ class Recorder:
             self._constants[key] = self.new_value(dtype, ir.Shape(array.shape), const_value=ir.Tensor(array, dtype))
         return self._constants[key]
 
-    def value(self, operand: Any, dtype: DType | None = None) -> Any:
+    def value(self, operand: object, dtype: DType | None = None) -> Any:
         """An operand as a value. Numbers, and lists of them, take the given dtype; tensors keep their own."""
         if isinstance(operand, Value):
             return operand.to(dtype) if dtype and operand.is_number else operand
@@ -130,8 +131,10 @@ class Recorder:
             raise TypeError(f"{operand} is not a value of type {dtype}")
         return self.constant(operand, dtype)
 
-    def new_value(self, dtype: DType | None, shape: ir.Shape | None = None, **fields: Any) -> Value:
-        return Value(dtype, shape, name=next(self._names), **fields)
+    def new_value(
+        self, dtype: DType | None, shape: ir.Shape | None = None, const_value: ir.TensorProtocol | None = None
+    ) -> Value:
+        return Value(dtype, shape, name=next(self._names), const_value=const_value)
 
     def size_of(self, value: Value, axis: int) -> Value:
         symbol = value.dims[axis].value  # type: ignore[union-attr]
@@ -157,7 +160,7 @@ class Recorder:
         finally:
             self.nodes, self.memo = outer
 
-    def _bind(self, signature: OpSignature, operands: Sequence[Any]) -> tuple[list[Any], dict[str | None, DType]]:
+    def _bind(self, signature: OpSignature, operands: Sequence[object]) -> tuple[list[Value], dict[str | None, DType]]:
         """Turn operands into values, giving numbers the dtype of the tensors that they meet."""
         bound: dict[str | None, DType] = {}
         parameters = [signature.input_at(index) for index in range(len(operands))]
@@ -194,21 +197,26 @@ class Recorder:
             return producer.inputs[0]  # type: ignore[return-value]
         return self.emit("Reshape", [size.to(INT64), [1]], {})[0].shaped([1])
 
-    def _constant_from(self, attributes: Mapping[str, Any]) -> Value:
+    def _constant_from(self, attributes: Named) -> Value:
         ((name, content),) = attributes.items()
         if name == "value":
             return self.constant(ir.tensor(content).numpy())
         return self.constant(content, FLOAT if name.startswith("value_float") else INT64)
 
     def _append(
-        self, domain: str, op_type: str, inputs: Any, attributes: Sequence[ir.Attr], dtypes: Sequence[DType | None]
-    ) -> ir.Node:
-        outputs = [self.new_value(dtype) for dtype in dtypes]
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[Value],
+        attributes: Sequence[ir.Attr],
+        dtypes: Sequence[DType | None],
+    ) -> Sequence[Value]:
+        outputs = tuple(map(self.new_value, dtypes))
         version = None if domain else self.opset
         node = ir.Node(domain, op_type, inputs, attributes, outputs=outputs, version=version)
         node.metadata_props.update(self.metadata)
         self.nodes.append(node)
-        return node
+        return outputs
 
 
 def active() -> Recorder:
@@ -219,7 +227,7 @@ def _is_tensor(value: Value) -> bool:
     return isinstance(value.type, ir.TensorType)
 
 
-def _natural_dtype(elements: Any, array: np.ndarray) -> DType:
+def _natural_dtype(elements: object, array: np.ndarray) -> DType:
     if isinstance(elements, (np.ndarray, np.generic)):
         return DType.from_numpy(array.dtype)
     if array.dtype == np.float64 and array.size:
@@ -231,7 +239,7 @@ def _output_dtype(parameter: Parameter, bound: Mapping[str | None, DType]) -> DT
     return parameter.dtypes[0] if len(parameter.dtypes) == 1 else bound.get(parameter.variable)
 
 
-def _count_outputs(op_type: str, signature: OpSignature, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> int:
+def _count_outputs(op_type: str, signature: OpSignature, inputs: Sequence[Value], attributes: Named) -> int:
     match op_type:
         case "Split":
             return attributes.get("num_outputs") or inputs[1].static_size(0)

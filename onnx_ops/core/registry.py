@@ -8,12 +8,12 @@ import functools
 import importlib
 import math
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from onnx_ops.core.arguments import formals_of, leaves, map_leaves, unbind
+from onnx_ops.core.arguments import Named, formals_of, leaves, map_leaves, unbind
 from onnx_ops.core.building import cast
 from onnx_ops.core.complex import Complex
 from onnx_ops.core.dtypes import FLOAT, FLOAT16, HALVES, PART_OF, DType
@@ -21,7 +21,7 @@ from onnx_ops.core.promotion import Promotion
 from onnx_ops.core.values import Value
 from onnx_ops.torch_internals import OpOverload, OpOverloadPacket
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class ComplexRule(enum.Enum):
@@ -38,7 +38,7 @@ class Lowering:
     widen: bool
     complex: ComplexRule | None
 
-    def __call__(self, target: OpOverload, named: Mapping[str, Any]) -> Any:
+    def __call__(self, target: OpOverload, named: Named) -> Any:
         """Lower one call. `named` holds values for tensors and dynamic numbers, and ONNX types for dtypes."""
         narrow = None
         if self.promote is not None:
@@ -53,13 +53,11 @@ class Lowering:
             return result
         return map_leaves(lambda leaf: leaf.to(narrow) if _has_dtype_in(leaf, {FLOAT}) else leaf, result)
 
-    def _run(self, target: OpOverload, named: Mapping[str, Any]) -> Any:
+    def _run(self, target: OpOverload, named: Named) -> Any:
         args, kwargs = unbind(target, named)
         return self.function(*args, **kwargs)
 
-    def _promoted(
-        self, target: OpOverload, named: Mapping[str, Any], promotion: Promotion
-    ) -> tuple[dict[str, Any], DType | None]:
+    def _promoted(self, target: OpOverload, named: Named, promotion: Promotion) -> tuple[Named, DType | None]:
         """The arguments with their operands in one dtype, and the half type to round back to, if any."""
         names = self.operands or [formal.name for formal in formals_of(target) if formal.is_operand]
         operands = {name: named[name] for name in names if named.get(name) is not None}
@@ -114,30 +112,28 @@ def find_lowering(target: OpOverload, *, complex: bool = False) -> Lowering | No
     return registered().get((name, complex)) or registered().get((name.rpartition(".")[0], complex))
 
 
-def is_complex_call(named: Mapping[str, Any]) -> bool:
-    return any(isinstance(leaf, (Complex, complex)) or _is_complex_dtype(leaf) for leaf in leaves(named))
+def is_complex_call(named: Named) -> bool:
+    return any(
+        isinstance(leaf, (Complex, complex)) or (isinstance(leaf, DType) and leaf in PART_OF) for leaf in leaves(named)
+    )
 
 
-def _is_complex_dtype(leaf: Any) -> bool:
-    return isinstance(leaf, DType) and leaf in PART_OF
-
-
-def _has_dtype_in(leaf: Any, dtypes: Any) -> bool:
+def _has_dtype_in(leaf: object, dtypes: Container[DType]) -> bool:
     return isinstance(leaf, Value) and leaf.dtype in dtypes
 
 
-def _beyond_half(operand: Any) -> bool:
+def _beyond_half(operand: object) -> bool:
     """Whether a number would overflow float16 or lose its precision there; eager keeps it in float32."""
     limits = torch.finfo(torch.float16)
-    finite = isinstance(operand, (int, float)) and operand != 0 and math.isfinite(operand)
-    return finite and not limits.tiny <= abs(operand) <= limits.max
+    size = abs(operand) if isinstance(operand, (int, float)) else 0
+    return 0 < size < math.inf and not limits.tiny <= size <= limits.max
 
 
-def _part(named: Mapping[str, Any], part: str) -> dict[str, Any]:
-    def pick(leaf: Any) -> Any:
+def _part(named: Named, part: str) -> Named:
+    def pick(leaf: object) -> object:
         if isinstance(leaf, (Complex, complex)):
             return getattr(leaf, part)
-        return PART_OF[leaf] if _is_complex_dtype(leaf) else leaf
+        return PART_OF.get(leaf, leaf) if isinstance(leaf, DType) else leaf
 
     return map_leaves(pick, named)
 

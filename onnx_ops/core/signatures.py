@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, SupportsInt, cast
+from typing import SupportsInt, cast
 
 import onnx
 import onnx_ir as ir
@@ -27,7 +27,7 @@ class OpSignature:
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
     attribute_types: dict[str, ir.AttributeType]
-    defaults: dict[str, Any]
+    defaults: dict[str, object]
 
     def input_at(self, index: int) -> Parameter:
         return self.inputs[min(index, len(self.inputs) - 1)]
@@ -61,6 +61,6 @@ def _parameter(formal: onnx.defs.OpSchema.FormalParameter) -> Parameter:
     return Parameter(formal.type_str if formal.is_homogeneous else None, dtypes, optional)
 
 
-def _default(attribute: onnx.defs.OpSchema.Attribute) -> Any:
+def _default(attribute: onnx.defs.OpSchema.Attribute) -> object:
     default = onnx.helper.get_attribute_value(attribute.default_value)
     return default.decode() if isinstance(default, bytes) else default

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,7 +65,7 @@ class Value(ir.Value):
         return dim
 
     def numel(self) -> Size:
-        return math.prod(self.sizes())  # type: ignore[type-var, return-value]
+        return volume(self.sizes())
 
     def to(self, dtype: DType) -> Value:
         if dtype == self.dtype:
@@ -80,7 +82,7 @@ class Value(ir.Value):
         self.shape = other.shape
         return self
 
-    def shaped(self, sizes: Any) -> Value:
+    def shaped(self, sizes: Iterable[Size | str | ir.SymbolicDim | None]) -> Value:
         """Declare a shape that ONNX cannot infer, from sizes; None stands for an unknown one."""
         self.shape = ir.Shape([size.symbol if isinstance(size, Value) else size for size in sizes])
         return self
@@ -174,6 +176,10 @@ def is_number(operand: object) -> bool:
     return operand.is_number if isinstance(operand, Value) else isinstance(operand, (int, float, complex))
 
 
+def volume(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, 1)
+
+
 def smallest(*sizes: Size) -> Size:
     return min(sizes) if _all_static(sizes) else functools.reduce(functools.partial(_arithmetic, op.Min), sizes)
 
@@ -186,9 +192,9 @@ def _all_static(sizes: tuple[Size, ...]) -> bool:
     return not any(isinstance(size, Value) for size in sizes)
 
 
-def _arithmetic(operation: Any, *operands: Any) -> Value:
+def _arithmetic(operation: Callable[..., Value], *operands: Scalar) -> Value:
     if not all(isinstance(operand, (Value, int, float, np.generic, np.ndarray)) for operand in operands):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     if not all(map(is_number, operands)):
         return operation(*operands)
     if any(map(_is_float, operands)):
@@ -200,12 +206,12 @@ def _is_float(operand: Scalar) -> bool:
     return operand.dtype.is_floating_point() if isinstance(operand, Value) else isinstance(operand, float)
 
 
-def _real(operand: Any) -> Any:
+def _real(operand: Scalar) -> Scalar:
     """A number as a Python float; a tensor as it is."""
     return operand.to(DOUBLE).as_number() if isinstance(operand, Value) and operand.is_number else operand
 
 
-def _floor_divide(dividend: Any, divisor: Any) -> Value:
+def _floor_divide(dividend: Scalar, divisor: Scalar) -> Value:
     if _is_float(dividend) or _is_float(divisor):
         return _arithmetic(op.Floor, dividend / divisor)
     return _arithmetic(op.Div, dividend - dividend % divisor, divisor)

@@ -2,15 +2,8 @@
 
 from onnx_ops.core import AS_WELL, ONLY, Complex, Tensor, Value, aten, lowers, op, prims
 
-
-@lowers(aten.view_as_complex, aten.view_as_complex_copy)
-def view_as_complex(self: Value) -> Complex:
-    return Complex.from_pairs(self)
-
-
-@lowers(aten.view_as_real, aten.view_as_real_copy, complex=ONLY)
-def view_as_real(self: Complex) -> Value:
-    return self.to_pairs()
+lowers(aten.view_as_complex, aten.view_as_complex_copy)(Complex.from_pairs)
+lowers(aten.view_as_real, aten.view_as_real_copy, complex=ONLY)(Complex.to_pairs)
 
 
 @lowers(aten.real, prims.real, complex=AS_WELL)

@@ -73,7 +73,9 @@ def quantize_per_tensor(
 
 
 @lowers(_op("dequantize_per_tensor"))
-def dequantize_per_tensor(input: Value, scale: Scalar, zero_point: Scalar, *_: Any, out_dtype: DType | None) -> Value:
+def dequantize_per_tensor(
+    input: Value, scale: Scalar, zero_point: Scalar, *_: object, out_dtype: DType | None
+) -> Value:
     return _dequantize(input, scale, zero_point, None, out_dtype)
 
 
@@ -82,7 +84,7 @@ lowers(_op("quantize_per_channel"))(_quantize)
 
 @lowers(_op("dequantize_per_channel"))
 def dequantize_per_channel(
-    input: Value, scales: Value, zero_points: Value | None, axis: int, *_: Any, out_dtype: DType | None
+    input: Value, scales: Value, zero_points: Value | None, axis: int, *_: object, out_dtype: DType | None
 ) -> Value:
     return _dequantize(input, scales, zero_points, axis, out_dtype)
 
@@ -93,7 +95,9 @@ def _in_groups(tensor: Value, scales: Value) -> Value:
 
 
 @lowers(_op("quantize_per_token"), _op("quantize_per_channel_group"))
-def quantize_in_groups(input: Value, scales: Value, zeros: Value, low: int, high: int, dtype: DType, *_: Any) -> Value:
+def quantize_in_groups(
+    input: Value, scales: Value, zeros: Value, low: int, high: int, dtype: DType, *_: object
+) -> Value:
     """These round after adding the zero point, unlike QuantizeLinear."""
     wide = DOUBLE if scales.dtype == DOUBLE else FLOAT
     codes = _in_groups(input, scales).to(wide) * reshape(1 / scales.to(wide), [-1, 1]) + reshape(

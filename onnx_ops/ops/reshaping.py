@@ -1,9 +1,8 @@
 """Views that keep the order of the elements, and their `*_copy` twins."""
 
-import math
 from collections.abc import Sequence
 
-from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, lowers, op, prims, reshape, squeeze
+from onnx_ops.core import PARTWISE, Size, Value, aten, axis_of, lowers, op, prims, reshape, squeeze, volume
 
 
 @lowers(aten.view.default, aten.view_copy.default, aten._unsafe_view, aten.reshape, prims.reshape, complex=PARTWISE)
@@ -15,14 +14,14 @@ def view(self: Value, size: Sequence[Size], stride: Sequence[Size] = ()) -> Valu
 @lowers(aten.flatten.using_ints, prims.collapse, prims.collapse_view, complex=PARTWISE)
 def flatten(self: Value, start_dim: int, end_dim: int) -> Value:
     first, last, sizes = axis_of(self, start_dim), axis_of(self, end_dim), self.sizes()
-    return reshape(self, [*sizes[:first], math.prod(sizes[first : last + 1]), *sizes[last + 1 :]])  # type: ignore[type-var]
+    return reshape(self, [*sizes[:first], volume(sizes[first : last + 1]), *sizes[last + 1 :]])
 
 
 @lowers(aten.unflatten.int, complex=PARTWISE)
 def unflatten(self: Value, dim: int, sizes: Sequence[Size]) -> Value:
     axis, outer = axis_of(self, dim), self.sizes()
     if -1 in sizes:  # worked out here, as other axes may be empty
-        rest = outer[axis] // math.prod(size for size in sizes if size != -1)  # type: ignore[type-var]
+        rest = outer[axis] // volume(size for size in sizes if size != -1)
         sizes = [rest if size == -1 else size for size in sizes]
     return reshape(self, [*outer[:axis], *sizes, *outer[axis + 1 :]])
 
@@ -39,9 +38,7 @@ def squeeze_ones(self: Value, dim: int | Sequence[int] | None = None) -> Value:
     return squeeze(self, [axis for axis in dims if self.rank and self.dims[axis] == 1])
 
 
-@lowers(prims.squeeze, complex=PARTWISE)
-def squeeze_given(self: Value, dimensions: Sequence[int]) -> Value:
-    return squeeze(self, dimensions)
+lowers(prims.squeeze, complex=PARTWISE)(squeeze)
 
 
 @lowers(aten.unsqueeze, aten.unsqueeze_copy, complex=PARTWISE)

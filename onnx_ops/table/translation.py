@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -11,7 +10,7 @@ from onnxscript import evaluator
 from onnxscript import opset18 as op
 
 from onnx_ops.core import BOOL, Complex, Unsupported, Value
-from onnx_ops.core.arguments import bind, leaves, map_leaves
+from onnx_ops.core.arguments import Named, bind, leaves, map_leaves
 from onnx_ops.core.dtypes import from_torch
 from onnx_ops.core.recorder import OPSETS, Recorder
 from onnx_ops.core.registry import find_lowering, is_complex_call, registered
@@ -38,19 +37,19 @@ _KEPT_WHOLE = frozenset(
 )
 
 
-def build_table() -> dict[Callable[..., Any], Callable[..., Any]]:
+def build_table() -> dict[Callable[..., object], Callable[..., object]]:
     names = (f"onnx_ops_{number}" for number in itertools.count())
     return {target: _translation(target, names) for target in _targets() if _is_ours(target)}
 
 
 def _targets() -> Iterator[OpOverload]:
     for name, _ in registered():
-        found: Any = torch.ops
+        found: object = torch.ops
         for part in name.split("."):
             found = getattr(found, part, None)
         if isinstance(found, OpOverloadPacket):
             yield from (getattr(found, overload) for overload in found.overloads())
-        elif found is not None:
+        elif isinstance(found, OpOverload):
             yield found
 
 
@@ -62,8 +61,8 @@ def _is_ours(target: OpOverload) -> bool:
     return target.name() in _KEPT_WHOLE or target.name() in torchlib_functions(OPSETS[0]) or not is_decomposable(target)
 
 
-def _translation(target: OpOverload, names: Iterator[str]) -> Callable[..., Any]:
-    def translate(*args: Any, **kwargs: Any) -> Any:
+def _translation(target: OpOverload, names: Iterator[str]) -> Callable[..., object]:
+    def translate(*args: object, **kwargs: object) -> object:
         tracer = evaluator.default()
         try:
             nodes, results = _lower(target, bind(target, args, kwargs), tracer.opset.version, names)
@@ -78,7 +77,7 @@ def _translation(target: OpOverload, names: Iterator[str]) -> Callable[..., Any]
     return translate
 
 
-def _lower(target: OpOverload, named: dict[str, Any], opset: int, names: Iterator[str]) -> tuple[list[ir.Node], Any]:
+def _lower(target: OpOverload, named: Named, opset: int, names: Iterator[str]) -> tuple[list[ir.Node], object]:
     if opset not in OPSETS:
         raise Unsupported(f"onnx_ops writes opsets {OPSETS[0]} to {OPSETS[-1]}, not {opset}")
     if target is torch.ops.aten.as_strided_scatter.default and not _is_its_storage(_example_of(named["self"])):
@@ -86,17 +85,17 @@ def _lower(target: OpOverload, named: dict[str, Any], opset: int, names: Iterato
     recorder = Recorder(opset)
     stand_ins = {value: _stand_in(recorder, value) for value in leaves(named) if isinstance(value, ir.Value)}
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         if isinstance(leaf, torch.dtype):
             return from_torch(leaf)
         return stand_ins[leaf] if isinstance(leaf, ir.Value) else leaf
 
-    def as_value(result: Any) -> Value:
+    def as_value(result: object) -> Value:
         if isinstance(result, Complex):
             return result.to_pairs()
         return recorder.constant([], BOOL) if result is None else recorder.value(result)
 
-    named = map_leaves(convert, named | ({"dtype": None} if named.get("dtype") == -1 else {}))
+    named = map_leaves(convert, {**named, "dtype": None} if named.get("dtype") == -1 else named)
     lowering = find_lowering(target, complex=is_complex_call(named))
     if lowering is None:
         raise Unsupported(f"onnx_ops cannot lower this call of {target}")

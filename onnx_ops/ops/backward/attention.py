@@ -54,7 +54,7 @@ def attention_gradients(
         """Also over the heads that share a key."""
         if query.dims[1] != key.dims[1]:
             rows = query.size(2) * (query.size(1) // key.size(1))
-            left, right = (reshape(one, [one.size(0), key.size(1), rows, one.size(3)]) for one in (left, right))
+            left, right = (reshape(side, [side.size(0), key.size(1), rows, side.size(3)]) for side in (left, right))
         return matmul(move_axis(left, -1, -2), right)
 
     for_query = grouped_product(for_scores, key, grouped=True)

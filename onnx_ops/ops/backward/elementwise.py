@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from onnx_ops.core import INT64, Scalar, Size, Value, aten, expand, flatten, full, lowers, narrow, op, reshape
+from onnx_ops.core import INT64, Scalar, Size, Value, aten, expand, flatten, full, lowers, narrow, op, reshape, volume
 from onnx_ops.ops.indexing.scattering import scatter_slices
-from onnx_ops.ops.nn.windows import volume
 from onnx_ops.ops.reductions.sums import sum_
 
 

@@ -20,10 +20,10 @@ from onnx_ops.core import (
     op,
     reshape,
     unsqueeze,
+    volume,
 )
 from onnx_ops.ops.indexing.scattering import scatter_elements
 from onnx_ops.ops.nn.filters import CUBIC
-from onnx_ops.ops.nn.windows import volume
 
 _LINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
@@ -56,7 +56,7 @@ def grid_sample_backward(
         pull = op.ReduceSum(op.GatherElements(planes, index, axis=2) * grad, [1])
         for axis, tap in enumerate(taps):
             for_grid[axis] += functools.reduce(operator.mul, [*weights[:axis], tap.slope, *weights[axis + 1 :]], pull)
-    joined = op.Concat(*(unsqueeze(one, [3]) for one in reversed(for_grid)), axis=3)
+    joined = op.Concat(*(unsqueeze(gradient, [3]) for gradient in reversed(for_grid)), axis=3)
     return [reshape(for_input, input.sizes()) if wanted[0] else None, reshape(joined, grid.sizes())]
 
 

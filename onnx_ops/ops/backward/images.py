@@ -1,15 +1,10 @@
 """The gradients of ops that read each result from a few pixels: resizing, padding and max pools."""
 
-from collections.abc import Sequence
-
 from onnx_ops.core import FLOAT, INT64, Size, Value, arange, flatten, full, lowers, op, reshape, unsqueeze
 from onnx_ops.ops.indexing.scattering import scatter_slices
-from onnx_ops.ops.nn.filters import CUBIC, LANCZOS, LINEAR, SMOOTH_CUBIC, Filter
-from onnx_ops.ops.nn.max_pooling import write_at
-from onnx_ops.ops.nn.resizing import ResizedAxis, smoothing_taps, taps
-from onnx_ops.ops.nn.windows import along
-
-Sizes = Sequence[Size]
+from onnx_ops.ops.nn.filters import CUBIC, Filter
+from onnx_ops.ops.nn.resizing import FILTERS, ResizedAxis, smoothing_taps, taps
+from onnx_ops.ops.nn.windows import Sizes, along
 
 
 def _added_at(grad: Value, axis: int, places: Value, length: Size) -> Value:
@@ -55,25 +50,10 @@ def _register_padding(rank: int, mode: str) -> None:
         return grad_output
 
 
-def _register_pools(rank: int) -> None:
-    @lowers(f"aten.adaptive_max_pool{rank}d_backward")
-    def adaptive_max_pool_backward(grad_output: Value, self: Value, indices: Value) -> Value:
-        return write_at(grad_output, indices, self.sizes()[-rank:], "add")
-
-    @lowers(f"aten.fractional_max_pool{rank}d_backward")
-    def fractional_max_pool_backward(grad_output: Value, self: Value, kernel: Sizes, size: Sizes, at: Value) -> Value:
-        return adaptive_max_pool_backward(grad_output, self, at)
-
-
 for _rank in (1, 2, 3):
     _register_nearest(f"upsample_nearest{_rank}d", exact=False)
     _register_nearest(f"_upsample_nearest_exact{_rank}d", exact=True)
     _register_padding(_rank, "reflection")
     _register_padding(_rank, "replication")
-for _rank in (2, 3):
-    _register_pools(_rank)
-for _name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "_upsample_bilinear2d_aa"):
-    _register_filtered(_name, LINEAR)
-_register_filtered("upsample_bicubic2d", CUBIC)
-_register_filtered("_upsample_bicubic2d_aa", SMOOTH_CUBIC)
-_register_filtered("_upsample_lanczos2d_aa", LANCZOS)
+for _name, _filter in FILTERS.items():
+    _register_filtered(_name, _filter)

@@ -2,7 +2,6 @@
 
 import cmath
 import math
-from typing import Any
 
 from onnx_ops.core import (
     AS_WELL,
@@ -29,6 +28,8 @@ from onnx_ops.core.promotion import common_dtype
 from onnx_ops.ops.elementwise.complex_functions import exp
 from onnx_ops.ops.elementwise.selection import select
 
+Point = Tensor | complex
+
 
 def _progression(start: Scalar, step: Scalar, count: Size, dtype: DType) -> Value:
     """Range adds the step up, which drifts; eager multiplies it, in float64 or int64."""
@@ -36,13 +37,13 @@ def _progression(start: Scalar, step: Scalar, count: Size, dtype: DType) -> Valu
     return (arange(count).to(exact) * constant(step, exact) + constant(start, exact)).to(dtype)
 
 
-def _steps_between(start: Scalar, end: Scalar, step: Scalar) -> Any:
+def _steps_between(start: Scalar, end: Scalar, step: Scalar) -> Scalar:
     bounds = [bound.to(DOUBLE).as_number() if isinstance(bound, Value) else bound for bound in (start, end, step)]
     return (bounds[1] - bounds[0]) / bounds[2]
 
 
 @lowers(aten.arange.start, aten.arange.start_step)
-def arange_from(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None, **placement: Any) -> Value:
+def arange_from(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None, **placement: object) -> Value:
     natural = common_dtype([start, end, step, 0])
     if natural.is_integer():
         return op.Range(*(constant(bound, INT64) for bound in (start, end, step))).to(dtype or INT64)
@@ -52,21 +53,21 @@ def arange_from(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | 
 
 
 @lowers(aten.arange.default)
-def arange_to(end: Scalar, **options: Any) -> Value:
-    return arange_from(0, end, **options)
+def arange_to(end: Scalar, *, dtype: DType | None, **placement: object) -> Value:
+    return arange_from(0, end, dtype=dtype)
 
 
 @lowers(prims.iota)
-def iota(length: Size, *, start: Size, step: Size, **options: Any) -> Value:
-    return arange_from(start, start + length * step, step, **options)
+def iota(length: Size, *, start: Size, step: Size, dtype: DType | None, **placement: object) -> Value:
+    return arange_from(start, start + length * step, step, dtype=dtype)
 
 
 @lowers(aten.range.default, aten.range.step)
-def closed_range(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None, **placement: Any) -> Value:
+def closed_range(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None, **placement: object) -> Value:
     return _progression(start, step, constant(_steps_between(start, end, step) + 1, INT64), dtype or default_float())
 
 
-def _spaced(start: Any, end: Any, steps: Size, dtype: DType | None) -> tuple[Any, DType]:
+def _spaced(start: Point, end: Point, steps: Size, dtype: DType | None) -> tuple[Tensor, DType]:
     """The points in double precision, each measured from the nearer end; and the dtype of the result."""
     complex_ends = any(isinstance(bound, (Complex, complex)) for bound in (start, end))
     dtype = dtype or common_dtype([1j if complex_ends else 1.0])
@@ -78,12 +79,12 @@ def _spaced(start: Any, end: Any, steps: Size, dtype: DType | None) -> tuple[Any
 
 
 @lowers(aten.linspace, complex=AS_WELL)
-def linspace(start: Any, end: Any, steps: Size, *, dtype: DType | None, **placement: Any) -> Tensor:
+def linspace(start: Point, end: Point, steps: Size, *, dtype: DType | None, **placement: object) -> Tensor:
     return cast(*_spaced(start, end, steps, dtype))
 
 
 @lowers(aten.logspace, complex=AS_WELL)
-def logspace(start: Any, end: Any, steps: Size, base: float, *, dtype: DType | None, **placement: Any) -> Tensor:
+def logspace(start: Point, end: Point, steps: Size, base: float, *, dtype: DType | None, **placement: object) -> Tensor:
     exponents, dtype = _spaced(start, end, steps, dtype)
     if isinstance(exponents, Complex):
         return cast(exp(exponents * cmath.log(base)), dtype)
@@ -96,15 +97,15 @@ def _diagonal_numbers(rows: Size, columns: Size) -> Value:
 
 
 @lowers(aten.eye, complex=AS_WELL)
-def eye(n: Size, m: Size | None = None, *, dtype: DType | None, **placement: Any) -> Tensor:
+def eye(n: Size, m: Size | None = None, *, dtype: DType | None, **placement: object) -> Tensor:
     return cast(op.Equal(unsqueeze(arange(n), [1]), arange(n if m is None else m)), dtype or default_float())
 
 
 @lowers(aten.tril_indices)
-def tril_indices(row: Size, col: Size, offset: Size, *, dtype: DType | None, **placement: Any) -> Value:
+def tril_indices(row: Size, col: Size, offset: Size, *, dtype: DType | None, **placement: object) -> Value:
     return op.NonZero(_diagonal_numbers(row, col) <= offset).to(dtype or INT64)
 
 
 @lowers(aten.triu_indices)
-def triu_indices(row: Size, col: Size, offset: Size, *, dtype: DType | None, **placement: Any) -> Value:
+def triu_indices(row: Size, col: Size, offset: Size, *, dtype: DType | None, **placement: object) -> Value:
     return op.NonZero(_diagonal_numbers(row, col) >= offset).to(dtype or INT64)

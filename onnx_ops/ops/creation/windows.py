@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from onnx_ops.core import DOUBLE, DType, Size, Value, arange, aten, constant, largest, lowers, op
 from onnx_ops.core.dtypes import default_float
@@ -12,7 +11,9 @@ from onnx_ops.ops.special.bessel import scaled_bessel_i
 def _window(profile: Callable[..., Value]) -> Callable[..., Value]:
     """Sample a profile over [-1, 1]. A periodic window leaves the last point out; one of length 1 is a lone 1."""
 
-    def sample(length: Size, periodic: bool = True, *parameters: float, dtype: DType | None, **placement: Any) -> Value:
+    def sample(
+        length: Size, periodic: bool = True, *parameters: float, dtype: DType | None, **placement: object
+    ) -> Value:
         span = constant(largest(length if periodic else length - 1, 1), DOUBLE)
         samples = profile(arange(length).to(DOUBLE) * 2 / span - 1, *parameters)
         return op.Where(op.Equal(constant(length, DOUBLE), 1), 1, samples).to(dtype or default_float())

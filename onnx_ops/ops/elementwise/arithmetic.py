@@ -15,7 +15,7 @@ def scaled(tensor: Any, factor: Scalar | complex) -> Any:
     return tensor if factor == 1 else tensor * factor
 
 
-def _combined(combine: Callable[[Any, Any], Any], self: Value, other: Value, alpha: Scalar) -> Value:
+def _combined(combine: Callable[[Value, Value], Value], self: Value, other: Value, alpha: Scalar) -> Value:
     if alpha == 1 or self.dtype not in HALVES:
         return combine(self, scaled(other, alpha))
     # Eager rounds the factor, but not the product.
@@ -44,16 +44,10 @@ def mul(self: Value, other: Value) -> Value:
     return self & other if self.dtype == BOOL else self * other
 
 
-@lowers(
+lowers(
     aten.div.Tensor, aten.div.Scalar, aten.divide.Tensor, aten.divide.Scalar, aten.true_divide, promote=INT_TO_FLOAT
-)
-def div(self: Value, other: Value) -> Value:
-    return self / other
-
-
-@lowers(aten.reciprocal, prims.reciprocal, promote=INT_TO_FLOAT)
-def reciprocal(self: Value) -> Value:
-    return op.Reciprocal(self)
+)(operator.truediv)
+lowers(aten.reciprocal, prims.reciprocal, promote=INT_TO_FLOAT)(op.Reciprocal)
 
 
 @lowers(aten.addcmul, promote=COMMON, widen=True, complex=AS_WELL)
@@ -85,9 +79,7 @@ def neg(self: Value) -> Value:
     return 0 - self if isinstance(self, Value) and is_unsigned(self.dtype) else -self
 
 
-@lowers(aten.abs, prims.abs)
-def absolute(self: Value) -> Value:
-    return abs(self)
+lowers(aten.abs, prims.abs)(abs)
 
 
 @lowers(aten.sign, aten.sgn, prims.sign)

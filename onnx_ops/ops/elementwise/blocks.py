@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, DType, Scalar, Value, cast, constant, op
+from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, DType, Scalar, Value, constant, op, partwise
 from onnx_ops.core.arguments import map_leaves
+
+Result = TypeVar("Result")
 
 
 def piecewise(*cases: tuple[Value, Scalar], otherwise: Scalar) -> Value:
@@ -41,21 +43,18 @@ def with_sign_of(source: Value, magnitude: Value) -> Value:
     return magnitude * op.Where(signbit(source), constant(-1, magnitude.dtype), 1)
 
 
-def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+def in_float64(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compute in float64, and round to the precision of the first tensor."""
 
-    def parts_to(dtype: DType, nest: Any) -> Any:
-        def convert(leaf: Any) -> Any:
-            if isinstance(leaf, Complex):
-                return leaf.map(convert)
-            return cast(leaf, dtype) if isinstance(leaf, Value) and leaf.dtype.is_floating_point() else leaf
-
-        return map_leaves(convert, nest)
+    def convert(dtype: DType, leaf: object) -> object:
+        is_inexact = isinstance(leaf, Complex) or (isinstance(leaf, Value) and leaf.dtype.is_floating_point())
+        return partwise(Value.to, leaf, dtype) if is_inexact else leaf
 
     @functools.wraps(function)
-    def rounded(*args: Any) -> Any:
+    def rounded(*args: object, **kwargs: object) -> Result:
         first = next(arg for arg in args if isinstance(arg, (Value, Complex)))
-        return parts_to(getattr(first, "real", first).dtype, function(*parts_to(DOUBLE, args)))
+        result = function(*map_leaves(functools.partial(convert, DOUBLE), args), **kwargs)
+        return map_leaves(functools.partial(convert, getattr(first, "real", first).dtype), result)
 
     return rounded
 

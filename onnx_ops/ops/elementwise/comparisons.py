@@ -1,5 +1,6 @@
 """Comparisons, and tests for special values."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +9,17 @@ from onnx_ops.core import AS_WELL, BOOL, Complex, Tensor, Value, aten, cast, ful
 from onnx_ops.core.promotion import common_dtype
 
 
-def _comparing(relation: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Value]:
+def _comparing(relation: Callable[[Value, Value], Value]) -> Callable[[Tensor | complex, Tensor | complex], Value]:
     """Unlike arithmetic, a comparison rounds a number to the tensor's dtype even if that makes it 0 or infinite."""
 
-    def compare(self: Any, other: Any) -> Value:
+    def compare(self: Tensor | complex, other: Tensor | complex) -> Value:
         dtype = common_dtype([self, other])
         return relation(cast(self, dtype), cast(other, dtype))
 
     return compare
 
 
-def equal(self: Any, other: Any) -> Value:
+def equal(self: Tensor, other: Any) -> Value:
     if isinstance(self, Complex):
         return op.Equal(self.real, other.real) & op.Equal(self.imag, other.imag)
     return op.Equal(self, other)
@@ -38,24 +39,10 @@ def _in_any_part(self: Tensor, test: Callable[[Value], Value]) -> Value:
     return test(self) if self.dtype.is_floating_point() else full_like(self, False, BOOL)
 
 
-@lowers(aten.isnan, complex=AS_WELL)
-def isnan(self: Tensor) -> Value:
-    return _in_any_part(self, op.IsNaN)
-
-
-@lowers(aten.isinf, complex=AS_WELL)
-def isinf(self: Tensor) -> Value:
-    return _in_any_part(self, op.IsInf)
-
-
-@lowers(aten.isposinf)
-def isposinf(self: Value) -> Value:
-    return _in_any_part(self, lambda part: op.IsInf(part, detect_negative=0))
-
-
-@lowers(aten.isneginf)
-def isneginf(self: Value) -> Value:
-    return _in_any_part(self, lambda part: op.IsInf(part, detect_positive=0))
+lowers(aten.isnan, complex=AS_WELL)(functools.partial(_in_any_part, test=op.IsNaN))
+lowers(aten.isinf, complex=AS_WELL)(functools.partial(_in_any_part, test=op.IsInf))
+lowers(aten.isposinf)(functools.partial(_in_any_part, test=lambda part: op.IsInf(part, detect_negative=0)))
+lowers(aten.isneginf)(functools.partial(_in_any_part, test=lambda part: op.IsInf(part, detect_positive=0)))
 
 
 @lowers(aten.isfinite, prims.isfinite, complex=AS_WELL)

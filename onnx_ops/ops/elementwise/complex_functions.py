@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from onnx_ops.core import (
     AS_WELL,
     COMMON,
@@ -28,8 +26,7 @@ from onnx_ops.ops.elementwise.comparisons import equal
 from onnx_ops.ops.elementwise.exponentials import hypot, repeated_product
 from onnx_ops.ops.elementwise.selection import select
 from onnx_ops.ops.elementwise.trigonometry import atan2
-
-_MINUS_ZERO_HAS_AN_ANGLE = bool(torch.tensor(-0.0, device="cpu").angle())  # in newer versions of PyTorch
+from onnx_ops.torch_internals import MINUS_ZERO_HAS_AN_ANGLE
 
 
 @lowers(aten.complex)
@@ -44,24 +41,24 @@ def polar(length: Value, angle: Value) -> Complex:
     return Complex(length * op.Cos(angle), length * op.Sin(angle))
 
 
-def _in_one_precision(*operands: Any) -> list[Any]:
+def _in_one_precision(*operands: Tensor | complex) -> list[Any]:
     """Promote, but keep a real operand real: that saves most of the work."""
     dtype = COMMON.dtype_for(operands)
     return [cast(item, dtype if isinstance(item, (Complex, complex)) else PART_OF[dtype]) for item in operands]
 
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, complex=ONLY)
-def mul(self: Any, other: Any) -> Complex:
-    self, other = _in_one_precision(self, other)
-    return self * other
+def mul(self: Tensor | complex, other: Tensor | complex) -> Complex:
+    left, right = _in_one_precision(self, other)
+    return left * right
 
 
 @lowers(aten.div, aten.true_divide, prims.div, complex=ONLY)
-def div(self: Any, other: Any, *, rounding_mode: None = None) -> Complex:
-    self, other = _in_one_precision(self, other)
-    if not isinstance(other, Complex):
-        return self / other
-    return select(equal(other, 0j), cast(self, other.dtype) / 0.0, self / other)
+def div(self: Tensor | complex, other: Tensor | complex, *, rounding_mode: None = None) -> Complex:
+    dividend, divisor = _in_one_precision(self, other)
+    if not isinstance(divisor, Complex):
+        return dividend / divisor
+    return select(equal(divisor, 0j), cast(dividend, divisor.dtype) / 0.0, dividend / divisor)
 
 
 @lowers(aten.reciprocal, prims.reciprocal, complex=ONLY)
@@ -78,7 +75,7 @@ def magnitude(z: Complex) -> Value:
 def angle(z: Tensor) -> Value:
     if isinstance(z, Complex):
         return atan2(z.imag, z.real)
-    return piecewise((signbit(z) if _MINUS_ZERO_HAS_AN_ANGLE else z < 0, math.pi), (z >= 0, 0), otherwise=z)
+    return piecewise((signbit(z) if MINUS_ZERO_HAS_AN_ANGLE else z < 0, math.pi), (z >= 0, 0), otherwise=z)
 
 
 @lowers(aten.sgn, prims.sign, complex=ONLY)

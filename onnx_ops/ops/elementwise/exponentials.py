@@ -1,13 +1,14 @@
 """Exponentials, logarithms, powers and roots."""
 
+import functools
 import math
-from typing import Any
 
 from onnx_ops.core import (
     BOOL,
     COMMON,
     DOUBLE,
     INT_TO_FLOAT,
+    SameKind,
     Value,
     aten,
     constant,
@@ -51,16 +52,8 @@ def _logarithm(self: Value, base: int) -> Value:
     return op.Where(op.Equal(op.Pow(constant(base, DOUBLE), whole), self), whole, estimate)
 
 
-@lowers(aten.log2, prims.log2, promote=INT_TO_FLOAT)
-@in_float64
-def log2(self: Value) -> Value:
-    return _logarithm(self, 2)
-
-
-@lowers(aten.log10, prims.log10, promote=INT_TO_FLOAT)
-@in_float64
-def log10(self: Value) -> Value:
-    return _logarithm(self, 10)
+lowers(aten.log2, prims.log2, promote=INT_TO_FLOAT)(in_float64(functools.partial(_logarithm, base=2)))
+lowers(aten.log10, prims.log10, promote=INT_TO_FLOAT)(in_float64(functools.partial(_logarithm, base=10)))
 
 
 @lowers(aten.logaddexp, promote=COMMON, widen=True)
@@ -121,7 +114,7 @@ def square(self: Value) -> Value:
     return power(self, constant(2, self.dtype))
 
 
-def repeated_product(base: Any, count: int) -> Any:
+def repeated_product(base: SameKind, count: int) -> SameKind:
     if count == 1:
         return base
     even = repeated_product(base * base, count // 2)

@@ -1,32 +1,23 @@
 """Logic on truth values and on the bits of integers."""
 
-from onnx_ops.core import AS_WELL, BOOL, COMMON, DType, Tensor, Value, aten, cast, lowers, op, prims
+from collections.abc import Callable
+
+from onnx_ops.core import AS_WELL, BOOL, COMMON, DType, Value, aten, cast, lowers, op, prims
 from onnx_ops.ops.elementwise.blocks import is_unsigned, known_number
+
+
+def _on_truth_values(operation: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *operands: operation(*(cast(operand, BOOL) for operand in operands))
+
 
 lowers(aten.bitwise_and, aten.__and__, prims.bitwise_and, promote=COMMON)(Value.__and__)
 lowers(aten.bitwise_or, aten.__or__, prims.bitwise_or, promote=COMMON)(Value.__or__)
 lowers(aten.bitwise_xor, aten.__xor__, prims.bitwise_xor, promote=COMMON)(Value.__xor__)
 lowers(aten.bitwise_not, prims.bitwise_not)(Value.__invert__)
-
-
-@lowers(aten.logical_and, complex=AS_WELL)
-def logical_and(self: Tensor, other: Tensor) -> Value:
-    return cast(self, BOOL) & cast(other, BOOL)
-
-
-@lowers(aten.logical_or, complex=AS_WELL)
-def logical_or(self: Tensor, other: Tensor) -> Value:
-    return cast(self, BOOL) | cast(other, BOOL)
-
-
-@lowers(aten.logical_xor, complex=AS_WELL)
-def logical_xor(self: Tensor, other: Tensor) -> Value:
-    return cast(self, BOOL) ^ cast(other, BOOL)
-
-
-@lowers(aten.logical_not, complex=AS_WELL)
-def logical_not(self: Tensor) -> Value:
-    return ~cast(self, BOOL)
+lowers(aten.logical_and, complex=AS_WELL)(_on_truth_values(Value.__and__))
+lowers(aten.logical_or, complex=AS_WELL)(_on_truth_values(Value.__or__))
+lowers(aten.logical_xor, complex=AS_WELL)(_on_truth_values(Value.__xor__))
+lowers(aten.logical_not, complex=AS_WELL)(_on_truth_values(Value.__invert__))
 
 
 def _shift_in_zeros(self: Value, count: Value, direction: str) -> Value:

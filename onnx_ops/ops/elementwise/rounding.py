@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from onnx_ops.core import COMMON, INT_TO_FLOAT, Scalar, Value, aten, cast, loop, lowers, op, prims
 from onnx_ops.core.dtypes import widened
-from onnx_ops.core.values import is_number
 from onnx_ops.ops.elementwise.blocks import anywhere, is_unsigned, known_number
 
 
@@ -76,7 +75,7 @@ def quotient(self: Value, other: Value) -> Value:
 def divide(self: Value, other: Scalar, *, rounding_mode: str | None = "floor") -> Value:
     dtype = (COMMON if rounding_mode else INT_TO_FLOAT).dtype_for([self, other])
     # Eager divides half precision by a lone number in float32, but by a tensor in half precision.
-    lone = is_number(other) or all(dim == 1 for dim in other.dims)  # type: ignore[union-attr]
+    lone = not isinstance(other, Value) or all(dim == 1 for dim in other.dims)
     dividend, divisor = cast(cast(self, dtype), widened(dtype)), cast(other, widened(dtype))
     if rounding_mode == "floor":
         return _floor_divide(dividend, divisor).to(dtype)

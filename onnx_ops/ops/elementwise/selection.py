@@ -12,7 +12,6 @@ from onnx_ops.core import (
     DOUBLE,
     INT64,
     PARTWISE,
-    Complex,
     Scalar,
     Tensor,
     Value,
@@ -20,6 +19,7 @@ from onnx_ops.core import (
     cast,
     lowers,
     op,
+    partwise,
     prims,
 )
 from onnx_ops.core.dtypes import to_torch
@@ -30,11 +30,8 @@ _WHERE = aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.S
 
 @lowers(*_WHERE, promote=COMMON, operands=["self", "other"], complex=AS_WELL)
 @lowers(prims.where, promote=COMMON, operands=["a", "b"], complex=AS_WELL)
-def select(condition: Value, self: Any, other: Any) -> Any:
-    condition = condition.to(BOOL)
-    if isinstance(self, Complex):
-        return Complex(op.Where(condition, self.real, other.real), op.Where(condition, self.imag, other.imag))
-    return op.Where(condition, self, other)
+def select(condition: Value, self: Tensor, other: Tensor) -> Any:
+    return partwise(op.Where, condition.to(BOOL), self, other)
 
 
 @lowers(aten.masked_fill, complex=AS_WELL)

@@ -1,8 +1,7 @@
 """Indexing with tensors, `x[i, :, mask]`, for reading and for writing."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from onnx_ops.core import (
     BOOL,
@@ -20,6 +19,7 @@ from onnx_ops.core import (
     reshape,
     squeeze,
     unsqueeze,
+    volume,
 )
 from onnx_ops.ops.indexing.gathering import broadcast_sizes, take_slices
 from onnx_ops.ops.indexing.masks import nonzero_columns
@@ -73,7 +73,7 @@ def index(self: Value, indices: Indices) -> Value:
 
 
 @lowers(aten.index_put, aten._unsafe_index_put, aten._index_put_impl, complex=PARTWISE)
-def index_put(self: Value, indices: Indices, values: Value, accumulate: bool = False, *unsafe: Any) -> Value:
+def index_put(self: Value, indices: Indices, values: Value, accumulate: bool = False, *unsafe: object) -> Value:
     values = values.to(self.dtype)
     (first, mask), *others = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     after = self.rank - first - mask.rank
@@ -88,7 +88,7 @@ def index_put(self: Value, indices: Indices, values: Value, accumulate: bool = F
     by_masks = not others and _is_mask(mask)
     may_race = not accumulate and not by_masks and any(dim != 1 for dim in values.dims)
     values = expand(squeeze(values, surplus), [*rest[:at], *block, *rest[at:]])
-    count: Any = math.prod(block)  # type: ignore[type-var]
+    count = volume(block)
     reduction = "add" if accumulate else "none"
     if len(axes) == 1:
         places, rows = flatten(by_axis[at]), reshape(values, [*rest[:at], count, *rest[at:]])
@@ -99,7 +99,7 @@ def index_put(self: Value, indices: Indices, values: Value, accumulate: bool = F
     whole, values = permute(self, order), permute(values, _to_front(range(at, at + len(block)), values.rank))
     if accumulate or may_race:
         indexed = whole.sizes()[: len(axes)]
-        total: Any = math.prod(indexed)  # type: ignore[type-var]
+        total = volume(indexed)
         places = flatten(op.GatherND(reshape(arange(total), indexed), _coordinates(by_axis)))
         rows = reshape(values, [count, *rest])
         rows = last_writes(places, rows, 0, [total]) if may_race else rows

@@ -29,7 +29,7 @@ _BAG_MODES = ("sum", "mean", "amax")
 
 
 @lowers(aten.embedding, complex=PARTWISE)
-def embedding(weight: Value, indices: Value, *training_options: Any) -> Value:
+def embedding(weight: Value, indices: Value, *training_options: object) -> Value:
     return take_slices(weight, 0, indices)
 
 

@@ -30,6 +30,7 @@ from onnx_ops.core import (
     partwise,
     positions,
     reshape,
+    to_parts,
     unsqueeze,
 )
 from onnx_ops.core.dtypes import is_inexact, widened
@@ -96,8 +97,8 @@ def _is_distinct(index: Value, axis: int) -> bool:
     if (known := index.known) is not None:
         return bool((known >= 0).all() and np.diff(np.sort(known, axis), axis=axis).all())
     producer = index.producer()
-    if producer is not None and producer.op_type == "Identity":
-        return _is_distinct(producer.inputs[0], axis)  # type: ignore[arg-type]
+    if producer is not None and producer.op_type == "Identity" and isinstance(source := producer.inputs[0], Value):
+        return _is_distinct(source, axis)
     if producer is not None and producer.op_type == "TopK" and index is producer.outputs[-1]:
         return axis_of(index, producer.attributes.get_int("axis", -1) or 0) == axis
     start = producer.inputs[0] if producer is not None and producer.op_type == "Range" else None
@@ -137,10 +138,7 @@ def _multiply_in(whole: Complex, axis: int, index: Value, source: Complex) -> Co
 
         places = layer(index)
         product = Complex(*(gather(part, axis, places) for part in parts)) * source.map(layer)
-        return [
-            scatter_elements(old, axis, places, new)
-            for old, new in zip(parts, (product.real, product.imag), strict=True)
-        ]
+        return [scatter_elements(old, axis, places, new) for old, new in zip(parts, to_parts([product]), strict=True)]
 
     return Complex(*loop(index.size(axis), [whole.real, whole.imag], step))
 

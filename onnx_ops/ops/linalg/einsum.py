@@ -39,7 +39,8 @@ def contract(operands: Sequence[Tensor], terms: Sequence[Labels], result: Labels
             if isinstance(real, Complex):
                 return Complex(real.real - imag.imag, real.imag + imag.real)
             return Complex(real, imag)
-    return _contract_real(list(operands), [list(term) for term in terms], list(result))  # type: ignore[arg-type]
+    reals = [operand for operand in operands if isinstance(operand, Value)]
+    return _contract_real(reals, [list(term) for term in terms], list(result))
 
 
 def _contract_real(operands: list[Value], terms: list[list[Hashable]], result: list[Hashable]) -> Value:
@@ -84,7 +85,7 @@ def _labels(term: str, rank: int) -> list[Hashable]:
 
 
 @lowers(aten.tensordot, complex=AS_WELL)
-def tensordot(self: Tensor, other: Tensor, dims_self: Sequence[int], dims_other: Sequence[int]) -> Any:
+def tensordot(self: Tensor, other: Tensor, dims_self: Sequence[int], dims_other: Sequence[int]) -> Tensor:
     left, right = list(range(self.rank)), list(range(self.rank, self.rank + other.rank))
     for own, its in zip(dims_self, dims_other, strict=True):
         right[its] = left[own]
@@ -92,7 +93,7 @@ def tensordot(self: Tensor, other: Tensor, dims_self: Sequence[int], dims_other:
 
 
 @lowers(aten.bilinear, complex=AS_WELL)
-def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = einsum("...i,oij,...j->...o", [input1, weight, input2])
     return product if bias is None else product + bias
 

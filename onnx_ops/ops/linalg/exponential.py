@@ -21,13 +21,13 @@ def _exponential(matrix: Matrix) -> Matrix:
     """Halve the matrix until its norm is 1 at most, sum the series, and square the result as often."""
     norm = greatest(total(taxicab(matrix), -2), -1)
     halvings = op.Ceil(op.Log(where((norm > 1) & (norm < math.inf), norm, 1)) / math.log(2))
-    small, one = matrix * op.Pow(constant(0.5, DOUBLE), halvings), identity(matrix)
+    small, unit = matrix * op.Pow(constant(0.5, DOUBLE), halvings), identity(matrix)
 
     def add_term(k: Size, series: Matrix) -> list[Matrix]:
-        return [one + (small @ series) / constant(_TAYLOR_TERMS - k, DOUBLE)]
+        return [unit + (small @ series) / constant(_TAYLOR_TERMS - k, DOUBLE)]
 
     def square(k: Size, power: Matrix) -> list[Matrix]:
         return [where(halvings > k, power @ power, power)]
 
     most = op.Max(op.ReduceMax(halvings, keepdims=0), 0).to(INT64)
-    return iterate(most, iterate(_TAYLOR_TERMS, [one], add_term), square)[0]
+    return iterate(most, iterate(_TAYLOR_TERMS, [unit], add_term), square)[0]

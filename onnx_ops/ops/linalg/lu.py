@@ -1,9 +1,6 @@
 """The LU factorization, with LAPACK's pivots, and what stands on it: solving, inverting and determinants."""
 
-import math
-from typing import Any
-
-from onnx_ops.core import INT32, INT64, Complex, Size, Value, arange, aten, cast, expand, op, reshape
+from onnx_ops.core import INT32, INT64, Complex, Size, Tensor, Value, arange, aten, cast, expand, op, reshape, volume
 from onnx_ops.core.complex import partwise
 from onnx_ops.ops.linalg.matrices import (
     Matrix,
@@ -79,8 +76,8 @@ def permutation_matrix(order: Value, like: Matrix) -> Matrix:
     return op.Equal(grid(order)[0], transpose(order)).to(real(like).dtype)
 
 
-@lowers_in_float64(aten.linalg_lu_factor_ex)
-def lu_factor_ex(matrix: Matrix, *, pivot: bool, check_errors: bool = False) -> list[Matrix]:
+@lowers_in_float64(aten.linalg_lu_factor_ex, aten._lu_with_info)
+def lu_factor_ex(matrix: Matrix, pivot: bool, check_errors: bool = False) -> list[Matrix]:
     packed, pivots, _ = factorize(matrix, pivot)
     return [packed, _lapack_pivots(pivots), _info(packed)]
 
@@ -88,11 +85,6 @@ def lu_factor_ex(matrix: Matrix, *, pivot: bool, check_errors: bool = False) -> 
 @lowers_in_float64(aten.linalg_lu_factor)
 def lu_factor(matrix: Matrix, *, pivot: bool) -> list[Matrix]:
     return lu_factor_ex(matrix, pivot=pivot)[:2]
-
-
-@lowers_in_float64(aten._lu_with_info)
-def lu_with_info(matrix: Matrix, pivot: bool, check_errors: bool) -> list[Matrix]:
-    return lu_factor_ex(matrix, pivot=pivot)
 
 
 @lowers_in_float64(aten.linalg_lu)
@@ -166,7 +158,7 @@ def inverse(matrix: Matrix) -> Matrix:
 @lowers_in_float64(aten.linalg_tensorinv)
 def tensorinv(tensor: Matrix, ind: int) -> Matrix:
     sizes = tensor.sizes()
-    square = partwise(reshape, tensor, [math.prod(sizes[:ind]), math.prod(sizes[ind:])])
+    square = partwise(reshape, tensor, [volume(sizes[:ind]), volume(sizes[ind:])])
     return partwise(reshape, inverse(square), [*sizes[ind:], *sizes[:ind]])
 
 
@@ -176,11 +168,11 @@ def _signed_diagonal(packed: Matrix, pivots: Value) -> Matrix:
     return where(op.Equal(as_vector(pivots), arange(pivots.size(-2))), entries, -entries)
 
 
-def _product(factors: Any) -> Matrix:
+def _product(factors: Tensor) -> Matrix:
     if not isinstance(factors, Complex):
         return op.ReduceProd(factors, [factors.rank - 1], keepdims=0)
-    one = zeros(factors.sizes()[:-1], factors.dtype) + 1
-    return iterate(factors.size(-1), [one], lambda k, product: [product * partwise(op.Gather, factors, k, axis=-1)])[0]
+    ones = zeros(factors.sizes()[:-1], factors.dtype) + 1
+    return iterate(factors.size(-1), [ones], lambda k, product: [product * partwise(op.Gather, factors, k, axis=-1)])[0]
 
 
 @lowers_in_float64(aten._linalg_det)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnx_ops.core import AS_WELL, DOUBLE, Complex, DType, Scalar, Tensor, aten, cast, lowers, op, permute
+from onnx_ops.core import AS_WELL, DOUBLE, Complex, DType, Scalar, Tensor, aten, cast, lowers, op, permute, static
 from onnx_ops.core.complex import partwise
 
 
@@ -24,20 +24,20 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 @lowers(aten.addmm, aten.baddbmm, aten.addmv, complex=AS_WELL)
 def addmm(
     self: Tensor, left: Tensor, right: Tensor, out_dtype: DType | None = None, *, beta: Scalar = 1, alpha: Scalar = 1
-) -> Any:
+) -> Tensor:
     if out_dtype is not None:
         self, left, right = (cast(operand, out_dtype) for operand in (self, left, right))
     if _fits_gemm(left, right, self) and _fits_attribute(alpha, self.dtype) and _fits_attribute(beta, self.dtype):
         if beta == 0:
-            return op.Gemm(left, right, alpha=float(alpha))  # type: ignore[arg-type]
-        return op.Gemm(left, right, self, alpha=float(alpha), beta=float(beta))  # type: ignore[arg-type]
+            return op.Gemm(left, right, alpha=float(static(alpha, "alpha")))
+        return op.Gemm(left, right, self, alpha=float(static(alpha, "alpha")), beta=float(static(beta, "beta")))
     return scaled_sum(self, matmul(left, right), beta, alpha)
 
 
-def scaled_sum(addend: Any, product: Any, beta: Scalar, alpha: Scalar) -> Any:
+def scaled_sum(addend: Tensor, product: Tensor, beta: Scalar, alpha: Scalar) -> Any:
     """`beta * addend + alpha * product`. With a beta of 0, NaN in the addend does not spread."""
 
-    def scaled(term: Any, factor: Scalar) -> Any:
+    def scaled(term: Tensor, factor: Scalar) -> Tensor:
         return term if factor == 1 else term * (factor if isinstance(term, Complex) else cast(factor, term.dtype))
 
     return scaled(product, alpha) if beta == 0 else scaled(product, alpha) + scaled(addend, beta)

@@ -29,11 +29,13 @@ from onnx_ops.core import (
     reshape,
     smallest,
     squeeze,
+    to_parts,
     unsqueeze,
 )
-from onnx_ops.core.arguments import leaves, map_leaves
 from onnx_ops.core.complex import partwise
-from onnx_ops.core.dtypes import COMPLEX128, is_inexact
+from onnx_ops.core.dtypes import COMPLEX128
+from onnx_ops.ops.elementwise.blocks import in_float64
+from onnx_ops.torch_internals import OpOverload, OpOverloadPacket
 
 Matrix: TypeAlias = Any  # a Value or a Complex; the two mix freely in arithmetic
 Function: TypeAlias = Callable[..., Any]
@@ -42,31 +44,17 @@ Function: TypeAlias = Callable[..., Any]
 _MOST_UNROLLED_STEPS = 4
 
 
-def in_float64(function: Function) -> Function:
-    """Compute in float64, so that a long chain of steps adds no error, and round to the first argument's precision."""
+def lowers_in_float64(*targets: OpOverload | OpOverloadPacket | str) -> Callable[[Function], Function]:
+    """Register a function for real and complex calls, in float64 so that a long chain of steps adds no error.
 
-    def widened(*args: Any, **kwargs: Any) -> Any:
-        return _with_precision(function(*_with_precision(args, DOUBLE), **kwargs), real(args[0]).dtype)
-
-    return widened
-
-
-def lowers_in_float64(*targets: Any) -> Callable[[Function], Function]:
-    """Register a function for real and complex calls. Other lowerings call it as it is, being in float64 already."""
+    Other lowerings call it as it is, being in float64 already.
+    """
 
     def register(function: Function) -> Function:
         lowers(*targets, complex=AS_WELL)(in_float64(function))
         return function
 
     return register
-
-
-def _with_precision(nest: Any, dtype: DType) -> Any:
-    def convert(leaf: Any) -> Any:
-        inexact = isinstance(leaf, (Value, Complex)) and is_inexact(leaf.dtype)
-        return partwise(Value.to, leaf, dtype) if inexact else leaf
-
-    return map_leaves(convert, nest)
 
 
 def iterate(count: Size, state: Sequence[Matrix], step: Function, *, unroll: bool = True) -> Sequence[Matrix]:
@@ -76,10 +64,6 @@ def iterate(count: Size, state: Sequence[Matrix], step: Function, *, unroll: boo
     return from_parts(
         loop(count, to_parts(state), lambda k, *parts: to_parts(step(k, *from_parts(parts, state)))), state
     )
-
-
-def to_parts(tensors: Sequence[Matrix]) -> list[Value]:
-    return list(leaves([[tensor.real, tensor.imag] if isinstance(tensor, Complex) else tensor for tensor in tensors]))
 
 
 def from_parts(parts: Sequence[Value], like: Sequence[Matrix]) -> list[Matrix]:
@@ -192,9 +176,9 @@ def pick(matrix: Matrix, indices: Value, axis: int) -> Matrix:
     return partwise(lambda part: op.GatherElements(part, spread, axis=axis).shaped(sizes), matrix)
 
 
-def swapped(indices: Value, one: Size, other: Size) -> Value:
+def swapped(indices: Value, place: Size, other: Size) -> Value:
     """Positions with two of them exchanged."""
-    return op.Where(op.Equal(indices, one), other, op.Where(op.Equal(indices, other), one, indices))
+    return op.Where(op.Equal(indices, place), other, op.Where(op.Equal(indices, other), place, indices))
 
 
 def grid(matrix: Matrix) -> tuple[Value, Value]:

@@ -1,7 +1,5 @@
 """Products of vectors, and the grouped and low-precision matrix products."""
 
-from typing import Any
-
 from onnx_ops.core import (
     AS_WELL,
     BOOL,
@@ -92,7 +90,7 @@ def scaled_mm(
 
 @lowers("aten._grouped_mm", "transformers.grouped_mm_fallback")
 def grouped_mm(
-    self: Value, other: Value, offs: Value | None, bias: Any = None, out_dtype: DType | None = None
+    self: Value, other: Value, offs: Value | None, bias: Value | None = None, out_dtype: DType | None = None
 ) -> Value:
     """One product for each group. `offs` tells where the groups end along the axis that they share in a 2-d operand."""
     if bias is not None:

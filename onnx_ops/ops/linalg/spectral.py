@@ -3,14 +3,13 @@
 The vectors are unique only up to a sign or phase, and may differ from eager's by one.
 """
 
-from typing import Any
-
 import torch
 
 from onnx_ops.core import (
     AS_WELL,
     BOOL,
     DOUBLE,
+    Scalar,
     Size,
     Value,
     arange,
@@ -105,7 +104,9 @@ def _sorted(values: Value, count: Size, *, descending: bool) -> tuple[Value, Val
 
 
 @lowers_in_float64(aten._linalg_svd)
-def svd(matrix: Matrix, full_matrices: bool = False, compute_uv: bool = True, *, driver: Any = None) -> list[Matrix]:
+def svd(
+    matrix: Matrix, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None
+) -> list[Matrix]:
     rows, columns = matrix.dims[-2:]
     if isinstance(rows, int) and isinstance(columns, int) and rows < columns:
         left, values, right = svd(adjoint(matrix), full_matrices, compute_uv)
@@ -147,7 +148,7 @@ def polar(matrix: Matrix) -> list[Matrix]:
 
 
 @lowers(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float, complex=AS_WELL)
-def pinv(matrix: Matrix, *, atol: Any, rtol: Any, hermitian: bool) -> Matrix:
+def pinv(matrix: Matrix, *, atol: Scalar | None, rtol: Scalar | None, hermitian: bool) -> Matrix:
     absolute = as_column(constant(0 if atol is None else atol, DOUBLE))
     if rtol is None:
         rounding = constant(largest(*matrix.sizes()[-2:]), DOUBLE) * torch.finfo(to_torch(matrix.dtype)).eps

@@ -51,8 +51,8 @@ def triangular_solve(rhs: Matrix, matrix: Matrix, upper: bool, transposed: bool,
     ]
 
 
-@lowers_in_float64(aten.linalg_cholesky)
-def cholesky(matrix: Matrix, *, upper: bool = False) -> Matrix:
+@lowers_in_float64(aten.linalg_cholesky, "aten.cholesky")
+def cholesky(matrix: Matrix, upper: bool = False) -> Matrix:
     """A matrix that is not positive definite gives NaN from the first bad pivot on."""
     if upper:
         return adjoint(cholesky(adjoint(matrix)))
@@ -65,11 +65,6 @@ def cholesky(matrix: Matrix, *, upper: bool = False) -> Matrix:
         return [where(columns > k, work - lead * adjoint(lead), where(op.Equal(columns, k), lead, work))]
 
     return triangle(iterate(matrix.size(-1), [matrix], eliminate)[0], upper=False)
-
-
-@lowers_in_float64("aten.cholesky")
-def positional_cholesky(matrix: Matrix, upper: bool) -> Matrix:
-    return cholesky(matrix, upper=upper)
 
 
 @lowers_in_float64(aten.linalg_cholesky_ex)

@@ -6,7 +6,6 @@ What is computed from the mask is the same in every layer, and the optimizer kee
 """
 
 import math
-from typing import Any
 
 from onnx_ops.core import (
     BOOL,
@@ -30,6 +29,8 @@ from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.linalg.matmul import matmul
 from onnx_ops.ops.reductions.sums import any_
 
+Scale = float | Value | None
+
 
 @lowers(aten.scaled_dot_product_attention)
 def attention(
@@ -40,7 +41,7 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
-    scale: float | Value | None = None,
+    scale: Scale = None,
     enable_gqa: bool = False,
 ) -> Value:
     # ONNX Runtime's kernel takes the lowest finite number in a mask for -inf, which eager does not.
@@ -60,7 +61,7 @@ def attention(
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
 def flash_attention(
-    query: Value, key: Value, value: Value, dropout_p: float, is_causal: bool, *, attn_mask: Value | None, scale: Any
+    query: Value, key: Value, value: Value, dropout_p: float, is_causal: bool, *, attn_mask: Value | None, scale: Scale
 ) -> tuple[Value, Value]:
     """The result, and the log-sum-exp of each query's scores."""
     result = attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
@@ -80,7 +81,9 @@ def _fits_native(query: Value, key: Value, value: Value, grouped: bool) -> bool:
     return same_heads and query.dims[0] == key.dims[0] == value.dims[0]
 
 
-def bias_of(query: Value, key: Value, mask: Value | None, causal: bool, dtype: DType) -> tuple[Any, Value | None]:
+def bias_of(
+    query: Value, key: Value, mask: Value | None, causal: bool, dtype: DType
+) -> tuple[Value | None, Value | None]:
     """What to add to the scores, and for each query a 1, or a 0 if it may see nothing. Either may be None."""
     zero, hidden = constant(0, dtype), constant(-math.inf, dtype)
     if causal:
@@ -96,7 +99,7 @@ def bias_of(query: Value, key: Value, mask: Value | None, causal: bool, dtype: D
     return op.Where(sighted, mask.to(dtype), zero), sighted.to(dtype)
 
 
-def scores_of(query: Value, key: Value, bias: Value | None, scale: float | Value | None, grouped: bool) -> Value:
+def scores_of(query: Value, key: Value, bias: Value | None, scale: Scale, grouped: bool) -> Value:
     if scale is None:
         width = largest(query.size(-1), 1)
         scale = width**-0.5 if isinstance(width, int) else op.Reciprocal(op.Sqrt(width.to(query.dtype)))

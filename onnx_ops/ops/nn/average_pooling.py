@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import DOUBLE, Size, Value, constant, lowers, op
+from onnx_ops.core import DOUBLE, Value, constant, lowers, op
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.spans import Spans, areas, span_sums, spread_over_spans
-from onnx_ops.ops.nn.windows import Window, are_static, attributes_of, batched, even_windows, per_axis, pool_windows
-
-Sizes = Sequence[Size]
+from onnx_ops.ops.nn.windows import (
+    Sizes,
+    Window,
+    are_static,
+    attributes_of,
+    batched,
+    even_windows,
+    per_axis,
+    pool_windows,
+)
 
 
 def _has_kernel(value: Value) -> bool:

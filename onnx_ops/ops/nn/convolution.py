@@ -1,17 +1,30 @@
 """Convolutions: ONNX's own where ONNX Runtime has a kernel, else a product of the weights and the patches."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx_ops.core import AS_WELL, DOUBLE, Complex, Size, Tensor, Value, aten, lowers, move_axis, op, permute, reshape
+from onnx_ops.core import (
+    AS_WELL,
+    DOUBLE,
+    Complex,
+    Size,
+    Tensor,
+    Value,
+    aten,
+    lowers,
+    move_axis,
+    op,
+    permute,
+    reshape,
+    volume,
+)
 from onnx_ops.core.complex import partwise
 from onnx_ops.ops.linalg.matmul import matmul
 from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.patches import add_patches, take_patches
-from onnx_ops.ops.nn.windows import Window, along, are_static, attributes_of, batched, per_axis, volume, windows_of
+from onnx_ops.ops.nn.windows import Sizes, Window, along, are_static, attributes_of, batched, per_axis, windows_of
 from onnx_ops.ops.reductions.sums import sum_
-
-Sizes = Sequence[Size]
 
 
 @lowers(aten.conv1d, aten.conv2d, aten.conv3d, aten._convolution_mode, complex=AS_WELL)
@@ -27,7 +40,7 @@ def conv(
     windows = windows_of(weight.sizes()[2:], stride, [0] if isinstance(padding, str) else padding, dilation)
     if padding == "same":
         windows = [window._replace(before=(window.extent - 1) // 2, after=window.extent // 2) for window in windows]
-    return _apply(lambda *operands: _forward(*operands, windows, groups), input, weight, bias)  # type: ignore[call-arg]
+    return _apply(functools.partial(_forward, windows=windows, groups=groups), input, weight, bias)
 
 
 @lowers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, complex=AS_WELL)
@@ -43,7 +56,7 @@ def conv_transpose(
 ) -> Tensor:
     windows = windows_of(weight.sizes()[2:], stride, padding, dilation)
     extra = per_axis(output_padding, len(windows))
-    return _apply(lambda *operands: _transposed(*operands, windows, groups, extra), input, weight, bias)  # type: ignore[call-arg]
+    return _apply(functools.partial(_transposed, windows=windows, groups=groups, extra=extra), input, weight, bias)
 
 
 @lowers(aten.convolution, aten._convolution, complex=AS_WELL)
@@ -101,7 +114,7 @@ def convolution_backward(
     ]
 
 
-def _apply(convolve: Callable[..., Value], input: Any, weight: Any, bias: Any) -> Tensor:
+def _apply(convolve: Callable[..., Value], input: Tensor, weight: Any, bias: Any) -> Tensor:
     """Extend a convolution of real batches to complex tensors, and to inputs without a batch axis."""
 
     def real(image: Value, kernel: Value, shift: Value | None = None) -> Value:
@@ -120,11 +133,13 @@ def _has_kernel(weight: Value, windows: Sequence[Window], groups: Size) -> bool:
     return fixed and weight.dtype.is_floating_point() and weight.dtype != DOUBLE and 0 not in weight.dims
 
 
-def _native(op_type: Any, operands: Sequence[Any], windows: Sequence[Window], groups: Size, **more: Any) -> Value:
+def _native(
+    convolve: Callable[..., Value], inputs: Sequence[object], windows: Sequence[Window], groups: Size, **more: object
+) -> Value:
     attributes = attributes_of(windows)
     if not are_static(attributes["kernel_shape"]):
         del attributes["kernel_shape"]
-    return op_type(*operands, group=groups, **attributes, **more)
+    return convolve(*inputs, group=groups, **attributes, **more)
 
 
 def _forward(input: Value, weight: Value, bias: Value | None, windows: Sequence[Window], groups: Size) -> Value:

@@ -20,9 +20,9 @@ from onnx_ops.core import (
     opset_version,
     reshape,
     unsqueeze,
+    volume,
 )
 from onnx_ops.ops.nn.filters import CUBIC, LINEAR
-from onnx_ops.ops.nn.windows import volume
 
 _MODES = ("linear", "nearest", "cubic")
 _PADDINGS = ("zeros", "border", "reflection")

@@ -21,12 +21,13 @@ from onnx_ops.core import (
     reshape,
     squeeze,
     unsqueeze,
+    volume,
 )
 from onnx_ops.core.promotion import common_dtype
 from onnx_ops.ops.linalg.matmul import linear
 from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.softmax import log_softmax
-from onnx_ops.ops.nn.windows import along, volume
+from onnx_ops.ops.nn.windows import along
 from onnx_ops.ops.reductions.axes import reduce
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -72,8 +73,8 @@ def nll_loss_forward(
 
 
 @lowers(aten.nll_loss, aten.nll_loss2d, aten.nll_loss_nd, widen=True)
-def nll_loss(*arguments: Any) -> Value:
-    return nll_loss_forward(*arguments)[0]
+def nll_loss(self: Value, target: Value, weight: Value | None, reduction: int, ignore_index: Size) -> Value:
+    return nll_loss_forward(self, target, weight, reduction, ignore_index)[0]
 
 
 @lowers(aten.cross_entropy_loss, widen=True)
@@ -104,7 +105,7 @@ def linear_cross_entropy(
 
 @lowers("torch_nn._linear_cross_entropy_batch_chunked_no_reduction", widen=True)
 def unreduced_linear_cross_entropy(
-    input: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, ignore: Size, *chunking: Any
+    input: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, ignore: Size, *_: object
 ) -> Value:
     return cross_entropy(linear(input, matrix, bias), target, weight, _NONE, ignore, 0.0)
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_ops.core import FLOAT, INT64, Size, Value, arange, aten, constant, full, lowers, op, reshape, unsqueeze
+from onnx_ops.core import FLOAT, INT64, Value, arange, aten, constant, full, lowers, op, reshape, unsqueeze, volume
 from onnx_ops.ops.indexing.scattering import scatter_elements
 from onnx_ops.ops.nn.spans import Spans, span_maxima, winner
 from onnx_ops.ops.nn.windows import (
+    Sizes,
     Window,
     are_static,
     attributes_of,
@@ -15,11 +16,8 @@ from onnx_ops.ops.nn.windows import (
     even_windows,
     per_axis,
     pool_windows,
-    volume,
 )
 from onnx_ops.ops.reductions.extremes import amax
-
-Sizes = Sequence[Size]
 
 
 def _maxima(value: Value, windows: Sequence[Window]) -> Value:
@@ -75,6 +73,9 @@ def _register(rank: int) -> None:
     def max_pool_backward(grad_output: Value, self: Value, *geometry_and_indices: Any) -> Value:
         return write_at(grad_output, geometry_and_indices[-1], self.sizes()[-rank:], "add")
 
+    if rank > 1:
+        lowers(*(f"aten.{kind}_max_pool{rank}d_backward" for kind in ("adaptive", "fractional")))(max_pool_backward)
+
     @lowers(f"aten.adaptive_max_pool{rank}d")
     def adaptive_max_pool(self: Value, output_size: Sizes) -> tuple[Value, Value]:
         counts = per_axis(output_size, rank)
@@ -90,7 +91,7 @@ for _rank in (1, 2, 3):
 
 
 @lowers(aten.max_unpool2d, aten.max_unpool3d)
-def max_unpool(self: Value, indices: Value, output_size: Sizes, *geometry: Any) -> Value:
+def max_unpool(self: Value, indices: Value, output_size: Sizes, *geometry: object) -> Value:
     return write_at(self, indices, output_size, "none")
 
 

@@ -1,7 +1,6 @@
 """Layer, RMS, group and instance norms."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,11 @@ from onnx_ops.core import (
     op,
     opset_version,
     reshape,
+    volume,
 )
 from onnx_ops.core.dtypes import widened
-from onnx_ops.ops.nn.windows import along, volume
+from onnx_ops.ops.nn.windows import Sizes, along
 from onnx_ops.ops.reductions.axes import reduce
-
-Sizes = Sequence[Size]
 
 
 def moments(value: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -136,8 +134,9 @@ def group_norm(input: Value, groups: Size, weight: Value | None, bias: Value | N
 
 
 @lowers(aten.native_group_norm)
-def native_group_norm(input: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any) -> list[Value]:
-    *_, groups, eps = sizes_and_eps
+def native_group_norm(
+    input: Value, weight: Value | None, bias: Value | None, n: Size, c: Size, area: Size, groups: int, eps: float
+) -> list[Value]:
     (mean, variance), dtype = moments(_in_groups(input, groups), [2]), working_dtype(input, weight, bias)
     statistics = [op.Squeeze(column, [2]).to(dtype) for column in (mean, inverse_deviation(variance, eps))]
     return [group_norm(input, groups, weight, bias, eps), *statistics]

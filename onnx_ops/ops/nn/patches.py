@@ -17,10 +17,11 @@ from onnx_ops.core import (
     permute,
     reshape,
     unsqueeze,
+    volume,
 )
 from onnx_ops.ops.indexing.scattering import scatter_slices
 from onnx_ops.ops.nn.padding import pad_last
-from onnx_ops.ops.nn.windows import Window, per_axis, volume, windows_of
+from onnx_ops.ops.nn.windows import Sizes, Window, per_axis, windows_of
 
 
 def take_patches(image: Value, windows: Sequence[Window]) -> Value:
@@ -34,7 +35,7 @@ def take_patches(image: Value, windows: Sequence[Window]) -> Value:
     return reshape(taken, [*batch, channels * volume([window.size for window in windows]), volume(steps)])
 
 
-def add_patches(patches: Value, windows: Sequence[Window], lengths: Sequence[Size], steps: Sequence[Size]) -> Value:
+def add_patches(patches: Value, windows: Sequence[Window], lengths: Sizes, steps: Sizes) -> Value:
     """The reverse of `take_patches`, adding up where patches overlap."""
     *batch, rows, columns = patches.sizes()
     elements, lengths = volume([window.size for window in windows]), _with_padding(lengths, windows)
@@ -45,11 +46,11 @@ def add_patches(patches: Value, windows: Sequence[Window], lengths: Sequence[Siz
     return pad_last(padded, [-window.before for window in windows], [-window.after for window in windows])
 
 
-def _with_padding(lengths: Sequence[Size], windows: Sequence[Window]) -> list[Size]:
+def _with_padding(lengths: Sizes, windows: Sequence[Window]) -> list[Size]:
     return [length + (window.before + window.after) for length, window in zip(lengths, windows, strict=True)]
 
 
-def _places(windows: Sequence[Window], lengths: Sequence[Size], steps: Sequence[Size]) -> Value:
+def _places(windows: Sequence[Window], lengths: Sizes, steps: Sizes) -> Value:
     """Where each element of the window lies in the flattened image, at each step."""
     offsets = starts = constant(0, INT64)
     for window, length, count in zip(windows, lengths, steps, strict=True):
@@ -59,20 +60,13 @@ def _places(windows: Sequence[Window], lengths: Sequence[Size], steps: Sequence[
 
 
 @lowers(aten.im2col, complex=PARTWISE)
-def im2col(
-    self: Value, kernel_size: Sequence[Size], dilation: Sequence[Size], padding: Sequence[Size], stride: Sequence[Size]
-) -> Value:
+def im2col(self: Value, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Value:
     return take_patches(self, windows_of(per_axis(kernel_size, 2), stride, padding, dilation))
 
 
 @lowers(aten.col2im, complex=PARTWISE)
 def col2im(
-    self: Value,
-    output_size: Sequence[Size],
-    kernel_size: Sequence[Size],
-    dilation: Sequence[Size],
-    padding: Sequence[Size],
-    stride: Sequence[Size],
+    self: Value, output_size: Sizes, kernel_size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes
 ) -> Value:
     """By a scatter, as Col2Im takes only float32 and has no CUDA kernel."""
     windows, lengths = windows_of(per_axis(kernel_size, 2), stride, padding, dilation), per_axis(output_size, 2)

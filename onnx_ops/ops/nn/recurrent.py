@@ -32,9 +32,9 @@ class LayerWeights(NamedTuple):
 
     input: Value
     hidden: Value
-    input_bias: Any = None
-    hidden_bias: Any = None
-    projection: Any = None
+    input_bias: Value | None = None
+    hidden_bias: Value | None = None
+    projection: Value | None = None
 
 
 class RecurrentCell(NamedTuple):
@@ -109,14 +109,14 @@ def _native_layer(
     matrix, recurrence, *biases = (
         op.Gather(_stack(parts), rows, axis=1) for parts in zip(*weights, strict=True) if parts[0] is not None
     )
-    attributes: dict[str, Any] = {"hidden_size": width, "direction": "bidirectional" if len(weights) > 1 else "forward"}
+    attributes: dict[str, object] = {"direction": "bidirectional" if len(weights) > 1 else "forward"}
     if cell.op_type == "GRU":
         attributes["linear_before_reset"] = 1
     if cell.activation:
         attributes["activations"] = [cell.activation] * len(weights)
     bias = _join(biases, 1) if biases else None
     operands = sequence, matrix, recurrence, bias, lengths and lengths.to(INT32), *state
-    outputs, *final = getattr(op, cell.op_type)(*operands, **attributes)
+    outputs, *final = getattr(op, cell.op_type)(*operands, hidden_size=width, **attributes)
     if len(weights) == 1:
         return [op.Squeeze(outputs, [1]), *final]
     return [reshape(permute(outputs, [0, 2, 1, 3]), [*sequence.sizes()[:2], 2 * width]), *final]
@@ -176,7 +176,7 @@ def _register(name: str, cell: RecurrentCell) -> None:
         return [op.GatherND(outputs, permute(op.NonZero(running), [1, 0])), *final]
 
     @lowers(f"aten.{name}_cell", widen=True)
-    def one_step(input: Value, hx: Value | State, *parameters: Any) -> Value | State:
+    def one_step(input: Value, hx: Value | State, *parameters: Value) -> Value | State:
         weights = LayerWeights(*parameters)
         state = cell.step(linear(input, weights.input, weights.input_bias), _as_state(hx), weights)
         return state[0] if isinstance(hx, Value) else state

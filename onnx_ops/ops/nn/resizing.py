@@ -30,6 +30,15 @@ from onnx_ops.ops.nn.windows import along, are_static
 
 _LONGEST_FOR_RESIZE = 640  # beyond this a pixel can be off by 1e-4 of the step to its neighbour
 
+FILTERS = {
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), LINEAR),
+    "_upsample_bilinear2d_aa": LINEAR,
+    "upsample_bicubic2d": CUBIC,
+    "_upsample_bicubic2d_aa": SMOOTH_CUBIC,
+    "_upsample_lanczos2d_aa": LANCZOS,
+}
+Factors = Sequence[float | None] | None
+
 
 class ResizedAxis(NamedTuple):
     """An axis that goes from `length` to `size`. A factor, if given, places the samples, not the ratio of the two."""
@@ -69,7 +78,9 @@ class ResizedAxis(NamedTuple):
             return constant(self.length, dtype) / constant(self.size, dtype)
         return constant(1 / self.factor, dtype)
 
-    def step_or_ratio(self, dtype: DType, align_corners: bool, multiples: Sequence[int], when: Any = True) -> Value:
+    def step_or_ratio(
+        self, dtype: DType, align_corners: bool, multiples: Sequence[int], when: Value | bool = True
+    ) -> Value:
         """Some of eager's kernels ignore the factor where the size comes to one of these multiples of the length."""
         step = self.step(dtype, align_corners)
         for multiple in [] if align_corners or self.is_proportional else multiples:
@@ -112,7 +123,8 @@ def _whole_factor(axis: ResizedAxis) -> int | None:
     """How many times each pixel is repeated, if all are alike. They are not if 1 / factor rounds down in float32."""
     if isinstance(axis.factor, Value):
         return None
-    factor: Any = axis.factor or (axis.size / axis.length if are_static(axis[:2]) else 0.5)
+    length, size, factor = axis.length, axis.size, axis.factor
+    factor = factor or (size / length if isinstance(size, int) and isinstance(length, int) else 0.5)
     return int(factor) if float(factor).is_integer() and float(np.float32(1 / factor)) >= 1 / factor else None
 
 
@@ -141,7 +153,9 @@ def _interpolate(
     return result.to(image.dtype)
 
 
-def _native_target(image: Value, axes: Sequence[ResizedAxis], align_corners: bool, antialias: bool) -> list[Any] | None:
+def _native_target(
+    image: Value, axes: Sequence[ResizedAxis], align_corners: bool, antialias: bool
+) -> list[object] | None:
     """Resize's `scales` and `sizes`, if with them it places the samples as eager does."""
     factors = [axis.factor for axis in axes]
     # Under other factors a length could round differently in float32, or stay as it is, which eager treats apart.
@@ -185,7 +199,7 @@ def _in_fixed_point(places: Value, weights: Value) -> Value:
 
 def _register_nearest(name: str, exact: bool) -> None:
     @lowers(f"aten.{name}.vec")
-    def by_sizes_or_factors(input: Value, output_size: Sequence[Size] | None, scale_factors: Any) -> Value:
+    def by_sizes_or_factors(input: Value, output_size: Sequence[Size] | None, scale_factors: Factors) -> Value:
         return _nearest(input, _axes(input, output_size, scale_factors), exact)
 
     @lowers(f"aten.{name}")
@@ -195,7 +209,9 @@ def _register_nearest(name: str, exact: bool) -> None:
 
 def _register_filtered(name: str, filter: Filter) -> None:
     @lowers(f"aten.{name}.vec")
-    def by_sizes_or_factors(input: Value, output_size: Any, align_corners: bool, scale_factors: Any) -> Value:
+    def by_sizes_or_factors(
+        input: Value, output_size: Sequence[Size] | None, align_corners: bool, scale_factors: Factors
+    ) -> Value:
         axes = _axes(input, output_size, scale_factors)
         if len(axes) > 1:
             return _interpolate(input, axes, align_corners, filter, antialias=name.endswith("_aa"))
@@ -212,8 +228,5 @@ def _register_filtered(name: str, filter: Filter) -> None:
 for _rank in (1, 2, 3):
     _register_nearest(f"upsample_nearest{_rank}d", exact=False)
     _register_nearest(f"_upsample_nearest_exact{_rank}d", exact=True)
-for _name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "_upsample_bilinear2d_aa"):
-    _register_filtered(_name, LINEAR)
-_register_filtered("upsample_bicubic2d", CUBIC)
-_register_filtered("_upsample_bicubic2d_aa", SMOOTH_CUBIC)
-_register_filtered("_upsample_lanczos2d_aa", LANCZOS)
+for _name, _filter in FILTERS.items():
+    _register_filtered(_name, _filter)

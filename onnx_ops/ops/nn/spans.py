@@ -90,7 +90,8 @@ def span_maxima(value: Value, spans: Sequence[Spans]) -> tuple[Value, Value]:
         place = along(span.firsts, axis, value) + squeeze(choice, [axis + 1]) * span.step
         inner = 0 if indices is None else op.GatherElements(indices, op.Min(place, length - 1), axis=axis)
         indices, stride = place * stride + inner, stride * length
-    return value, indices  # type: ignore[return-value]
+    assert indices is not None
+    return value, indices
 
 
 def winner(candidates: Value, axis: int) -> Value:

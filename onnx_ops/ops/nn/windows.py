@@ -1,10 +1,11 @@
 """The geometry of a window that slides over the last axes of a tensor, shared by convolutions and pools."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from onnx_ops.core import Size, Value, arange, smallest, squeeze, unsqueeze
+
+Sizes = Sequence[Size]
 
 
 class Window(NamedTuple):
@@ -29,26 +30,19 @@ class Window(NamedTuple):
         return arange(steps) * self.stride
 
 
-def per_axis(sizes: Sequence[Size], rank: int) -> list[Size]:
+def per_axis(sizes: Sizes, rank: int) -> list[Size]:
     """A lone size stands for every axis."""
     return list(sizes) * rank if len(sizes) == 1 else list(sizes)
 
 
-def windows_of(
-    kernel: Sequence[Size], stride: Sequence[Size], padding: Sequence[Size], dilation: Sequence[Size] = (1,)
-) -> list[Window]:
+def windows_of(kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = (1,)) -> list[Window]:
     """No stride at all means that the windows lie side by side."""
     fields = (per_axis(field, len(kernel)) for field in (kernel, stride or kernel, padding, padding, dilation))
     return [Window(*axis) for axis in zip(*fields, strict=True)]
 
 
 def pool_windows(
-    input: Value,
-    kernel: Sequence[Size],
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    ceil_mode: bool,
+    input: Value, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
 ) -> list[Window]:
     """Ceil mode becomes more padding at the end, as ONNX's own has changed its meaning between opsets."""
     windows = windows_of(kernel, stride, padding, dilation)
@@ -63,7 +57,7 @@ def _rounded_up(window: Window, length: Any) -> Window:
     return window if are_static([length], window) and longer.steps(length) == window.steps(length) else longer
 
 
-def even_windows(input: Value, counts: Sequence[Size]) -> list[Window] | None:
+def even_windows(input: Value, counts: Sizes) -> list[Window] | None:
     """The windows of an adaptive pool, if they are known to be all alike."""
     pairs: list[Any] = list(zip(input.dims[-len(counts) :], counts, strict=True))
     if not are_static(*pairs) or any(0 in (length, count) or length % count for length, count in pairs):
@@ -71,17 +65,13 @@ def even_windows(input: Value, counts: Sequence[Size]) -> list[Window] | None:
     return windows_of([length // count for length, count in pairs], [], [0])
 
 
-def attributes_of(windows: Sequence[Window]) -> dict[str, Any]:
+def attributes_of(windows: Sequence[Window]) -> dict[str, list[Size]]:
     sizes, strides, before, after, dilations = map(list, zip(*windows, strict=True))
     return {"kernel_shape": sizes, "strides": strides, "pads": before + after, "dilations": dilations}
 
 
-def are_static(*groups: Sequence[Any]) -> bool:
+def are_static(*groups: Sequence[object]) -> bool:
     return all(isinstance(size, int) for group in groups for size in group)
-
-
-def volume(sizes: Sequence[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[type-var, return-value]
 
 
 def batched(function: Callable[[Value], Value], input: Value, spatial_rank: int) -> Value:

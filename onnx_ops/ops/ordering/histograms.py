@@ -1,7 +1,6 @@
 """Counting values by bin."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +24,7 @@ from onnx_ops.core import (
     reshape,
     static,
     unsqueeze,
+    volume,
 )
 from onnx_ops.ops.indexing.scattering import scatter_elements
 from onnx_ops.ops.joining import cat
@@ -41,7 +41,7 @@ def _tally(count: Size, bins: Value, inside: Value, weights: Value) -> Value:
     return narrow(totals, 0, 0, count)
 
 
-def _outer_edges(values: Value, given: Sequence[Any] | None, margin: float) -> tuple[Value, Value]:
+def _outer_edges(values: Value, given: Sequence[Scalar] | None, margin: float) -> tuple[Value, Value]:
     """The given range, else that of the values; widened by a margin if it is one point."""
     if given is None:
         low, high = amin(values), amax(values)
@@ -94,7 +94,7 @@ def histogramdd(
         cell = searchsorted(narrow(edge, 0, 1, -1), column, right=True) + cell * counts[-1]
         within.append((column >= op.Gather(edge, 0)) & (column <= op.Gather(edge, -1)))
     weights = full_like(cell, 1, self.dtype) if weight is None else flatten(weight)
-    cells: Any = math.prod(counts)  # type: ignore[type-var]
+    cells = volume(counts)
     totals = reshape(_tally(cells, cell, functools.reduce(operator.and_, within), weights), counts)
     return _as_density(totals, edges) if density else totals, edges
 

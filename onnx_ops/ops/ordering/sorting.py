@@ -1,10 +1,9 @@
 """Sorting, and the elements of a given rank. ONNX's TopK is stable, and ONNX Runtime sorts NaN as the greatest."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from onnx_ops.core import (
     BOOL,
@@ -31,6 +30,7 @@ from onnx_ops.ops.joining import cat
 from onnx_ops.ops.reductions.axes import as_rows, restore_axes
 from onnx_ops.ops.reductions.scans import scan_tensor
 from onnx_ops.ops.reductions.sums import sum_
+from onnx_ops.torch_internals import RANKS_IN_DOUBLE
 
 Found = tuple[Value, Value]  # values, and where they were
 
@@ -83,14 +83,8 @@ def _middle_of_numbers(rows: Value) -> Size:
     return op.Div(constant(_count_numbers(rows) - 1, INT64), 2)  # rounds toward 0, so a row of NaN gives 0
 
 
-@lowers(aten.median.dim)
-def median_dim(self: Value, dim: int, keepdim: bool) -> Found:
-    return _select(self, dim, keepdim, _middle)
-
-
-@lowers(aten.nanmedian.dim)
-def nanmedian_dim(self: Value, dim: int, keepdim: bool) -> Found:
-    return _select(self, dim, keepdim, _middle_of_numbers)
+lowers(aten.median.dim)(functools.partial(_select, rank_in=_middle))
+lowers(aten.nanmedian.dim)(functools.partial(_select, rank_in=_middle_of_numbers))
 
 
 def _median_of_all(self: Value, rank_in: Callable[[Value], Size]) -> Value:
@@ -99,14 +93,8 @@ def _median_of_all(self: Value, rank_in: Callable[[Value], Size]) -> Value:
     return reshape(op.Gather(padded, rank_in(row)), [])
 
 
-@lowers(aten.median.default)
-def median(self: Value) -> Value:
-    return _median_of_all(self, _middle)
-
-
-@lowers(aten.nanmedian.default)
-def nanmedian(self: Value) -> Value:
-    return _median_of_all(self, _middle_of_numbers)
+lowers(aten.median.default)(functools.partial(_median_of_all, rank_in=_middle))
+lowers(aten.nanmedian.default)(functools.partial(_median_of_all, rank_in=_middle_of_numbers))
 
 
 @lowers(aten.mode)
@@ -122,13 +110,9 @@ def mode(self: Value, dim: int, keepdim: bool) -> Found:
     return _select(self, dim, keepdim, end_of_longest_run)
 
 
-# Newer releases of PyTorch find the rank in float64, where 0.3 of 15 lies just above 4.5.
-_RANKS_IN_DOUBLE = bool(torch.arange(16, dtype=torch.float32, device="cpu").quantile(0.3, interpolation="nearest") == 5)
-
-
-def _quantile(self: Value, q: Any, dim: int | None, keepdim: bool, interpolation: str, *, skip_nan: bool) -> Value:
+def _quantile(self: Value, q: Scalar, dim: int | None, keepdim: bool, interpolation: str, *, skip_nan: bool) -> Value:
     rows = sort(as_rows(self, dim))[0]
-    wide = DOUBLE if _RANKS_IN_DOUBLE else self.dtype
+    wide = DOUBLE if RANKS_IN_DOUBLE else self.dtype
     fractions, length, numbers = constant(q, self.dtype).to(wide), rows.size(-1), _count_numbers(rows)
     if skip_nan:
         ranks = at_least_1d(fractions) * op.Max((numbers - 1).to(wide), 0.0)
@@ -150,11 +134,5 @@ def _quantile(self: Value, q: Any, dim: int | None, keepdim: bool, interpolation
     return move_axis(result, -1, 0) if fractions.rank else squeeze(result, [-1])
 
 
-@lowers(aten.quantile)
-def quantile(self: Value, q: Scalar, dim: int | None, keepdim: bool, *, interpolation: str) -> Value:
-    return _quantile(self, q, dim, keepdim, interpolation, skip_nan=False)
-
-
-@lowers(aten.nanquantile)
-def nanquantile(self: Value, q: Scalar, dim: int | None, keepdim: bool, *, interpolation: str) -> Value:
-    return _quantile(self, q, dim, keepdim, interpolation, skip_nan=True)
+lowers(aten.quantile)(functools.partial(_quantile, skip_nan=False))
+lowers(aten.nanquantile)(functools.partial(_quantile, skip_nan=True))

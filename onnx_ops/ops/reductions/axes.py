@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from onnx_ops.core import DOUBLE, FLOAT, Size, Tensor, Value, axis_of, permute, reshape, unsqueeze
+from onnx_ops.core import DOUBLE, FLOAT, Size, Tensor, Value, axis_of, permute, reshape, unsqueeze, volume
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -38,7 +38,7 @@ def add_up(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bo
 
 def count_of(tensor: Tensor, dim: Dims) -> Size:
     """How many elements go into each result."""
-    return math.prod(tensor.size(axis) for axis in axes_of(tensor, dim))  # type: ignore[type-var, return-value]
+    return volume(tensor.size(axis) for axis in axes_of(tensor, dim))
 
 
 def as_rows(value: Value, dim: Dims) -> Value:

@@ -38,24 +38,14 @@ def _place(value: Value, dim: int | None, keepdim: bool, *, greatest: bool) -> V
     return op.Where(holds_nan(value, dim, keepdim), op.ArgMax(op.IsNaN(value).to(FLOAT), **along), place)
 
 
-@lowers(aten.amax, aten.max.default)
-def amax(self: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+@lowers(aten.amax, aten.max.default, prims.amax)
+def amax(self: Value, dim: Dims = None, keepdim: bool = False, *, output_dtype: None = None) -> Value:
     return _extreme(self, dim, keepdim, greatest=True)
 
 
-@lowers(aten.amin, aten.min.default)
-def amin(self: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+@lowers(aten.amin, aten.min.default, prims.amin)
+def amin(self: Value, dim: Dims = None, keepdim: bool = False, *, output_dtype: None = None) -> Value:
     return _extreme(self, dim, keepdim, greatest=False)
-
-
-@lowers(prims.amax)
-def prims_amax(inp: Value, dims: Dims, *, output_dtype: None = None) -> Value:
-    return amax(inp, dims)
-
-
-@lowers(prims.amin)
-def prims_amin(inp: Value, dims: Dims, *, output_dtype: None = None) -> Value:
-    return amin(inp, dims)
 
 
 @lowers(aten.aminmax)

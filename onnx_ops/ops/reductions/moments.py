@@ -2,32 +2,24 @@
 
 from typing import Any
 
-from onnx_ops.core import AS_WELL, Complex, DType, Scalar, Tensor, Value, aten, largest, lowers, op, prims
+from onnx_ops.core import AS_WELL, Scalar, Tensor, Value, aten, largest, lowers, op, prims
+from onnx_ops.ops.linalg.matrices import squared_modulus
 from onnx_ops.ops.reductions.axes import Dims, count_of
 from onnx_ops.ops.reductions.sums import mean, sum_
 
 
-@lowers(aten.var.correction, widen=True, complex=AS_WELL)
-def var(self: Tensor, dim: Dims, *, correction: Scalar | None, keepdim: bool = False) -> Value:
-    deviation: Any = self - mean(self, dim, keepdim=True)
-    if isinstance(deviation, Complex):
-        squares = deviation.real * deviation.real + deviation.imag * deviation.imag
-    else:
-        squares = deviation * deviation
+@lowers(aten.var.correction, prims.var, widen=True, complex=AS_WELL)
+def var(self: Tensor, dim: Dims, correction: Scalar | None, *, keepdim: bool = False, **unused: object) -> Value:
+    squares = squared_modulus(self - mean(self, dim, keepdim=True))
     if correction == 0:
         return mean(squares, dim, keepdim)
     freedom: Any = count_of(self, dim) - (1 if correction is None else correction)
     return sum_(squares, dim, keepdim) / largest(freedom, 0)
 
 
-@lowers(prims.var, widen=True, complex=AS_WELL)
-def prims_var(inp: Tensor, dims: Dims, correction: float | None, *, output_dtype: DType | None = None) -> Value:
-    return var(inp, dims, correction=correction)
-
-
 @lowers(aten.std.correction, widen=True, complex=AS_WELL)
-def std(self: Tensor, dim: Dims, **options: Any) -> Value:
-    return op.Sqrt(var(self, dim, **options))
+def std(self: Tensor, dim: Dims, *, correction: Scalar | None, keepdim: bool = False) -> Value:
+    return op.Sqrt(var(self, dim, correction=correction, keepdim=keepdim))
 
 
 @lowers(aten.var_mean.correction, widen=True, complex=AS_WELL)

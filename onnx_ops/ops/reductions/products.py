@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from onnx_ops.core import (
     AS_WELL,
@@ -28,7 +27,7 @@ from onnx_ops.ops.reductions.scans import scan_tensor
 from onnx_ops.ops.reductions.sums import accumulator
 
 
-def _fold(tensor: Tensor, dim: Dims, keepdim: bool, combine: Callable[[Any, Any], Any], neutral: int) -> Tensor:
+def _fold(tensor: Tensor, dim: Dims, keepdim: bool, combine: Callable[..., Tensor], neutral: int) -> Tensor:
     """Reduce with an operation that ONNX has no Reduce op for, as the last of its running results."""
     rows = partwise(lambda part: as_rows(part, dim), tensor)
     start = cast(full([*rows.sizes()[:-1], 1], neutral, INT64), tensor.dtype)

@@ -1,5 +1,6 @@
 """Running sums, products and extremes."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ from onnx_ops.core import (
     partwise,
     positions,
     reshape,
+    to_parts,
 )
 from onnx_ops.core.dtypes import COMPLEX128, widened
 from onnx_ops.ops.elementwise import complex_functions
@@ -57,7 +59,7 @@ def doubling(limit: Size, state: Values, step: Callable[..., Values]) -> Values:
 
 
 def scan(parts: Values, dim: int, combine: Callable[[Values, Values], Values]) -> Values:
-    """The running results of an associative `combine(earlier, later)` along an axis, in log2(n) rounds."""
+    """The running results of an associative `combine(earlier, later)` along an axis, in log2(n) iterations."""
 
     def step(reach: Size, *current: Value) -> Values:
         earlier = [narrow(part, dim, 0, -reach) for part in current]
@@ -70,14 +72,13 @@ def scan(parts: Values, dim: int, combine: Callable[[Values, Values], Values]) -
     return doubling(parts[0].size(dim), parts, step) if parts[0].rank else parts
 
 
-def scan_tensor(tensor: Tensor, dim: int, combine: Callable[[Any, Any], Any]) -> Any:
+def scan_tensor(tensor: Tensor, dim: int, combine: Callable[..., Any]) -> Any:
     """`scan` for one tensor, real or complex."""
     if isinstance(tensor, Value):
         return scan([tensor], dim, lambda earlier, later: [combine(*earlier, *later)])[0]
 
     def on_parts(earlier: Values, later: Values) -> Values:
-        result = combine(Complex(*earlier), Complex(*later))
-        return [result.real, result.imag]
+        return to_parts([combine(Complex(*earlier), Complex(*later))])
 
     return Complex(*scan([tensor.real, tensor.imag], dim, on_parts))
 
@@ -138,11 +139,5 @@ def _running_extreme(value: Value, dim: int, beats: Callable[[Value, Value], Val
     return scan([value, places], dim, combine)
 
 
-@lowers(aten.cummax)
-def cummax(self: Value, dim: int) -> Values:
-    return _running_extreme(self, dim, operator.ge)
-
-
-@lowers(aten.cummin)
-def cummin(self: Value, dim: int) -> Values:
-    return _running_extreme(self, dim, operator.le)
+lowers(aten.cummax)(functools.partial(_running_extreme, beats=operator.ge))
+lowers(aten.cummin)(functools.partial(_running_extreme, beats=operator.le))

@@ -1,8 +1,9 @@
 """Layers that are random while training. ONNX Runtime removes a Dropout node even then, so none is used."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+
+import torch
 
 from onnx_ops.core import BOOL, FLOAT, Scalar, Size, Value, aten, full_like, lowers, op
 from onnx_ops.ops.elementwise.activations import SELU_ALPHA, SELU_SCALE, leaky_relu
@@ -29,24 +30,14 @@ def _saturated(self: Value, kept: Value, p: float) -> Value:
     return (op.Where(kept, self, -depth) + depth * p) * gain
 
 
-@lowers(aten.dropout)
-def dropout(self: Value, p: float, train: bool) -> Value:
-    return _thinned(self, _kept(self.sizes(), p), p) if train and p else self
+def _dropout(drop: Callable[..., Value], mask_sizes: Callable[[Value], list[Size]]) -> Callable[..., Value]:
+    return lambda self, p, train: drop(self, _kept(mask_sizes(self), p), p) if train and p else self
 
 
-@lowers(aten.feature_dropout)
-def feature_dropout(self: Value, p: float, train: bool) -> Value:
-    return _thinned(self, _kept(_channels(self), p), p) if train and p else self
-
-
-@lowers(aten.alpha_dropout)
-def alpha_dropout(self: Value, p: float, train: bool) -> Value:
-    return _saturated(self, _kept(self.sizes(), p), p) if train and p else self
-
-
-@lowers(aten.feature_alpha_dropout)
-def feature_alpha_dropout(self: Value, p: float, train: bool) -> Value:
-    return _saturated(self, _kept(_channels(self), p), p) if train and p else self
+lowers(aten.dropout)(_dropout(_thinned, Value.sizes))
+lowers(aten.feature_dropout)(_dropout(_thinned, _channels))
+lowers(aten.alpha_dropout)(_dropout(_saturated, Value.sizes))
+lowers(aten.feature_alpha_dropout)(_dropout(_saturated, _channels))
 
 
 @lowers(aten.native_dropout)
@@ -58,13 +49,13 @@ def native_dropout(self: Value, p: float, train: bool | None) -> tuple[Value, Va
 
 
 @lowers(aten.rrelu)
-def rrelu(self: Value, lower: Scalar, upper: Scalar, training: bool, generator: Any) -> Value:
+def rrelu(self: Value, lower: Scalar, upper: Scalar, training: bool, generator: torch.Generator | None) -> Value:
     return rrelu_with_noise(self, self, lower, upper, training, generator)[0]
 
 
 @lowers(aten.rrelu_with_noise_functional)
 def rrelu_with_noise(
-    self: Value, slopes: Value, lower: Scalar, upper: Scalar, training: bool, generator: Any
+    self: Value, slopes: Value, lower: Scalar, upper: Scalar, training: bool, generator: torch.Generator | None
 ) -> tuple[Value, Value]:
     if not training:
         return leaky_relu(self, (lower + upper) / 2), op.Identity(slopes)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from onnx_ops.core import DOUBLE, FLOAT, INT64, DType, Size, Value, constant, full, op, opset_version, reshape
+from onnx_ops.core import DOUBLE, FLOAT, INT64, DType, Size, Value, constant, full, op, opset_version, reshape, volume
 from onnx_ops.core.dtypes import to_torch, widened
 
 # From this opset on, ONNX Runtime's CPU provider has no random op but Dropout.
@@ -16,7 +16,7 @@ def uniform(sizes: Sequence[Size], dtype: DType) -> Value:
     """In [0, 1)."""
     bits = 1 - int(math.log2(torch.finfo(to_torch(dtype)).eps))
     if opset_version() >= _DROPOUT_ONLY:
-        _, coins = op.Dropout(full([math.prod(sizes), bits], 1, FLOAT), 0.5, True)  # type: ignore[list-item, type-var]
+        _, coins = op.Dropout(full([volume(sizes), bits], 1, FLOAT), 0.5, True)
         weights = constant([0.5**place for place in range(1, bits + 1)], widened(dtype))
         return reshape(op.ReduceSum(coins.to(weights.dtype) * weights, [1], keepdims=0), sizes).to(dtype)
     noise = op.RandomUniformLike(full(sizes, 0, widened(dtype))).shaped(sizes)

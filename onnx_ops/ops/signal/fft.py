@@ -2,9 +2,10 @@
 
 import enum
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
+
+import onnx_ir as ir
 
 from onnx_ops.core import (
     AS_WELL,
@@ -12,6 +13,7 @@ from onnx_ops.core import (
     INT_TO_FLOAT,
     Complex,
     DType,
+    Scalar,
     Size,
     Tensor,
     Value,
@@ -27,6 +29,7 @@ from onnx_ops.core import (
     positions,
     prims,
     same_size,
+    volume,
 )
 from onnx_ops.core.complex import partwise
 from onnx_ops.core.dtypes import default_float
@@ -42,7 +45,7 @@ class TransformKind(enum.Enum):
 
 
 def transform(
-    signal: Any, dims: Sequence[int], sizes: Sequence[Size], form: TransformKind, *, inverse: bool, power: float
+    signal: Tensor, dims: Sequence[int], sizes: Sequence[Size], form: TransformKind, *, inverse: bool, power: float
 ) -> Any:
     """Transform along `dims`, cut or padded to `sizes`, and divide by the number of points to this power."""
     axes, dtype = [dim % signal.rank for dim in dims], real(signal).dtype
@@ -57,7 +60,7 @@ def transform(
             halve = axis == axes[-1] and form is TransformKind.TO_HALF
             signal = _dft(partwise(resized, signal, axis, size), axis, inverse, halve)
     if power != inverse:  # the inverse DFT has divided already
-        points, exponent = math.prod(sizes), inverse - power  # type: ignore[type-var]
+        points, exponent = volume(sizes), inverse - power
         signal = signal * (points**exponent if isinstance(points, int) else op.Pow(points.to(DOUBLE), exponent))
     return partwise(Value.to, signal, dtype)
 
@@ -71,7 +74,7 @@ def _dft(signal: Tensor, axis: int, inverse: bool, halve: bool = False) -> Compl
         (spectrum,) = emit("DFT", pairs, None, axis, **options)
     else:
         (spectrum,) = emit("DFT", pairs, axis=axis, **options)
-    sizes: list[Any] = [*signal.dims, 2]
+    sizes: list[Size | ir.SymbolicDim] = [*signal.dims, 2]
     if halve:
         sizes[axis] = signal.size(axis) // 2 + 1
         spectrum = op.Slice(spectrum, [0], [sizes[axis]], [axis]) if inverse else spectrum
@@ -82,7 +85,7 @@ def resized(value: Value, axis: int, size: Size) -> Value:
     """An axis cut to a size, or padded to it with zeros."""
     if same_size(value, axis, size) or value.size(axis) is size:
         return value
-    sizes: list[Any] = list(value.dims)
+    sizes: list[Size | ir.SymbolicDim] = list(value.dims)
     sizes[axis], missing = size, largest(size - value.size(axis), 0)
     padded = value if missing == 0 else op.Pad(value, [0, missing], None, [axis])
     return narrow(padded, axis, 0, size).shaped(sizes)
@@ -146,14 +149,14 @@ def fft_c2r(self: Tensor, dim: Sequence[int], normalization: int = 0, last_dim_s
 
 
 @lowers(aten.fft_fftfreq)
-def fftfreq(n: Size, d: float, *, dtype: DType | None, **placement: Any) -> Value:
+def fftfreq(n: Size, d: float, *, dtype: DType | None, **placement: object) -> Value:
     return _frequencies((arange(n) + n // 2) % n - n // 2, n * d, dtype)
 
 
 @lowers(aten.fft_rfftfreq)
-def rfftfreq(n: Size, d: float, *, dtype: DType | None, **placement: Any) -> Value:
+def rfftfreq(n: Size, d: float, *, dtype: DType | None, **placement: object) -> Value:
     return _frequencies(arange(n // 2 + 1), n * d, dtype)
 
 
-def _frequencies(bins: Value, duration: Any, dtype: DType | None) -> Value:
+def _frequencies(bins: Value, duration: Scalar, dtype: DType | None) -> Value:
     return (bins.to(DOUBLE) / duration).to(dtype or default_float())

@@ -19,7 +19,9 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 
 
 @lowers(aten.stft.default, widen=True, complex=AS_WELL)
-def stft(self: Tensor, n_fft: int, hop: int | None, win_length: int | None, window: Any, *options: Any) -> Tensor:
+def stft(
+    self: Tensor, n_fft: int, hop: int | None, win_length: int | None, window: Tensor | None, *options: Any
+) -> Tensor:
     return centered_stft(self, n_fft, hop, win_length, window, False, "constant", *options)
 
 
@@ -29,7 +31,7 @@ def centered_stft(
     n_fft: int,
     hop: int | None,
     win_length: int | None,
-    window: Any,
+    window: Tensor | None,
     center: bool,
     pad_mode: str,
     normalized: bool,
@@ -59,7 +61,7 @@ def istft(
     n_fft: int,
     hop: int | None,
     win_length: int | None,
-    window: Any,
+    window: Tensor | None,
     center: bool,
     normalized: bool,
     onesided: bool | None,
@@ -88,7 +90,7 @@ def _has_basis(n_fft: Size) -> bool:
     return isinstance(n_fft, int) and n_fft <= _LARGEST_BASIS
 
 
-def _basis(n_fft: int, scale: Any, like: Value) -> Complex:
+def _basis(n_fft: int, scale: float | np.ndarray, like: Value) -> Complex:
     """The rows of the DFT's matrix for the frequencies that are not negative."""
     turns = np.outer(np.arange(n_fft // 2 + 1), np.arange(n_fft)) % n_fft / n_fft
     # Real bins must have no imaginary part at all, or their phase would flip between pi and -pi.
@@ -96,7 +98,7 @@ def _basis(n_fft: int, scale: Any, like: Value) -> Complex:
     return Complex(constant(np.cos(2 * np.pi * turns) * scale, like.dtype), constant(sines * scale, like.dtype))
 
 
-def _padded_window(window: Any, length: Size, n_fft: Size, like: Value) -> Any:
+def _padded_window(window: Tensor | None, length: Size, n_fft: Size, like: Value) -> Tensor:
     window = full([length], 1, like.dtype) if window is None else partwise(cast, window, like.dtype)
     before = (n_fft - length) // 2
     return window if length == n_fft else partwise(op.Pad, window, [before, n_fft - length - before])

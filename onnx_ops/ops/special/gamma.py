@@ -138,13 +138,5 @@ def _incomplete_gamma(a: Value, x: Value, *, upper: bool) -> Value:
     return op.Where(lower, 1 - tail, tail) if upper else op.Where(lower, tail, 1 - tail)
 
 
-@lowers(aten.igamma, prims.igamma, promote=INT_TO_FLOAT)
-@in_float64
-def igamma(a: Value, x: Value) -> Value:
-    return _incomplete_gamma(a, x, upper=False)
-
-
-@lowers(aten.igammac, prims.igammac, promote=INT_TO_FLOAT)
-@in_float64
-def igammac(a: Value, x: Value) -> Value:
-    return _incomplete_gamma(a, x, upper=True)
+lowers(aten.igamma, prims.igamma, promote=INT_TO_FLOAT)(in_float64(functools.partial(_incomplete_gamma, upper=False)))
+lowers(aten.igammac, prims.igammac, promote=INT_TO_FLOAT)(in_float64(functools.partial(_incomplete_gamma, upper=True)))
