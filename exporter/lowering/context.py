@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from exporter.capture.capturing import Captured
 from exporter.capture.decomposing import trace_decomposition
-from exporter.lowering import custom, effects, geometry
+from exporter.lowering import custom, geometry
 from exporter.lowering.decomposition import ways_to_decompose
 from exporter.lowering.memory import alias_or_copy
 from exporter.lowering.memory.addressing import strided_view
@@ -21,12 +21,12 @@ from exporter.lowering.memory.views import view_of
 from exporter.lowering.results import conform
 from exporter.lowering.sizes import Sizes
 from exporter.lowering.tensors import constant_of
-from exporter.program.expressions import Expr
+from exporter.program.expressions import Expr, Number
 from exporter.program.statements import Guard, Op
 from exporter.program.tensors import Variable
 from exporter.torch_internals import is_composite, written_formals
-from onnx_ops.core import Unsupported
-from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
+from onnx_ops.core import Tensor, Unsupported
+from onnx_ops.core.arguments import Named, bind, leaves, map_leaves, unbind
 from onnx_ops.core.dtypes import from_torch
 from onnx_ops.core.recorder import Recorder
 from onnx_ops.core.registry import find_lowering, is_complex_call
@@ -35,14 +35,19 @@ from onnx_ops.torch_internals import OpOverload, schema_of
 _DEEPEST_RECURSION = 3
 _NO_LOWERING = "there is no lowering for it, and PyTorch has no decomposition; add one with custom_translation_table"
 
+Results: TypeAlias = "Alias | Number | Sequence[Results] | None"
+Handler: TypeAlias = Callable[["LoweringContext", OpOverload, Named, Any], Results]
+FindHandler: TypeAlias = Callable[[OpOverload, Named, custom.Table], Handler | None]
+
 
 class LoweringContext:
     """Arguments and results are aliases for tensors, and expressions for dynamic numbers."""
 
-    require: Callable[[Expr], None]
+    guard: Callable[[Expr], None]
 
-    def __init__(self, captured: Captured, recorder: Recorder, table: custom.Table) -> None:
+    def __init__(self, captured: Captured, recorder: Recorder, table: custom.Table, handler_for: FindHandler) -> None:
         self.captured, self.recorder, self.table = captured, recorder, table
+        self._handler_for = handler_for  # finds the calls that do more than compute a result
         self.symbols = captured.program.symbols
         self.sizes = Sizes(recorder, self.symbols)
         self.route = "library"  # how the latest call of the program was lowered
@@ -57,14 +62,14 @@ class LoweringContext:
             self._heaps[group] = Heap(variable.dtype)
         return self._heaps[group]
 
-    def lower(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Any) -> Any:
+    def lower(self, target: OpOverload, args: Sequence[object], kwargs: Named, expected: object) -> Results:
         """`expected` are the results as the program has them."""
         named = bind(target, args, kwargs)
-        if handler := effects.handler_for(target, named, self.table):
+        if handler := self._handler_for(target, named, self.table):
             return handler(self, target, named, expected)
         return self.compute(target, named, expected)
 
-    def compute(self, target: OpOverload, named: Mapping[str, Any], expected: Any = None) -> Any:
+    def compute(self, target: OpOverload, named: Named, expected: object = None) -> Any:
         """Lower a call that writes nothing. Without `expected`, only the values of the results count."""
         operands = map_leaves(self.operand, dict(named))
         try:
@@ -78,7 +83,7 @@ class LoweringContext:
                 raise
             return self._adopt(target, named, self.decompose(target, named, refusal), expected)
 
-        def as_alias(index: int | None, value: Any, result: Any) -> Any:
+        def as_alias(index: int | None, value: Any, result: object) -> object:
             if not isinstance(result, Variable):
                 return (
                     [as_alias(None, *pair) for pair in zip(value, result, strict=True)]
@@ -89,7 +94,7 @@ class LoweringContext:
                 return self._fresh(target, named, value, result)
             old = source.read()
 
-            def get(parent: Any) -> Any:
+            def get(parent: Tensor) -> Tensor:
                 again = function(map_leaves(lambda leaf: parent if leaf is old else leaf, operands))
                 return conform(again if index is None else again[index], result, None, self.symbols)
 
@@ -99,7 +104,7 @@ class LoweringContext:
             return [as_alias(index, *pair) for index, pair in enumerate(zip(values, expected, strict=True))]
         return as_alias(None, values, expected)
 
-    def decompose(self, target: OpOverload, named: Mapping[str, Any], refusal: Unsupported | None = None) -> Any:
+    def decompose(self, target: OpOverload, named: Named, refusal: Unsupported | None = None) -> Results:
         """Try each of PyTorch's decompositions. `refusal` is why the library did not take the call."""
         failure = None
         self._decomposing[target] += 1
@@ -118,16 +123,16 @@ class LoweringContext:
             self._decomposing[target] -= 1
         raise (refusal if refusal and str(refusal) != _NO_LOWERING else failure or Unsupported(_NO_LOWERING))
 
-    def _lower_parts(self, way: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _lower_parts(self, way: Callable[..., object], args: Sequence[object], kwargs: Named) -> Results:
         aliases: dict[Variable, Alias] = {}
 
-        def variable(leaf: Any) -> Any:
+        def variable(leaf: object) -> object:
             if not isinstance(leaf, Alias):
                 return leaf
             aliases[own := Variable(leaf.type, leaf.variable.storage)] = leaf
             return own
 
-        def resolved(leaf: Any) -> Any:
+        def resolved(leaf: object) -> object:
             if isinstance(leaf, Variable) and leaf not in aliases:
                 aliases[leaf] = Alias.fresh(constant_of(traced.constants[leaf].tensor), leaf)
             return aliases[leaf] if isinstance(leaf, Variable) else leaf
@@ -142,7 +147,7 @@ class LoweringContext:
         with self.symbols.within(traced.block.scope):
             for part in traced.block.statements:
                 if isinstance(part, Guard):
-                    self.require(part.condition)
+                    self.guard(part.condition)
                     continue
                 if not (isinstance(part, Op) and isinstance(part.target, OpOverload)):
                     raise Unsupported("PyTorch's decomposition of it has a dynamic number of steps")
@@ -157,13 +162,13 @@ class LoweringContext:
                 }
             return map_leaves(resolved, traced.results)
 
-    def operand(self, leaf: Any) -> Any:
+    def operand(self, leaf: object) -> Any:
         """An argument as a lowering takes it."""
         if isinstance(leaf, Alias):
             return leaf.read()
         return from_torch(leaf) if isinstance(leaf, torch.dtype) else self.sizes.number(leaf)
 
-    def _function_for(self, target: OpOverload, operands: Any, expected: Any) -> Callable[[Any], Any]:
+    def _function_for(self, target: OpOverload, operands: Named, expected: object) -> Callable[[Named], Any]:
         if target in self.table:
             self.route = "custom"
             return lambda operands: custom.call(self.table[target], target, operands, expected)
@@ -171,7 +176,7 @@ class LoweringContext:
             raise Unsupported(_NO_LOWERING)
         return functools.partial(lowering, target)
 
-    def _adopt(self, target: OpOverload, named: Mapping[str, Any], results: Any, expected: Any) -> Any:
+    def _adopt(self, target: OpOverload, named: Named, results: Any, expected: object) -> object:
         """The results of a decomposition, with the layout and the aliasing of the op itself."""
         if expected is None:
             return results
@@ -190,14 +195,14 @@ class LoweringContext:
             return source.viewed(expected)
         return strided_view(source, expected, self.sizes.number)
 
-    def _fresh(self, target: OpOverload, named: Mapping[str, Any], value: Any, variable: Variable) -> Alias:
+    def _fresh(self, target: OpOverload, named: Named, value: Tensor, variable: Variable) -> Alias:
         result = Alias.fresh(value, variable)
         if _may_alias(target) and (source := next(iter(named.values()))).type.dtype == variable.dtype:
             alias_or_copy.link(source, result, target, named, self.symbols, self.source)
         return result
 
 
-def _aliased_argument(target: OpOverload, named: Mapping[str, Any], result: Variable) -> Alias | None:
+def _aliased_argument(target: OpOverload, named: Named, result: Variable) -> Alias | None:
     if _always_aliases(target):
         return next(iter(named.values()))
     arguments = (leaf for leaf in leaves(named) if isinstance(leaf, Alias))

@@ -13,17 +13,17 @@ from exporter.errors import InvalidInputError
 from exporter.lowering.tensors import as_real
 from exporter.program.tensors import Variable
 from onnx_ops.core import Complex, Unsupported, Value
-from onnx_ops.core.arguments import formals_of, leaves, map_leaves
+from onnx_ops.core.arguments import Named, formals_of, leaves, map_leaves
 from onnx_ops.core.dtypes import PART_OF, from_torch
 from onnx_ops.torch_internals import OpOverload, OpOverloadPacket
 
-Table = Mapping[Any, Sequence[Callable[..., Any]]]
+Table = Mapping[object, Sequence[Callable[..., object]]]
 
 
-def read_table(table: Mapping[Any, Any] | None) -> Table:
+def read_table(table: Mapping[Any, object] | None) -> Table:
     if not isinstance(table or {}, Mapping):
         raise InvalidInputError("custom_translation_table must be a dict from ops to functions")
-    found: dict[Any, Sequence[Callable[..., Any]]] = {SYMBOLIC_CALL: [lower_symbolic]}
+    found: dict[object, Sequence[Callable[..., object]]] = {SYMBOLIC_CALL: [lower_symbolic]}
     for target, entry in (table or {}).items():
         functions = list(entry) if isinstance(entry, (list, tuple)) else [entry]
         if not callable(target) or not functions or not all(map(callable, functions)):
@@ -38,9 +38,7 @@ def read_table(table: Mapping[Any, Any] | None) -> Table:
     return found
 
 
-def call(
-    functions: Sequence[Callable[..., Any]], target: OpOverload, operands: Mapping[str, Any], expected: Any
-) -> Any:
+def call(functions: Sequence[Callable[..., object]], target: OpOverload, operands: Named, expected: object) -> object:
     """The results of the first function that takes the call. Trailing defaults are left to the function."""
     formals = formals_of(target)
     given = [formal for formal in formals if not _is_default(operands[formal.name], formal.default)]
@@ -61,24 +59,26 @@ def call(
     ) from failure
 
 
-def _call_with_enough(function: Callable[..., Any], args: list[Any], defaults: list[Any], kwargs: Any) -> Any:
+def _call_with_enough(
+    function: Callable[..., object], args: list[object], defaults: list[object], kwargs: Named
+) -> object:
     code = getattr(getattr(function, "function", function), "__code__", None)
     optional = len(getattr(getattr(function, "function", function), "__defaults__", None) or ())
     missing = max(code.co_argcount - optional - len(args), 0) if code else 0
     return function(*args, *defaults[:missing], **kwargs)
 
 
-def _is_default(operand: Any, default: Any) -> bool:
+def _is_default(operand: object, default: object) -> bool:
     return not any(isinstance(leaf, (Value, Complex)) for leaf in leaves(operand)) and operand == default
 
 
-def _as_torch_onnx_passes(leaf: Any) -> Any:
+def _as_torch_onnx_passes(leaf: object) -> object:
     if isinstance(leaf, Complex):
         return as_real(leaf)
     return str(leaf) if isinstance(leaf, (torch.device, torch.memory_format, torch.layout)) else leaf
 
 
-def _typed(results: Any, expected: Any) -> Any:
+def _typed(results: Any, expected: object) -> object:
     if isinstance(expected, (list, tuple)):
         values = results if isinstance(results, (list, tuple)) else [results]
         return [_typed(*pair) for pair in zip(values, expected, strict=True)]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,13 +10,13 @@ from exporter.torch_internals import decompositions_of
 from onnx_ops.torch_internals import OpOverload
 
 
-def ways_to_decompose(target: OpOverload) -> list[Callable[..., Any]]:
+def ways_to_decompose(target: OpOverload) -> Sequence[Callable[..., object]]:
     name = target.overloadpacket.__name__.removeprefix("_foreach_")
     name = "linalg_vector_norm" if target.overloadpacket is torch.ops.aten._foreach_norm else name
     if name == target.overloadpacket.__name__ or not hasattr(torch.ops.aten, name):
         return decompositions_of(target)
 
-    def one_by_one(*args: Any, **kwargs: Any) -> list[Any]:
+    def one_by_one(*args: object, **kwargs: object) -> list[object]:
         count = len(next(argument for argument in args if isinstance(argument, list)))
         columns = [argument if isinstance(argument, list) else [argument] * count for argument in args]
         if name == "linalg_vector_norm":  # its dtype goes by keyword

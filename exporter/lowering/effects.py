@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
 
 import torch
 
 from exporter.lowering import geometry
+from exporter.lowering.context import Handler, LoweringContext, Results
 from exporter.lowering.functional_variants import Variant, variant_of
 from exporter.lowering.memory.addressing import strided_view
 from exporter.lowering.memory.aliases import Alias
@@ -17,21 +17,15 @@ from exporter.program.expressions import Expr
 from exporter.program.tensors import Variable
 from exporter.torch_internals import written_formals
 from onnx_ops.core import Unsupported, cast, full
-from onnx_ops.core.arguments import bind, formals_of, leaves
+from onnx_ops.core.arguments import Named, bind, formals_of, leaves
 from onnx_ops.core.dtypes import PART_OF, from_torch
-from onnx_ops.torch_internals import OpOverload
-
-if TYPE_CHECKING:
-    from exporter.lowering.context import LoweringContext
+from onnx_ops.torch_internals import OpOverload, OpOverloadPacket
 
 aten, prims = torch.ops.aten, torch.ops.prims
-Named = Mapping[str, Any]
-Handler = Callable[["LoweringContext", OpOverload, Named, Any], Any]
-
 _FILLS = (aten.fill_, aten.zero_)
 
 
-def handler_for(target: OpOverload, named: Named, overridden: Container[Any]) -> Handler | None:
+def handler_for(target: OpOverload, named: Named, overridden: Container[object]) -> Handler | None:
     if named.get("running_mean") is not None and (named.get("training") or named.get("use_input_stats")):
         return _STATISTICS.get(target.overloadpacket)
     return None if target in overridden and not written_formals(target) else _handler_for(target)
@@ -48,7 +42,7 @@ def _handler_for(target: OpOverload) -> Handler | None:
     return _change_geometry if torch.Tag.inplace_view in target.tags else _write
 
 
-def _write(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _write(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     variant = variant_of(target)
     assert variant is not None
     destinations = [alias for name in variant.destinations for alias in leaves(named[name])]
@@ -70,7 +64,7 @@ def _write(context: LoweringContext, target: OpOverload, named: Named, expected:
     return written if isinstance(expected, (list, tuple)) else None if expected is None else written[0]
 
 
-def _arguments_of(variant: Variant, named: Named, destination: Alias) -> dict[str, Any]:
+def _arguments_of(variant: Variant, named: Named, destination: Alias) -> Named:
     arguments = bind(variant.target, (), {theirs: named[ours] for ours, theirs in variant.arguments.items()})
     reads_complex = any(isinstance(leaf, Alias) and leaf.type.dtype.is_complex for leaf in leaves(arguments))
     is_open = "dtype" in arguments and ("dtype" not in variant.arguments or named["dtype"] is None)
@@ -79,32 +73,31 @@ def _arguments_of(variant: Variant, named: Named, destination: Alias) -> dict[st
     return arguments
 
 
-def _change_geometry(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _change_geometry(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     """`t_` and its like. Later nodes use the result, so it is the plain view."""
     variant = variant_of(target)
     assert variant is not None
     return context.compute(variant.target, _arguments_of(variant, named, named["self"]), expected)
 
 
-def _decomposed(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _decomposed(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     return context.decompose(target, named)
 
 
-def _unchanged(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _unchanged(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     return next(iter(named.values()))
 
 
-def _squeeze(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
-    """The library leaves every dynamic axis, but the program may require one to have size 1."""
+def _squeeze(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Results:
+    """The library leaves every dynamic axis, but the program may guard that one has size 1."""
     source = named["self"]
-    if sum(isinstance(size, Expr) for size in source.type.shape) == sum(
-        isinstance(size, Expr) for size in expected.shape
-    ):
+    before, after = (sum(isinstance(size, Expr) for size in shape) for shape in (source.type.shape, expected.shape))
+    if before == after:
         return context.compute(target, named, expected)
     return context.compute(aten.view.default, {"self": source, "size": list(expected.shape)}, expected)
 
 
-def _as_strided(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Alias:
+def _as_strided(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Alias:
     return strided_view(next(iter(named.values())), expected, context.sizes.number)
 
 
@@ -113,14 +106,14 @@ def _window(tensor: Alias, named: Named) -> Variable:
     return tensor.variable.viewed(named["size"], named["stride"], 0 if offset is None else offset - tensor.type.offset)
 
 
-def _as_strided_copy(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _as_strided_copy(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Results:
     if written_formals(target):
         return _write(context, target, named, expected)
     window = strided_view(named["self"], _window(named["self"], named), context.sizes.number)
     return Alias.fresh(window.read(), expected)
 
 
-def _as_strided_scatter(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Alias:
+def _as_strided_scatter(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Alias:
     """Eager copies the whole storage, so the result keeps the strides and the offset of `self`."""
     source, number = named["self"], context.sizes.number
     source.storage.is_addressed = True
@@ -138,7 +131,7 @@ def _as_strided_scatter(context: LoweringContext, target: OpOverload, named: Nam
     )
 
 
-def _resize(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Alias:
+def _resize(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Alias:
     source = named["self"]
     if geometry.extent(expected.type)[1] <= geometry.extent(source.root.type)[1]:
         return strided_view(source, expected, context.sizes.number)
@@ -149,40 +142,40 @@ def _resize(context: LoweringContext, target: OpOverload, named: Named, expected
     return Alias.fresh(cast(zeros, dtype), expected)
 
 
-def _set(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Alias:
+def _set(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Alias:
     if not isinstance(source := named.get("source"), Alias):
         raise Unsupported("it points a tensor at a raw storage")
     return source.viewed(expected) if "size" not in named else strided_view(source, expected, context.sizes.number)
 
 
-def _device_put(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Alias:
+def _device_put(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Alias:
     """On the same device eager returns the tensor itself, though its shape function makes a new one."""
     source, result = named["a"], context.compute(target, named, expected)
     return source.viewed(expected, value=result.read()) if source.type.device == expected.type.device else result
 
 
-def _copy_to(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _copy_to(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     return context.lower(aten.copy_.default, list(named.values()), {}, expected)
 
 
-def _batch_norm(context: LoweringContext, target: OpOverload, named: Named, expected: Any) -> Any:
+def _batch_norm(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     """In training it updates its running statistics, whatever its schema says."""
     functional = aten._native_batch_norm_legit_functional.default
     *results, mean, variance = context.compute(functional, {f.name: named[f.name] for f in formals_of(functional)})
     for statistic, update in ((named["running_mean"], mean), (named["running_var"], variance)):
         statistic.write(cast(update.read(), from_torch(statistic.type.dtype)))
     aliases = [
-        Alias.fresh(conform(cast(result.read(), from_torch(one.dtype)), one, context.sizes, context.symbols), one)
-        for result, one in zip(results, leaves(expected), strict=False)
+        Alias.fresh(conform(cast(result.read(), from_torch(like.dtype)), like, context.sizes, context.symbols), like)
+        for result, like in zip(results, leaves(expected), strict=False)
     ]
     return aliases if isinstance(expected, (list, tuple)) else aliases[0]
 
 
-_STATISTICS: dict[Any, Handler] = {
+_STATISTICS: dict[OpOverloadPacket, Handler] = {
     **dict.fromkeys((aten.batch_norm, aten.native_batch_norm, aten._native_batch_norm_legit), _batch_norm),
     **dict.fromkeys((aten.instance_norm, aten._batch_norm_impl_index, aten.cudnn_batch_norm), _decomposed),
 }
-_BY_OP: dict[Any, Handler] = {
+_BY_OP: dict[OpOverloadPacket, Handler] = {
     **dict.fromkeys((aten.as_strided, aten.as_strided_, prims.as_strided), _as_strided),
     **dict.fromkeys((aten.as_strided_scatter, prims.as_strided_scatter), _as_strided_scatter),
     **dict.fromkeys((aten.resize_, aten.resize_as_), _resize),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import onnx_ir as ir
 
@@ -51,7 +50,7 @@ class Items:
             return op.Gather(_joined(self.runs), position, axis=0)
         return active().emit_foreign("", "SequenceAt", [self.sequence, position], {}, [self.dtype])[0]
 
-    def joined(self, dim: int, stack: bool, shape: Sequence[Any]) -> Value:
+    def joined(self, dim: int, stack: bool, shape: Sequence[Size]) -> Value:
         if self.sequence is not None:
             attributes = {"axis": dim, "new_axis": int(stack)}
             return active().emit_foreign("", "ConcatFromSequence", [self.sequence], attributes, [self.dtype])[0]
@@ -59,7 +58,7 @@ class Items:
         moved = permute(whole, [*range(1, dim + 1), 0, *range(dim + 1, whole.rank)])
         return moved if stack else reshape(moved, shape)
 
-    def _typed(self, op_type: str, *operands: Value, **attributes: Any) -> Value:
+    def _typed(self, op_type: str, *operands: Value, **attributes: int) -> Value:
         (sequence,) = active().emit_foreign("", op_type, operands, attributes, [None])
         sequence.type = sequence_type(self.dtype)
         return sequence

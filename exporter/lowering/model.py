@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import onnx_ir as ir
 import torch
@@ -18,8 +19,9 @@ from exporter.errors import Problem, UnsupportedError
 from exporter.graph.guards import TOKEN
 from exporter.interface.metadata import UPDATED, Assumption, Interface, Port
 from exporter.isolation.turns import ONE_AT_A_TIME
-from exporter.lowering import geometry
+from exporter.lowering import effects, geometry
 from exporter.lowering.assembly import assemble
+from exporter.lowering.bindings import Bindings
 from exporter.lowering.context import LoweringContext
 from exporter.lowering.custom import Table, read_table
 from exporter.lowering.interpreter import Call, StatementLowerer
@@ -38,8 +40,6 @@ from onnx_ops.core import INT64, Unsupported, Value, constant, op
 from onnx_ops.core.dtypes import from_torch
 from onnx_ops.core.recorder import Recorder
 
-Result = TypeVar("Result")
-
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
@@ -56,7 +56,7 @@ class Lowered:
 
 
 def lower(
-    captured: Captured, opset: int, custom_translation_table: Mapping[Any, Any] | None = None, *, guards: bool = True
+    captured: Captured, opset: int, custom_translation_table: Mapping[Any, object] | None = None, *, guards: bool = True
 ) -> Lowered:
     table, whole = read_table(custom_translation_table), frozenset[Storage]()
     with ONE_AT_A_TIME:
@@ -72,49 +72,55 @@ def lower(
 class _ModelLowering:
     def __init__(self, captured: Captured, opset: int, table: Table, whole: frozenset[Storage], guards: bool) -> None:
         self.captured, self.program, self.recorder = captured, captured.program, Recorder(opset)
-        self.context = LoweringContext(captured, self.recorder, table)
-        self.interpreter = StatementLowerer(self.context, guards=guards)
+        self.context = LoweringContext(captured, self.recorder, table, effects.handler_for)
+        self.bindings = Bindings(self.context, guards=guards)
+        self.interpreter = StatementLowerer(self.bindings)
         self.problems = self.interpreter.problems
         replaced = {update.old for update in captured.updates}
         self.weights = LoweredWeights(self.program.weights, captured.aliasing.written, replaced, whole)
-        self._has_requirements = any(isinstance(one, Guard) for one in walk(self.program.body))
+        self._has_guards = any(isinstance(statement, Guard) for statement in walk(self.program.body))
         self.input_values: list[Value] = []
 
     def run(self) -> None:
-        for one, operand in zip(self.captured.inputs, self.program.inputs, strict=True):
-            self._guarded(f"input {one.name!r}", self._input, one, operand)
+        for input, operand in zip(self.captured.inputs, self.program.inputs, strict=True):
+            with self._noting_refusal(f"input {input.name!r}", operand):
+                self._input(input, operand)
         for weight in self.program.weights:
-            self._guarded(f"weight {weight.name!r}", self._weight, weight, weight.variable)
-        self.interpreter.run(self.program.body.statements)
+            with self._noting_refusal(f"weight {weight.name!r}", weight.variable):
+                self._weight(weight)
+        self.interpreter.run(self.program.body)
 
     def finish(self) -> Lowered:
-        captured, interpreter = self.captured, self.interpreter
+        captured, interpreter, bindings = self.captured, self.interpreter, self.bindings
         self.recorder.metadata = {}
         inputs = list(zip(captured.inputs, self.program.inputs, strict=True))
         named = list(zip(captured.output_names, self.program.body.outputs, strict=False))
-        mutated = [(one, operand) for one, operand in inputs if self._is_written(operand)]
-        updates = [(one.name, operand) for one, operand in mutated] + self._state_updates()
+        mutated = [(input, operand) for input, operand in inputs if self._is_written(operand)]
+        updates = [(input.name, operand) for input, operand in mutated] + self._state_updates()
         results = named + [(name + UPDATED, operand) for name, operand in updates]
-        outputs = [self._guarded(f"output {name!r}", self._output, name, operand) for name, operand in results]
-        self._check_separate([one for one, _ in mutated])
+        outputs: list[ir.Value] = []
+        for name, operand in results:
+            with self._noting_refusal(f"output {name!r}", operand):
+                outputs.append(self._output(name, operand))
+        self._check_separate([input for input, _ in mutated])
         if not outputs:
             self.problems.append(Problem("the model", "it returns no tensor and updates none"))
-        stated = {**captured.conditions, **interpreter.required}
+        stated = {**captured.conditions, **bindings.outer_guards}
         better_fixed = self._check_still_dynamic(stated)
         for state in self.weights.state:
             store_default(state)
-        for number, token in enumerate(interpreter.checks):
+        for number, token in enumerate(bindings.tokens):
             token.metadata_props[TOKEN] = str(number)
-        outputs += interpreter.checks
+        outputs += bindings.tokens
         if self.problems:  # keeps what fed a failed call, for the coverage report
-            unread: Any = (value for node in self.recorder.nodes for value in node.outputs if not value.uses())
+            unread = (value for node in self.recorder.nodes for value in node.outputs if not value.uses())
             outputs = list(dict.fromkeys([*outputs, *unread]))
         values = self.input_values + [state.value for state in self.weights.state]
-        model = assemble(self.recorder, values, [output for output in outputs if output is not None])
+        model = assemble(self.recorder, values, outputs)
         Interface(
-            inputs=tuple(Port(one.name, _kind(operand)) for one, operand in inputs),
+            inputs=tuple(Port(input.name, _kind(operand)) for input, operand in inputs),
             outputs=tuple(Port(name, _kind(operand)) for name, operand in named),
-            mutated_inputs=tuple(one.name for one, _ in mutated),
+            mutated_inputs=tuple(input.name for input, _ in mutated),
             state=tuple(Port(state.name, _kind(state.variable)) for state in self.weights.state),
             arguments=captured.arguments,
             results=captured.results,
@@ -124,27 +130,27 @@ class _ModelLowering:
         dropped = list(dict.fromkeys(interpreter.dropped))
         return Lowered(model, self.problems, interpreter.calls, dropped, interpreter.first_failure, better_fixed)
 
-    def _input(self, one: Input, operand: Operand) -> None:
+    def _input(self, input: Input, operand: Operand) -> None:
         sizes, label = self.context.sizes, self.program.symbols.label
         if isinstance(operand, Variable):
-            value, tensor = port(one.name, from_torch(operand.dtype), list(map(label, operand.shape)))
+            value, tensor = port(input.name, from_torch(operand.dtype), list(map(label, operand.shape)))
             sizes.learn_shape(tensor, operand)
-            if not self._has_requirements:  # which would be vacuous if computed by way of what they state
+            if not self._has_guards:  # which would be vacuous if computed by way of what they state
                 sizes.learn_shape(tensor, operand.new(map(simplified, operand.shape)))
-            self.interpreter.define(operand, Alias.fresh(tensor, operand))
+            self.bindings.define(operand, Alias.fresh(tensor, operand))
         else:
-            value = Value(INT64, name=one.name).as_number()
+            value = Value(INT64, name=input.name).as_number()
             if isinstance(operand, Expr):
                 sizes.learn_number(value, operand)
         self.input_values.append(value)
 
-    def _weight(self, weight: Weight, variable: Variable) -> None:
-        taken = [one.name for one in self.captured.inputs] + self.captured.output_names
+    def _weight(self, weight: Weight) -> None:
+        taken = [input.name for input in self.captured.inputs] + self.captured.output_names
         state_name = f"state.{weight.name}" if weight.name in taken else weight.name
-        self.interpreter.define(variable, self.weights.alias_of(weight, state_name))
+        self.bindings.define(weight.variable, self.weights.alias_of(weight, state_name))
 
     def _output(self, name: str, operand: Operand) -> Value:
-        result = self.context.operand(self.interpreter.resolved(operand))
+        result = self.context.operand(self.bindings.resolved(operand))
         value = as_real(result) if isinstance(operand, Variable) else constant(result, dtype_of_number(operand))
         shape = list(value.dims)
         axes = {axis.name for axis in self.captured.input_symbols.axes}
@@ -160,8 +166,8 @@ class _ModelLowering:
     def _is_written(self, operand: Operand) -> bool:
         if not isinstance(operand, Variable):
             return False
-        # Refused if a write reaches it only at some sizes.
-        self._guarded("an input", lambda _, alias: alias.read(), None, self.interpreter.resolved(operand))
+        with self._noting_refusal("an input", operand):  # refused if a write reaches it only at some sizes
+            self.bindings.resolved(operand).read()
         return operand.storage in self.captured.aliasing.written
 
     def _state_updates(self) -> list[tuple[str, Variable]]:
@@ -177,12 +183,13 @@ class _ModelLowering:
 
     def _check_separate(self, mutated: Sequence[Input]) -> None:
         """A file's inputs never share memory, so it cannot follow a write from one example input to another."""
-        tensors = {one.name: one.example for one in self.captured.inputs if isinstance(one.example, torch.Tensor)}
-        for one in mutated:
+        inputs = self.captured.inputs
+        tensors = {input.name: input.example for input in inputs if isinstance(input.example, torch.Tensor)}
+        for input in mutated:
             for name, other in tensors.items():
-                if name != one.name and storage_id(other) == storage_id(one.example) and _meet(one.example, other):
+                if name != input.name and _meet(input.example, other):
                     cause = f"the model updates it in place, and its example shares memory with {name!r}; pass a clone"
-                    self.problems.append(Problem(f"input {one.name!r}", cause))
+                    self.problems.append(Problem(f"input {input.name!r}", cause))
 
     def _check_still_dynamic(self, stated: Mapping[Expr, str]) -> list[FixedAxis]:
         """Returns the axes that could be given up to end the problems."""
@@ -205,19 +212,21 @@ class _ModelLowering:
             Assumption(symbols.printer.text(condition), source)
             for condition, source in stated.items()
             if condition.symbols <= symbols.example_axes.keys()
-            and (condition in self.interpreter.required or not not_empty.decide(condition))
+            and (condition in self.bindings.outer_guards or not not_empty.decide(condition))
         )
 
-    def _guarded(self, what: str, make: Callable[[Any, Any], Result], first: Any, operand: Any) -> Result | None:
+    @contextlib.contextmanager
+    def _noting_refusal(self, what: str, operand: Operand) -> Iterator[None]:
         try:
-            return make(first, operand)
+            yield
         except Unsupported as error:
             self.problems.append(Problem(what, str(error)))
-            self.interpreter.fill_gap(operand)
-            return None
+            self.bindings.fill_gap(operand)
 
 
 def _meet(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if storage_id(first) != storage_id(second):
+        return False
     (start, stop), (other_start, other_stop) = geometry.extent(type_of(first)), geometry.extent(type_of(second))
     return max(start, other_start) < min(stop, other_stop)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ class DroppedRequest:
     source: str
 
 
-def requests_in(name: str, named: Mapping[str, Any]) -> Iterator[str]:
+def requests_in(name: str, named: Mapping[str, object]) -> Iterator[str]:
     """A factory's `device` is left out: the trace fills it in whether or not the user asked."""
     if (memory_format := named.get("memory_format")) not in (None, torch.preserve_format):
         yield f"memory_format={memory_format}"

@@ -15,7 +15,7 @@ from onnx_ops.core.dtypes import from_torch, to_torch
 from onnx_ops.core.recorder import active
 
 
-def conform(result: Any, expected: Any, sizes: Sizes | None, symbols: Symbols) -> Any:
+def conform(result: Any, expected: object, sizes: Sizes | None, symbols: Symbols) -> Any:
     """The results with their shapes declared. With `sizes`, dtypes are checked and new symbols are noted."""
     if isinstance(expected, (list, tuple)):
         if len(result) != len(expected):

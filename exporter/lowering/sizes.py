@@ -17,6 +17,7 @@ from exporter.program.tensors import Variable
 from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, Tensor, Unsupported, Value, constant, largest, op, smallest
 from onnx_ops.core.dtypes import DType
 from onnx_ops.core.recorder import Recorder
+from onnx_ops.core.values import Scalar
 
 _DTYPES = {bool: BOOL, int: INT64, float: DOUBLE}
 
@@ -25,30 +26,30 @@ def dtype_of_number(number: ex.Number) -> DType:
     return _DTYPES[ex.kind_of(number)]
 
 
-def _as(number: Any, dtype: DType) -> Value:
+def _as(number: Scalar, dtype: DType) -> Value:
     value = constant(number, dtype)
     return value if value.is_number else op.Identity(value).as_number()
 
 
-def _unary(name: str, dtype: DType = DOUBLE) -> Callable[[Any], Value]:
+def _unary(name: str, dtype: DType = DOUBLE) -> Callable[[Scalar], Value]:
     return lambda number: getattr(op, name)(constant(number, DOUBLE)).to(dtype).as_number()
 
 
-def _equal(first: Any, second: Any) -> Value:
+def _equal(first: Scalar, second: Scalar) -> Value:
     dtype = _common(first, second)
     return op.Equal(constant(first, dtype), constant(second, dtype)).as_number()
 
 
-def _common(*numbers: Any) -> DType:
+def _common(*numbers: Scalar) -> DType:
     return DOUBLE if any(getattr(n, "dtype", type(n)) in (DOUBLE, float) for n in numbers) else INT64
 
 
-def _choose(condition: Value, first: Any, second: Any) -> Value:
+def _choose(condition: Value, first: Scalar, second: Scalar) -> Value:
     dtype = _common(first, second)
     return op.Where(condition, constant(first, dtype), constant(second, dtype)).as_number()
 
 
-def _power(base: Any, exponent: Any) -> Value:
+def _power(base: Scalar, exponent: Scalar) -> Value:
     return op.Pow(constant(base, DOUBLE), constant(exponent, DOUBLE)).as_number()
 
 
@@ -59,7 +60,7 @@ def _logarithm(base: float, number: Value) -> Value:
     return _choose(_equal(_power(base, nearest), number), nearest, estimate)
 
 
-def _remainder(dividend: Any, divisor: Any) -> Value:
+def _remainder(dividend: Scalar, divisor: Scalar) -> Scalar:
     return dividend % divisor if _common(dividend, divisor) == INT64 else dividend - dividend // divisor * divisor
 
 
@@ -73,7 +74,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": operator.invert,
     "and": lambda *conditions: functools.reduce(operator.and_, conditions),
     "where": _choose,
-    "broadcast": lambda *sizes: functools.reduce(lambda one, other: _choose(_equal(one, 1), other, one), sizes),
+    "broadcast": lambda *sizes: functools.reduce(lambda size, other: _choose(_equal(size, 1), other, size), sizes),
     "max": largest,
     "min": smallest,
     "mod": _remainder,
@@ -95,7 +96,7 @@ class Sizes:
         self._recorder, self._symbols = recorder, symbols
         self._readers: collections.ChainMap[Expr, Callable[[], Value]] = collections.ChainMap()
 
-    def number(self, number: Any) -> Any:
+    def number(self, number: object) -> Any:
         """A value for an expression; anything else as it is."""
         if not isinstance(number, Expr):
             return number
@@ -166,6 +167,6 @@ class Sizes:
         return _FUNCTIONS[expression.op](*operands)
 
     def _is_never_negative(self, *numbers: ex.Size) -> bool:
-        """By the declared ranges alone, since a check computes with sizes at which the other facts fail."""
+        """By the declared ranges alone, since a guard computes with sizes at which the other facts fail."""
         facts = self._symbols.declared_facts
         return all(facts.least(number, 1) >= 0 for number in numbers)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from exporter.lowering import geometry
-from exporter.lowering.memory.aliases import Alias, View, on_parts
+from exporter.lowering.memory.aliases import Alias, View
 from exporter.program.tensors import TensorType, Variable
-from onnx_ops.core import Complex, Size, Tensor, Unsupported, Value, flatten, full, op, permute, reshape
+from onnx_ops.core import Complex, Size, Tensor, Unsupported, Value, flatten, full, op, partwise, permute, reshape
 from onnx_ops.core.dtypes import from_torch
 from onnx_ops.ops.bitcast import view_dtype
 from onnx_ops.ops.strided import strided_addresses
@@ -32,7 +32,7 @@ def strided_view(source: Alias, variable: Variable, number: Number) -> Alias:
     places = strided_addresses(sizes, strides, number(wanted.offset) - start)
 
     def get(flat: Tensor) -> Tensor:
-        return on_parts(lambda part: op.Gather(part, places).shaped(sizes), flat)
+        return partwise(lambda part: op.Gather(part, places).shaped(sizes), flat)
 
     return memory.viewed(variable, View(get))
 
@@ -54,8 +54,8 @@ def _in_memory_order(root: Alias, number: Number) -> Alias:
     def put(_: Value, flat: Value) -> Value:
         return permute(reshape(flat, sizes), sorted(range(len(order)), key=order.__getitem__))
 
-    get = functools.partial(on_parts, lambda whole: flatten(permute(whole, order)))
-    return root.viewed(root.variable, View(get, functools.partial(on_parts, put)))
+    get = functools.partial(partwise, lambda whole: flatten(permute(whole, order)))
+    return root.viewed(root.variable, View(get, functools.partial(partwise, put)))
 
 
 def _with_gaps(root: Alias) -> Alias:
@@ -63,8 +63,8 @@ def _with_gaps(root: Alias) -> Alias:
     first, last = geometry.extent(root.type)
     length = (last - first) // root.type.dtype.itemsize
     places = strided_addresses(geometry.at_sample(root.type.shape), geometry.at_sample(root.type.strides), 0)
-    get = functools.partial(on_parts, lambda whole: put_elements(full([length], 0, whole.dtype), places, whole))
-    put = functools.partial(on_parts, lambda _, flat: op.Gather(flat, places))
+    get = functools.partial(partwise, lambda whole: put_elements(full([length], 0, whole.dtype), places, whole))
+    put = functools.partial(partwise, lambda _, flat: op.Gather(flat, places))
     return root.viewed(root.variable, View(get, put))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -14,15 +13,13 @@ from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.symbols import Scope, Symbols
 from exporter.torch_internals import share_storage
-from onnx_ops.core.arguments import leaves, map_leaves, unbind
+from onnx_ops.core.arguments import Named, leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
 
 _MOST_TRIALS = 500
 
 
-def link(
-    source: Alias, copy: Alias, target: OpOverload, named: Mapping[str, Any], symbols: Symbols, where: str
-) -> None:
+def link(source: Alias, copy: Alias, target: OpOverload, named: Named, symbols: Symbols, where: str) -> None:
     """From here on, writing one of the two and then reading the other is refused, if some size makes them one."""
 
     scope = symbols.scope
@@ -44,7 +41,7 @@ def link(
         copy.storage.may_alias.append((other, hazard))
 
 
-def _trials(named: Mapping[str, Any], scope: Scope) -> Iterator[dict[Expr, int]]:
+def _trials(named: Named, scope: Scope) -> Iterator[dict[Expr, int]]:
     """Contiguity changes where a size is 1, or where it meets a fixed size, such as the end of a slice."""
     numbers = [
         number for leaf in leaves(named) for number in (leaf.type.numbers if isinstance(leaf, Alias) else [leaf])
@@ -60,10 +57,10 @@ def _trials(named: Mapping[str, Any], scope: Scope) -> Iterator[dict[Expr, int]]
         yield dict(zip(choices, combination, strict=True))
 
 
-def _aliases_at(target: OpOverload, named: Mapping[str, Any], sizes: Mapping[Expr, int]) -> bool:
+def _aliases_at(target: OpOverload, named: Named, sizes: Mapping[Expr, int]) -> bool:
     values = dict(sizes)
 
-    def concrete(leaf: Any) -> Any:
+    def concrete(leaf: object) -> object:
         if isinstance(leaf, Alias):
             shape, strides = map_leaves(concrete, [leaf.type.shape, leaf.type.strides])
             return torch.empty_strided(shape, strides, dtype=leaf.type.dtype, device="meta")

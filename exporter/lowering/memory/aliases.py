@@ -9,8 +9,10 @@ from typing import Any
 
 from exporter.lowering import geometry
 from exporter.program.tensors import TensorType, Variable
-from onnx_ops.core import Complex, Tensor, Unsupported, Value
+from onnx_ops.core import Complex, Tensor, Unsupported, Value, partwise
 from onnx_ops.ops.view_scatter import element_numbers, put_elements
+
+Put = Callable[[Any, Any], Tensor]  # (the parent's old value, the alias's new one) to the parent's new
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,7 @@ class View:
     """How an alias follows from its parent."""
 
     get: Callable[[Any], Any]
-    put: Callable[[Any, Any], Any] | None = None  # (the parent's old value, the alias's new one) to the parent's new
+    put: Put | None = None
     reinterprets: bool = False  # it changes the numbers, not just their places
 
 
@@ -93,7 +95,8 @@ class Alias:
         end = next((index for index, alias in enumerate(chain) if alias.view.put is None), len(chain))
         written = _put_by_number(chain[end - 1]._value, chain[end:], value) if chain[end:] else value
         for parent, alias in reversed(list(itertools.pairwise(chain[:end]))):
-            written = alias.view.put(parent._value, written)  # type: ignore[misc]
+            assert alias.view.put is not None
+            written = alias.view.put(parent._value, written)
         self.storage.value = written
         self.storage.version = next_version()
         self._value, self._version = value, self.storage.version
@@ -107,16 +110,9 @@ class Alias:
         return lineage[::-1]
 
 
-def _put_by_number(whole: Tensor, stretch: list[Alias], part: Any) -> Tensor:
+def _put_by_number(whole: Tensor, stretch: list[Alias], part: Tensor) -> Tensor:
     """Number the elements, take the same views of the numbers, and scatter to those."""
     numbers: Value = element_numbers(whole.real if isinstance(whole, Complex) else whole)
     for alias in stretch:
         numbers = alias.view.get(numbers)
-    return on_parts(lambda old, new: put_elements(old, numbers, new), whole, part)
-
-
-def on_parts(function: Callable[..., Value], *tensors: Any) -> Tensor:
-    """Apply a function of real tensors to the real and the imaginary parts in turn."""
-    if isinstance(tensors[0], Complex):
-        return Complex(function(*(tensor.real for tensor in tensors)), function(*(tensor.imag for tensor in tensors)))
-    return function(*tensors)
+    return partwise(lambda old, new: put_elements(old, numbers, new), whole, part)

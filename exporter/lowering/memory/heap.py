@@ -25,7 +25,7 @@ class Heap:
         if isinstance(value, Complex):
             raise Unsupported("a complex tensor is written in place while it may have another name")
         storage, memory = self.root.storage, self.root.read()
-        positions = element_numbers(value) + memory.size(0)  # type: ignore[union-attr]
+        positions = element_numbers(value) + memory.size(0)
         storage.value, storage.version = op.Concat(memory, flatten(value), axis=0).shaped([None]), next_version()
         return self.at(positions.shaped_like(value), variable, value)
 
@@ -39,8 +39,8 @@ class Heap:
         return alias
 
     def positions_of(self, alias: Alias) -> Value:
-        _, start, *views = alias.lineage()
+        _, start, *aliases = alias.lineage()
         positions = self._positions[start]
-        for one in views:
-            positions = one.view.get(positions)
+        for later in aliases:
+            positions = later.view.get(positions)
         return positions

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from exporter.lowering import geometry
-from exporter.lowering.memory.aliases import SAME, View, on_parts
+from exporter.lowering.memory.aliases import SAME, Put, View
 from exporter.program.tensors import TensorType
-from onnx_ops.core import Complex, Tensor, Value, permute, reshape
+from onnx_ops.core import Complex, Tensor, Value, partwise, permute, reshape
+from onnx_ops.core.arguments import Named
 from onnx_ops.ops.bitcast import view_dtype
 from onnx_ops.ops.permuting import transpose
 from onnx_ops.ops.view_scatter import select_scatter, slice_scatter
 from onnx_ops.torch_internals import OpOverload
-
-Put = Callable[[Any, Any], Tensor]
 
 _KEEP_ORDER = {
     *("view", "_unsafe_view", "reshape", "_reshape_alias", "flatten", "unflatten", "squeeze", "unsqueeze"),
@@ -38,11 +36,7 @@ _REINTERPRETING: dict[str, Put] = {
 
 
 def view_of(
-    target: OpOverload,
-    operands: Mapping[str, Any],
-    get: Callable[[Tensor], Tensor],
-    parent: TensorType,
-    result: TensorType,
+    target: OpOverload, operands: Named, get: Callable[[Tensor], Tensor], parent: TensorType, result: TensorType
 ) -> View:
     name = target.overloadpacket.__name__
     if not geometry.same_reading(parent, result):
@@ -50,10 +44,10 @@ def view_of(
     if name in _MAY_RETURN_SELF or "dropout" in name or target is torch.ops.aten.view.dtype:
         return SAME
     put = _put_for(name, operands)
-    return View(get, put and functools.partial(on_parts, put))
+    return View(get, put and functools.partial(partwise, put))
 
 
-def _put_for(name: str, operands: Mapping[str, Any]) -> Callable[..., Value] | None:
+def _put_for(name: str, operands: Named) -> Callable[..., Value] | None:
     if name in _KEEP_ORDER:
         return lambda whole, part: reshape(part, whole.sizes())
     match name, list(operands.values())[1:]:
