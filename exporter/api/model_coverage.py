@@ -75,7 +75,9 @@ def _entries(calls: Sequence[Call], model: ir.Model, without_kernel: Iterable[Pr
     for number, node in enumerate(model.graph.all_nodes()):
         node.name = str(number)  # a placement knows nodes by name
         nodes_of[Origin.of(node).step].append(node)
-    off_device = {name: f"{one.reason}; {one.remedy}" for one in placement(model).findings for name in one.nodes}
+    off_device = {
+        name: f"{finding.reason}; {finding.remedy}" for finding in placement(model).findings for name in finding.nodes
+    }
     without_kernel_lines = {(problem.op, problem.source) for problem in without_kernel}
     for call in calls:
         origin = call.origin

@@ -51,7 +51,9 @@ class TorchOnnxArguments:
         if getattr(self.training, "name", self.training) not in list(_MODES):
             raise InvalidInputError(f"training must be a torch.onnx.TrainingMode or a bool, not {self.training!r}")
         versions = self.custom_opsets or {}
-        if not isinstance(versions, Mapping) or not all(type(one) is int and one > 0 for one in versions.values()):
+        if not isinstance(versions, Mapping) or not all(
+            type(version) is int and version > 0 for version in versions.values()
+        ):
             raise InvalidInputError(f"custom_opsets must be a dict from domains to versions, not {versions!r}")
 
     @property

@@ -112,7 +112,9 @@ def _messages(file: str | None) -> Any:
 
 
 def _timed_lines(result: Generation) -> list[str]:
-    return [f"[{_clock(one.start)} --> {_clock(one.end)}] {one.text.strip()}" for one in result.segments]
+    return [
+        f"[{_clock(segment.start)} --> {_clock(segment.end)}] {segment.text.strip()}" for segment in result.segments
+    ]
 
 
 def _clock(seconds: float) -> str:

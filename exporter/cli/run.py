@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
     console.summary(f"Ran on {runner.provider.upper()}.{saved}")
     if console.json:
         if not options.output:
-            facts = [one | {"values": _values(outputs[one["name"]])} for one in facts]
+            facts = [output | {"values": _values(outputs[output["name"]])} for output in facts]
         ran = {"provider": runner.provider, "file": options.output, "outputs": facts}
         console.data({"format_version": FORMAT_VERSION, **ran})
 
@@ -88,7 +88,7 @@ def _print_table(facts: list[dict[str, Any]]) -> None:
     from exporter.text import print_table
 
     rows = []
-    for one in facts:
-        figures = ["-" if one[key] is None else f"{one[key]:.6g}" for key in _FIGURES]
-        rows.append([one["name"], describe(one["dtype"], one["shape"]), *figures, str(one["not_finite"])])
+    for output in facts:
+        figures = ["-" if output[key] is None else f"{output[key]:.6g}" for key in _FIGURES]
+        rows.append([output["name"], describe(output["dtype"], output["shape"]), *figures, str(output["not_finite"])])
     print_table(["output", "type", *_FIGURES, "not finite"], rows)

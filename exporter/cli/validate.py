@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     read_model(main)  # refuse a bad file before any download
     *helpers, last = load_source(options, hub_layout=is_merged(main)).parts
     helpers = [part for part in helpers if part.is_needed or graph_beside(main, part.role).exists()]
-    parts = [*((graph_beside(main, part.role), part) for part in helpers), *((main, one) for one in _cases(last))]
+    parts = [*((graph_beside(main, part.role), part) for part in helpers), *((main, case) for case in _cases(last))]
     reports = [(path, _report(part, path, options)) for path, part in parts]
     statuses = {report.status for _, report in reports}
     show = options.console.summary if statuses == {"passed"} else options.console.result

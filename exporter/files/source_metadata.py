@@ -19,5 +19,5 @@ def remove_source_metadata(model: ir.Model) -> None:
         node.metadata_props.update(origin.as_metadata())
         node.doc_string = None
     interface = Interface.of(model)
-    assumptions = tuple(Assumption(one.condition) for one in interface.assumptions)
+    assumptions = tuple(Assumption(assumption.condition) for assumption in interface.assumptions)
     dataclasses.replace(interface, assumptions=assumptions).store_in(model)

@@ -31,7 +31,8 @@ class GraphCache:
     def reorder_cache(self, rows: torch.Tensor) -> None:
         """For beam search. A beam descends from one of the same input, so the context needs no change."""
         self.own = {
-            name: one.index_select(self.batch_axes[name], rows.to(one.device)) for name, one in self.own.items()
+            name: tensor.index_select(self.batch_axes[name], rows.to(tensor.device))
+            for name, tensor in self.own.items()
         }
 
 
@@ -99,7 +100,7 @@ class Generator:
             USE_CACHE: torch.tensor([cache.length > 0]),
             IMAGE_FEATURES: images,
         }
-        feeds = {name: one for name, one in step.items() if name in self._slots and one is not None}
+        feeds = {name: tensor for name, tensor in step.items() if name in self._slots and tensor is not None}
         outputs = self.decoder.step(cache.own | cache.context | feeds, length)
         for name, tensor in as_past(outputs).items():
             if name in cache.own:

@@ -34,7 +34,10 @@ class PromptEncoder:
     def _batch_with_images(self, request: Request, prompts: Sequence[str | None]) -> Tensors:
         """As many pictures as prompts go one to each. Otherwise every prompt gets them all."""
         pictures, mark = [read_image(path) for path in request.image], str(self.processor.image_token)
-        seen = [self.graphs.see(self.processor(text=[mark], images=[[one]], return_tensors="pt")) for one in pictures]
+        seen = [
+            self.graphs.see(self.processor(text=[mark], images=[[picture]], return_tensors="pt"))
+            for picture in pictures
+        ]
         rows, features = [], []
         for index, prompt in enumerate(prompts):
             own = slice(index, index + 1) if len(pictures) == len(prompts) else slice(None)
@@ -43,7 +46,7 @@ class PromptEncoder:
             inputs = self.processor(text=[text], images=[pictures[own]], add_special_tokens=not has_start)
             rows.append(list(inputs["input_ids"][0]))
             features.append(torch.cat(seen[own]))
-        mask = pad_sequence([torch.ones(len(one), dtype=torch.bool) for one in features], batch_first=True)
+        mask = pad_sequence([torch.ones(len(feature), dtype=torch.bool) for feature in features], batch_first=True)
         return self._padded(rows) | {"image_features": pad_sequence(features, batch_first=True), "image_mask": mask}
 
     def _text_with_marks(self, request: Request, prompt: str | None, mark: str, count: int) -> str:
@@ -96,7 +99,7 @@ class PromptEncoder:
         ids = torch.full_like(mask, self.tokenizer.pad_token_id or 0)
         if side == "left" and self.penalizes_repeats:  # padding must not count as a token already used
             image = getattr(self.processor, "image_token_id", None)
-            ids[:] = torch.tensor([[next((one for one in row if one != image), 0)] for row in token_lists])
+            ids[:] = torch.tensor([[next((token for token in row if token != image), 0)] for row in token_lists])
         return {"input_ids": ids.masked_scatter(mask.bool(), torch.cat(rows)), "attention_mask": mask}
 
 

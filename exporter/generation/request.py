@@ -74,4 +74,7 @@ class Generation:
 def _is_chat(messages: object) -> bool:
     if not isinstance(messages, list | tuple) or not messages:
         return False
-    return all(isinstance(one, Mapping) and isinstance(one.get("role"), str) and len(one) > 1 for one in messages)
+    return all(
+        isinstance(message, Mapping) and isinstance(message.get("role"), str) and len(message) > 1
+        for message in messages
+    )

@@ -86,9 +86,9 @@ class _Encoder(torch.nn.Module):
     def forward(self, **kwargs: object) -> BaseModelOutput:
         assert self._graphs.encoder is not None
         names = self._graphs.encoder.signature.slots
-        inputs = {name: one for name, one in kwargs.items() if name in names and isinstance(one, torch.Tensor)}
+        inputs = {name: tensor for name, tensor in kwargs.items() if name in names and isinstance(tensor, torch.Tensor)}
         if inputs.keys() != self._inputs.keys() or not all(
-            one.equal(self._inputs[name]) for name, one in inputs.items()
+            tensor.equal(self._inputs[name]) for name, tensor in inputs.items()
         ):
             self._inputs, self._context = inputs, self._graphs.encode(inputs)
         output = BaseModelOutput(last_hidden_state=self._context["encoder_hidden_states"])

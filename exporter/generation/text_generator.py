@@ -154,8 +154,8 @@ class TextGenerator:
         if not is_timed and len(tokens) >= settings.max_new_tokens:
             warnings.warn(f"the transcript is cut at {len(tokens)} tokens; -n allows more", stacklevel=3)
         segments = [
-            Segment(round(float(one["start"]), 3), round(float(one["end"]), 3), self.text_of(one["tokens"].tolist()))
-            for one in found
+            Segment(round(float(span["start"]), 3), round(float(span["end"]), 3), self.text_of(span["tokens"].tolist()))
+            for span in found
         ]
         return [Generation(self.text_of(tokens), tokens, segments if request.timestamps else [])]
 

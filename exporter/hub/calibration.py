@@ -24,7 +24,9 @@ def read_calibration(file: str, source: Source) -> dict[int, list[Sample]]:
     if Path(file).suffix.lower() == ".txt":
         return {id(first): _from_text(Path(file), first, source)}
     tensors = read_inputs(file)
-    if len({one.shape[:1] for one in tensors.values()}) != 1 or not all(one.ndim for one in tensors.values()):
+    if len({tensor.shape[:1] for tensor in tensors.values()}) != 1 or not all(
+        tensor.ndim for tensor in tensors.values()
+    ):
         raise InvalidInputError(f"the tensors in {file} must each have a first axis, with one entry for each sample")
     owner = next((part for part in source.traced_parts if tensors.keys() <= part.kwargs.keys()), first)
     return {id(owner): _in_batches(tensors, owner)}
@@ -32,10 +34,12 @@ def read_calibration(file: str, source: Source) -> dict[int, list[Sample]]:
 
 def _in_batches(tensors: dict[str, torch.Tensor], part: Part) -> list[Sample]:
     """As large as the example's, which is the one size that is sure to fit, and in the example's precision."""
-    examples = [one for one in (*part.args, *part.kwargs.values()) if isinstance(one, torch.Tensor) and one.ndim]
+    examples = [
+        value for value in (*part.args, *part.kwargs.values()) if isinstance(value, torch.Tensor) and value.ndim
+    ]
     size = max(1, len(examples[0])) if examples else 1
-    dtype = next((one.dtype for one in examples if one.is_floating_point()), None)
-    columns = [(one.to(dtype) if one.is_floating_point() else one).split(size) for one in tensors.values()]
+    dtype = next((tensor.dtype for tensor in examples if tensor.is_floating_point()), None)
+    columns = [(tensor.to(dtype) if tensor.is_floating_point() else tensor).split(size) for tensor in tensors.values()]
     batches = list(zip(*columns, strict=True))
     batches = [batch for batch in batches if len(batch[0]) == size] or batches
     is_named = not all(name.startswith("arr_") for name in tensors)
@@ -49,7 +53,7 @@ def _from_text(path: Path, part: Part, source: Source) -> list[Sample]:
     from exporter.hub.folder.tokenizer_files import ProcessorFiles
     from exporter.hub.graphs.layouts import member_of
 
-    processor = next((one.processor for one in source.sidecars if isinstance(one, ProcessorFiles)), None)
+    processor = next((sidecar.processor for sidecar in source.sidecars if isinstance(sidecar, ProcessorFiles)), None)
     tokenizer = member_of(processor, "tokenizer", transformers.PreTrainedTokenizerBase)
     if tokenizer is None or "input_ids" not in part.kwargs:
         raise InvalidInputError(f"{path} is text, which this model does not take; give its input tensors instead")
@@ -67,7 +71,7 @@ def _from_text(path: Path, part: Part, source: Source) -> list[Sample]:
     count, length = 0, min(length, tokenizer.model_max_length)
     for line in filter(str.strip, text.splitlines()):
         encoded = tokenizer(line, return_tensors="pt", truncation=True, max_length=length, return_token_type_ids=True)
-        samples.append({name: one for name, one in encoded.items() if name in part.kwargs})
+        samples.append({name: tensor for name, tensor in encoded.items() if name in part.kwargs})
         if (count := count + encoded["input_ids"].numel()) >= _MOST_TOKENS:
             break
     return samples

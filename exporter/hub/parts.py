@@ -62,4 +62,4 @@ class Source:
 
     @property
     def traced_parts(self) -> list[Part]:
-        return [one for part in self.parts for one in part.branches or (part,)]
+        return [traced for part in self.parts for traced in part.branches or (part,)]

@@ -42,18 +42,20 @@ class ExportReport:
         facts = self._facts()
         size = "not saved" if self.size is None else _in_units(self.size)
         graph = f"{counted(facts['nodes'], 'node')}, opset {facts['opset']}, target {self.target}"
-        required = {one["condition"] for one in facts["requirements"]}
+        required = {guard["condition"] for guard in facts["requirements"]}
         sections = {
             "Model": [f"{graph}, {size}, exported in {self.seconds:.1f} s"],
             "Inputs": _port_lines(facts["inputs"]),
             "Outputs": _port_lines(facts["outputs"]),
             "State": _port_lines(facts["state"]),
-            "Requires": [_at(**one) for one in facts["requirements"]],
-            "Assumes": [_at(**one) for one in facts["assumptions"] if one["condition"] not in required],
+            "Requires": [_at(**guard) for guard in facts["requirements"]],
+            "Assumes": [
+                _at(**assumption) for assumption in facts["assumptions"] if assumption["condition"] not in required
+            ],
             "Validation": [self.validation.summary() if self.validation else "not run (verify=False)"],
             "Quantized": self.quantization.lines() if self.quantization else [],
             "Placement": [self.placement.summary()],
-            "Dropped": [_at(f"{one.request} in {one.op}", one.source) for one in self.dropped],
+            "Dropped": [_at(f"{dropped.request} in {dropped.op}", dropped.source) for dropped in self.dropped],
             "Notes": self.notes,
         }
         return "\n".join(

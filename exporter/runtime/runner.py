@@ -63,7 +63,7 @@ class Runner:
         feeds = self.signature.checked(given)
         for name in self.interface.mutated_inputs:
             _check_updatable(name, given)
-        with _requirements_as_input_errors():
+        with _failed_guards_as_input_errors():
             outputs = self._session.run(self._state | feeds)
         self.signature.warn_of_assumptions(feeds)
         self._state = {name: outputs[name + UPDATED] for name in self._state}
@@ -79,7 +79,7 @@ class Runner:
     def run(self, feeds: Mapping[str, Any], *, warn: bool = True) -> dict[str, torch.Tensor]:
         """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
         tensors = self.signature.checked(feeds)
-        with _requirements_as_input_errors() if warn else contextlib.nullcontext():
+        with _failed_guards_as_input_errors() if warn else contextlib.nullcontext():
             outputs = self._session.run(tensors)
         if warn:
             self.signature.warn_of_assumptions(tensors)
@@ -98,12 +98,13 @@ class Runner:
             raise InvalidInputError(f"the model has no state {listed(unknown, 3)}; it has {listed(self._state, 3)}")
         given = {name: torch.as_tensor(tensor).detach() for name, tensor in tensors.items()}
         given = {
-            name: torch.view_as_real(one.resolve_conj()) if one.is_complex() else one for name, one in given.items()
+            name: torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            for name, tensor in given.items()
         }
         for name, new in given.items():
             old = self._state[name]
             if new.shape != old.shape or not torch.can_cast(new.dtype, old.dtype):
-                forms = [f"{one.dtype} of shape {list(one.shape)}" for one in (old, new)]
+                forms = [f"{tensor.dtype} of shape {list(tensor.shape)}" for tensor in (old, new)]
                 raise InvalidInputError(f"state {name!r} must be {forms[0]}, not {forms[1]}")
         self._state |= {name: torch.empty_like(self._state[name]).copy_(new) for name, new in given.items()}
 
@@ -171,7 +172,7 @@ def _write_back(target: torch.Tensor, update: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _requirements_as_input_errors() -> Iterator[None]:
+def _failed_guards_as_input_errors() -> Iterator[None]:
     try:
         yield
     except ProviderError as error:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 Release = tuple[int, int]
 
-BASELINE: Release = (1, 20)  # what a model needs unless it is found to need more
 _OF_OPSET: dict[int, Release] = {22: (1, 21), 23: (1, 23), 24: (1, 24)}
 # For each op, the first release that takes more than so many inputs, or has an attribute.
 _OF_INPUTS: dict[str, dict[int, Release]] = {
@@ -31,7 +30,7 @@ class Requirement(NamedTuple):
 
 
 def requirement_of(model: ir.Model) -> Requirement | None:
-    """None if the baseline will do."""
+    """None if release 1.20 will do."""
     return max(_requirements(model), default=None)
 
 

@@ -16,7 +16,7 @@ from exporter.runtime.session import Session
 from exporter.validation.inputs.call import Inputs
 
 _SIDES = {"then_branch": True, "else_branch": False}
-_MOST_TURNS = 1000  # of a `while` loop, which inputs of our own making may keep going for ever
+_MOST_ITERATIONS = 1000  # of a `while` loop, which inputs of our own making may keep going for ever
 _MOST_THRESHOLDS = 6
 _REACH = 12  # nodes before a condition that are searched for the numbers it compares with
 
@@ -59,9 +59,11 @@ class BranchCounter:
         found = []
         for node in list(graph):
             if node.op_type == "Loop" and node.inputs[0] is None:
-                node.replace_input_with(0, self._add(graph, "Constant", [], before=node, value_int=_MOST_TURNS))
+                node.replace_input_with(0, self._add(graph, "Constant", [], before=node, value_int=_MOST_ITERATIONS))
             bodies = {
-                name: one.as_graph() for name, one in node.attributes.items() if one.type == ir.AttributeType.GRAPH
+                name: attribute.as_graph()
+                for name, attribute in node.attributes.items()
+                if attribute.type == ir.AttributeType.GRAPH
             }
             counts = {name: self._counts_in(body) for name, body in bodies.items()}
             if _is_users_branch(node):
@@ -75,7 +77,7 @@ class BranchCounter:
                 node.resize_outputs(len(node.outputs) + 1)
                 node.outputs[-1].name = self._name()
                 found.append(node.outputs[-1])
-                if node.op_type == "Loop":  # its turns are stacked
+                if node.op_type == "Loop":  # its iterations are stacked
                     axes = self._add(graph, "Constant", [], value_ints=[0])
                     found[-1] = self._add(graph, "ReduceSum", [found[-1], axes], keepdims=0)
         return found

@@ -46,7 +46,7 @@ class Cases:
             return reference
         for name in list(changes)[:_MOST_FILLERS_ALONE]:
             cautious = [fillers.varied(name, tensors[name], True, self._bounds.get(name))] if name in names else []
-            attempts = (self._varied(self.pattern.replaced({name: one})) for one in (changes[name], *cautious))
+            attempts = (self._varied(self.pattern.replaced({name: values})) for values in (changes[name], *cautious))
             reference = next(filter(None, attempts), reference)
         return reference
 

@@ -73,7 +73,9 @@ def measure_loss(
 
 def _on_text(language_model: LanguageModel, runner: Runner, text: torch.Tensor) -> Iterator[Pair]:
     def run(inputs: Tensors) -> Tensors:
-        return runner.run({name: one for name, one in inputs.items() if name in runner.signature.slots}, warn=False)
+        return runner.run(
+            {name: tensor for name, tensor in inputs.items() if name in runner.signature.slots}, warn=False
+        )
 
     steps = zip(language_model.logits(text, language_model.eager), language_model.logits(text, run), strict=True)
     return (("logits", *step) for step in tracked(steps, "measuring the loss", text.shape[1]))
@@ -93,7 +95,9 @@ def _losses(pairs: Iterable[Pair]) -> list[Loss]:
         figures[name] += [_figures(name, expected, actual)] if expected.shape == actual.shape else []
     losses = []
     for name, found in figures.items():
-        means = {key: torch.cat([one[key] for one in found]).nanmean().item() for key in (found[0] if found else ())}
+        means = {
+            key: torch.cat([batch[key] for batch in found]).nanmean().item() for key in (found[0] if found else ())
+        }
         losses.append(Loss(name, **means) if all(map(math.isfinite, means.values())) else Loss(name))
     return losses
 
@@ -102,7 +106,7 @@ def _figures(name: str, expected: torch.Tensor, actual: torch.Tensor) -> dict[st
     """For each vector: along the last axis, or all of an image's features."""
     width = expected[0].numel() if expected.ndim > 3 else expected.shape[-1] if expected.ndim else 1
     expected, actual = (
-        one.double().reshape(-1, width if width > 1 else expected.numel()) for one in (expected, actual)
+        tensor.double().reshape(-1, width if width > 1 else expected.numel()) for tensor in (expected, actual)
     )
     if "logits" not in name or expected.shape[-1] != width or width == 1:
         is_equal = (expected == actual).all(-1)  # zeros have no angle

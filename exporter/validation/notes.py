@@ -34,7 +34,7 @@ def on_checks(trials: Sequence[Trial]) -> list[str]:
     for basis, caveat in (_UNCHECKED | _CAVEATS).items():
         if checks := by_basis[basis]:
             if basis in _UNCHECKED:
-                count, error = sum(one.unchecked for one in checks), max(one.unchecked_error for one in checks)
+                count, error = sum(check.unchecked for check in checks), max(check.unchecked_error for check in checks)
                 how_far = f", off by up to {error:.2g}" if error else ""
                 caveat = f"{counted(count, 'value')} unchecked{how_far} ({caveat})"
             notes.append(f"{listed(dict.fromkeys(check.name for check in checks), _SHOWN)}: {caveat}")

@@ -75,8 +75,8 @@ class _WithQuantizedWeights(torch.nn.Module):
         spans = {_span(tensor) for tensor in own if _is_plain(tensor)}
         self._patches: dict[range, list[_Patch]] = {}
         self.replaced: list[WeightMatrix] = []  # the others are not the model's own tensors: the export computed them
-        for weight, one in rounded.items():
-            homes = [(patch, [span for span in spans if _lies_in(patch, span)]) for patch in _patches(weight, one)]
+        for weight, codes in rounded.items():
+            homes = [(patch, [span for span in spans if _lies_in(patch, span)]) for patch in _patches(weight, codes)]
             if all(found for _, found in homes):
                 self.replaced.append(weight)
                 for patch, found in homes:

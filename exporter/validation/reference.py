@@ -70,7 +70,10 @@ class Reference:
         values = rerun(
             functools.partial(self._eager.run, inputs), self.tolerance, experiment, bool(self._eager.sampled)
         )
-        if sum(one.nbytes for kept in (values, *self._kept.values()) for one in kept.values()) <= _MOST_BYTES_KEPT:
+        if (
+            sum(tensor.nbytes for kept in (values, *self._kept.values()) for tensor in kept.values())
+            <= _MOST_BYTES_KEPT
+        ):
             self._kept[experiment] = values
         return values
 

@@ -89,7 +89,11 @@ def _conversations(model: ir.Model) -> list[_Conversation]:
         _Conversation((3, 6), (1,), padded_on_left=False),
         _Conversation((longest + 2,), (3, 1)),
     ]
-    return [one for one in wanted if one.ends[-1] <= int(model.metadata_props[CONTEXT_LENGTH_KEY])]
+    return [
+        conversation
+        for conversation in wanted
+        if conversation.ends[-1] <= int(model.metadata_props[CONTEXT_LENGTH_KEY])
+    ]
 
 
 class _Server(Runner):

@@ -185,7 +185,7 @@ class Trials:
     def _limits_met_by(self, trial: Trial) -> list[str]:
         """Why the file raised, if it had every right to: inputs of our own making may be ones that nobody meant."""
         error = next((check.problem for check in trial.failures if check.name == THE_RUN), "")
-        unmet = [one.condition for one in broken(self.eager.interface.assumptions, trial.sizes)]
+        unmet = [assumption.condition for assumption in broken(self.eager.interface.assumptions, trial.sizes)]
         if condition := failed_guard(error):
             return [condition]
         if unmet and _PAST_A_TABLE in error:  # eager grows a table of positions on demand, and the file's has an end
@@ -224,7 +224,7 @@ class Trials:
 
     def _variations(self, base: Inputs, thresholds: list[float]) -> Iterator[Inputs]:
         shapes = filter(None, map(self._axes.shapes_at, self._axes.near(thresholds, self._budget)))
-        resized = (base.resized(one, cautious=False) for one in shapes)
+        resized = (base.resized(variation, cautious=False) for variation in shapes)
         pairs = itertools.zip_longest(branches.other_values(base, thresholds), resized)
         return filter(None, itertools.chain.from_iterable(pairs))
 
@@ -246,7 +246,7 @@ class Trials:
 
     def _trial(self, sizes: Sizes, reference: Reference, *, is_example: bool = False, name: str = "") -> Trial:
         unmet = broken(self.eager.interface.assumptions, sizes)
-        breaks = tuple(" at ".join(filter(None, (one.condition, one.source))) for one in unmet)
+        breaks = tuple(" at ".join(filter(None, (assumption.condition, assumption.source))) for assumption in unmet)
         return Trial(sizes, tuple(reference.check(self.runner)), is_example, breaks, name=name)
 
     def _conclude(self, trial: Trial, reference: Reference) -> None:
@@ -286,7 +286,7 @@ class Trials:
         if self._limits:
             found.append(f"the file runs only while {listed(dict.fromkeys(self._limits), 3)}; eager PyTorch goes on")
         tried = [*self._cases.refused, *(trial.sizes for trial in self.done)]
-        tested = {one for sizes in tried for one in broken(self.eager.interface.assumptions, sizes)}
-        if untested := [one.condition for one in self._axes.breakable() if one not in tested]:
+        tested = {assumption for sizes in tried for assumption in broken(self.eager.interface.assumptions, sizes)}
+        if untested := [assumption.condition for assumption in self._axes.breakable() if assumption not in tested]:
             found.append(f"the capture assumed {listed(untested, 3)}, and no size beyond that was tried")
         return tuple(found)

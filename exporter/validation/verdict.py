@@ -103,8 +103,10 @@ def verify(
     interface = Interface.of(onnx_model)
     tolerance = dataclasses.replace(tolerance or Tolerance(), float64_is_narrowed=_narrows_float64(onnx_model))
     example, *others = (Inputs.of(*call, interface) for call in [(args, kwargs), *more_inputs])
-    checked = {one.condition for one in guards_of(onnx_model)}
-    settled = [one for one in interface.assumptions if trusts_assumptions or one.condition in checked]
+    checked = {guard.condition for guard in guards_of(onnx_model)}
+    settled = [
+        assumption for assumption in interface.assumptions if trusts_assumptions or assumption.condition in checked
+    ]
     eager = Eager(function, interface)
     runs_on = choose_provider(provider, eager.gpu(example.leaves.values()))
     with interrupts.deferred(), as_file(source) as path:

@@ -69,10 +69,10 @@ def find_main_graph(path: Path) -> Path:
         return path
     for folder in (path, path / HUB_FOLDER):
         usual = [file for stem in _MAIN if (file := folder / f"{stem}.onnx").is_file()]
-        if graphs := usual or [one for one in sorted(folder.glob("*.onnx")) if not _is_helper(one)]:
+        if graphs := usual or [graph for graph in sorted(folder.glob("*.onnx")) if not _is_helper(graph)]:
             break
     if len(graphs) != 1:
-        found = f"{len(graphs)} models ({', '.join(one.name for one in graphs)})" if graphs else "no models"
+        found = f"{len(graphs)} models ({', '.join(graph.name for graph in graphs)})" if graphs else "no models"
         raise ModelFileError(f"the folder {path} holds {found}; name the .onnx file to use")
     return graphs[0]
 
@@ -80,7 +80,7 @@ def find_main_graph(path: Path) -> Path:
 def helpers_of(main: Path) -> list[Path]:
     """The other graphs of the same model."""
     if main.parts[-2:] == ("vae_decoder", "model.onnx"):
-        return [one for one in sorted(main.parents[1].glob("*/model.onnx")) if one != main]
+        return [graph for graph in sorted(main.parents[1].glob("*/model.onnx")) if graph != main]
     return [path for role in (*_MAIN_OF, "vae_encoder") if (path := graph_beside(main, role)).is_file()]
 
 

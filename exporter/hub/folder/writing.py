@@ -144,7 +144,7 @@ def _refuse_other_cross_attention(model: ir.Model) -> None:
 @contextlib.contextmanager
 def _folder_for(file: Path) -> Iterator[None]:
     """A failure leaves no empty folder."""
-    created = [one for one in file.parents if not os.path.lexists(one)]
+    created = [folder for folder in file.parents if not os.path.lexists(folder)]
     try:
         with atomic.writing_errors(file):
             if created:
@@ -152,6 +152,6 @@ def _folder_for(file: Path) -> Iterator[None]:
         atomic.check_writable(file)
         yield
     finally:
-        for one in created:
+        for folder in created:
             with contextlib.suppress(OSError):  # it is not empty
-                one.rmdir()
+                folder.rmdir()

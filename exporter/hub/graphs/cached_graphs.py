@@ -100,7 +100,9 @@ def _study_cache(decoder: Decoder, tokens: torch.Tensor, context: Tensors) -> tu
     if odd := [name for name, member in first.items() if not isinstance(member, torch.Tensor)]:
         raise TypeError(f"it keeps {odd[0]} as a Python number")
     more_rows = torch.cat([rows, rows[:1]])
-    wider = caches.members_of(cache_after_one_token(more_rows, {name: one[more_rows] for name, one in context.items()}))
+    wider = caches.members_of(
+        cache_after_one_token(more_rows, {name: tensor[more_rows] for name, tensor in context.items()})
+    )
     longer = as_past(decoder(**_step_inputs(decoder, tokens, 1, 2), **context, **first))
     axes, empty = {}, {}
     for name, tensor in first.items():

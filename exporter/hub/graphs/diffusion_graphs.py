@@ -38,7 +38,7 @@ class TextEncoder(_Graph):
         """Pipelines read CLIP's last layer but one, too."""
         outputs = dict(self.model(**inputs, output_hidden_states="clip" in self.model.config.model_type))
         layers = outputs.pop("hidden_states", ())
-        tensors = {name: one for name, one in outputs.items() if isinstance(one, torch.Tensor)}
+        tensors = {name: output for name, output in outputs.items() if isinstance(output, torch.Tensor)}
         return tensors | {f"hidden_states.{index}": layer for index, layer in enumerate(layers)}
 
 
@@ -138,8 +138,8 @@ def _checked(graph: _Graph, example: ExampleInputs, role: str, choices: Choices)
     tensors, axes = example.tensors, example.axes
     if choices.inputs is not None:
         tensors = {
-            name: one.to(graph.model.dtype) if one.is_floating_point() and name != "timestep" else one
-            for name, one in choices.inputs.items()
+            name: tensor.to(graph.model.dtype) if tensor.is_floating_point() and name != "timestep" else tensor
+            for name, tensor in choices.inputs.items()
         }
         same_rank = {name for name in tensors.keys() & axes.keys() if tensors[name].ndim == example.tensors[name].ndim}
         axes = {name: axes[name] for name in same_rank}

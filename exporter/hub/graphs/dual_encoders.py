@@ -30,7 +30,7 @@ def tower_parts(model: Any, example: ExampleInputs) -> tuple[Part, ...]:
     parts = []
     for role, (method, output) in _TOWERS.items():
         accepted = inspect.signature(getattr(model, method)).parameters if hasattr(model, method) else ()
-        if not (inputs := {name: one for name, one in example.tensors.items() if name in accepted}):
+        if not (inputs := {name: tensor for name, tensor in example.tensors.items() if name in accepted}):
             raise InvalidInputError(f"{type(model).__name__} has no {role} of its own to export")
         axes = {name: example.axes[name] | {0: BATCH.name} for name in inputs}
         parts.append(Part(Tower(model, method, output), (), inputs, {"dynamic_axes": axes}, role))

@@ -34,7 +34,9 @@ def example_for(model: Any, processor: Any, choices: Choices) -> ExampleInputs:
             model(**example.tensors, **without_cache(model))
         except Exception as error:  # a wrong guess can fail in any way
             if index == 0:
-                tried = ", ".join(f"{name} {describe(one.dtype, one.shape)}" for name, one in example.tensors.items())
+                tried = ", ".join(
+                    f"{name} {describe(tensor.dtype, tensor.shape)}" for name, tensor in example.tensors.items()
+                )
                 failure = f"on {tried} it raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             continue
         check_size_names(choices.sizes, [layout])
@@ -104,5 +106,6 @@ def _given(model: Any, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]
         dims = next(known, (BATCH,)[: tensor.ndim])
         axes[name] = {at: dim.name for at, dim in enumerate(dims) if dim.is_dynamic}
     return ExampleInputs(
-        {name: one.to(model.dtype) if one.is_floating_point() else one for name, one in tensors.items()}, axes
+        {name: tensor.to(model.dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()},
+        axes,
     )

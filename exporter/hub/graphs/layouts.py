@@ -65,13 +65,13 @@ def text_layout(model: Any, processor: Any, dims: tuple[Dim, ...]) -> Layout:
 
 def member_of(processor: Any, name: str, kind: type) -> Any:
     """The tokenizer, image processor or feature extractor of a processor, which may be that very thing."""
-    return next((one for one in (processor, getattr(processor, name, None)) if isinstance(one, kind)), None)
+    return next((member for member in (processor, getattr(processor, name, None)) if isinstance(member, kind)), None)
 
 
 def setting(config: Any, *names: str) -> Any:
     """The first of these fields that the config, or one nested in it, has."""
     configs = [config, *(getattr(config, name, None) for name in config.sub_configs)]
-    values = (getattr(one, name, None) for name in names for one in configs)
+    values = (getattr(owner, name, None) for name in names for owner in configs)
     return next((value for value in values if value is not None), None)
 
 

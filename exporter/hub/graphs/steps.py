@@ -118,12 +118,12 @@ class MergedDecoder(torch.nn.Module):
 
     def forward(self, use_cache_branch: torch.Tensor, **inputs: torch.Tensor) -> Tensors:
         if use_cache_branch:
-            cross = {name: one[:, :, :0] for name, one in inputs.items() if is_cross_attention(name)}
+            cross = {name: tensor[:, :, :0] for name, tensor in inputs.items() if is_cross_attention(name)}
             outputs = self.first_step.decoder(**inputs) | {
-                name.replace(PAST, PRESENT): one for name, one in cross.items()
+                name.replace(PAST, PRESENT): tensor for name, tensor in cross.items()
             }
         else:
-            outputs = self.first_step(**{name: one for name, one in inputs.items() if not name.startswith(PAST)})
+            outputs = self.first_step(**{name: tensor for name, tensor in inputs.items() if not name.startswith(PAST)})
         return {name: outputs[name] for name in sorted(outputs, key=position_of)}
 
 

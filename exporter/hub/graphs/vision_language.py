@@ -61,18 +61,22 @@ def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors
     """The encoder's inputs for pictures of several sizes; and the processor's tokens for the first."""
     accepted, prompt = inspect.signature(_features_function(model)).parameters, None
     if choices.inputs is not None:
-        made = [{name: one[:1] for name, one in choices.inputs.items()}]  # the encoder takes one picture at a time
+        made = [
+            {name: tensor[:1] for name, tensor in choices.inputs.items()}
+        ]  # the encoder takes one picture at a time
     elif hasattr(processor, "image_token"):
         noise = np.random.default_rng(0)
         pictures = [noise.integers(0, 256, (*size, 3), np.uint8) for size in _SAMPLE_SIZES]
-        made = [processor(text=[str(processor.image_token)], images=[[one]], return_tensors="pt") for one in pictures]
+        made = [
+            processor(text=[str(processor.image_token)], images=[[image]], return_tensors="pt") for image in pictures
+        ]
         prompt = made[0]["input_ids"][0]
     else:
         side = model.config.vision_config.image_size
         pixels = torch.linspace(-1, 1, 3 * side * side).view(1, 3, side, side)
         made = [{"pixel_values": pixels[None] if "pixel_attention_mask" in accepted else pixels}]  # those take tiles
-    kept = [{name: one for name, one in sample.items() if name in accepted} for sample in made]
-    return [{name: _cast(one, model.dtype) for name, one in sample.items()} for sample in kept], prompt
+    kept = [{name: tensor for name, tensor in sample.items() if name in accepted} for sample in made]
+    return [{name: _cast(tensor, model.dtype) for name, tensor in sample.items()} for sample in kept], prompt
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -81,7 +85,7 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _with_few_tiles(encoder: VisionEncoder, sample: Tensors, axes: Axes) -> tuple[Tensors, torch.Tensor]:
     """The example and its features. Each tile costs a pass through the encoder, at every size that is validated."""
-    few = {name: one[:, :2].clone() if axes[name].get(1) == _TILES else one for name, one in sample.items()}
+    few = {name: tensor[:, :2].clone() if axes[name].get(1) == _TILES else tensor for name, tensor in sample.items()}
     try:
         return few, encoder(**few)[IMAGE_FEATURES]
     except (RuntimeError, ValueError, IndexError):  # another input says how many there are

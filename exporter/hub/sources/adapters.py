@@ -87,7 +87,7 @@ class Adapter:
             raise InvalidInputError(f"the adapter {self.checkpoint.name} names no base model; {advice}")
         nearby = (name, self.checkpoint.folder / name, self.checkpoint.folder.absolute().parent / name)
         try:
-            return Checkpoint.open(next((os.fspath(one) for one in nearby if os.path.isdir(one)), name), revision)
+            return Checkpoint.open(next((os.fspath(path) for path in nearby if os.path.isdir(path)), name), revision)
         except InvalidInputError as error:
             raise InvalidInputError(
                 f"cannot find the base of the adapter {self.checkpoint.name}: {error}; {advice}"

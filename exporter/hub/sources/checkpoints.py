@@ -124,7 +124,7 @@ def _explained(error: Exception, name: str, revision: str | None) -> OnnxOpsErro
             return InvalidInputError(f"{name} has no revision {revision!r}")
         case hub_errors.RemoteEntryNotFoundError():
             return InvalidInputError(f"{name} has no {CONFIG}, so it holds no model of transformers, timm or diffusers")
-    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+    responses = (getattr(failure, "response", None) for failure in (error, error.__cause__))
     if any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses):
         return InvalidInputError(
             f"there is no folder, timm model or Hugging Face model named {name!r}; "

@@ -55,7 +55,7 @@ def _of_pipeline(pipeline: Any, checkpoint: Checkpoint, choices: Choices) -> tup
         raise InvalidInputError(
             f"--inputs describes one model; name a component's folder, as in {checkpoint.name}/unet"
         )
-    components = {name: one for name, one in pipeline.components.items() if one is not None}
+    components = {name: component for name, component in pipeline.components.items() if component is not None}
     # A UNet accepts a mask too, but its pipelines give it none.
     is_masked = "transformer" in components and "encoder_attention_mask" in parameters_of(components["transformer"])
     parts: list[Part] = []

@@ -236,4 +236,4 @@ def _in_precision_of(model: object, tensors: Mapping[str, torch.Tensor]) -> Mapp
     dtypes = [weight.dtype for weight in weights if weight.is_floating_point()]
     if not dtypes or torch.float64 in dtypes:
         return tensors
-    return {name: one.to(dtypes[0]) if one.dtype == torch.float64 else one for name, one in tensors.items()}
+    return {name: tensor.to(dtypes[0]) if tensor.dtype == torch.float64 else tensor for name, tensor in tensors.items()}

@@ -63,7 +63,7 @@ def _load_model(
         config = transformers.AutoConfig.from_pretrained(name, **options)
         config.architectures = config.architectures or []
         (getattr(config, "model_args", None) or {}).pop("num_classes", None)  # timm would be given it twice
-        if is_embedder and task is None and any("For" in one or "Head" in one for one in config.architectures):
+        if is_embedder and task is None and any("For" in head or "Head" in head for head in config.architectures):
             task = "feature-extraction"  # sentence-transformers drops the head that the config names
         if adapter and adapter.label_count not in (None, config.num_labels):
             config.num_labels, options["ignore_mismatched_sizes"] = adapter.label_count, True

@@ -90,9 +90,11 @@ def _like_the_example(tensors: Mapping[str, torch.Tensor], part: Part) -> object
     """Further inputs, in the example's precision and with the settings that stand beside it."""
     given = local.arguments_from(tensors)
     named = {
-        name: one for name, one in given["kwargs"].items() if not name.startswith("decoder_") or name in part.kwargs
+        name: tensor
+        for name, tensor in given["kwargs"].items()
+        if not name.startswith("decoder_") or name in part.kwargs
     }
-    expected = {name for name, one in part.kwargs.items() if isinstance(one, torch.Tensor)}
+    expected = {name for name, value in part.kwargs.items() if isinstance(value, torch.Tensor)}
     if len(given["args"]) != len(part.args) or named.keys() != expected:
         raise InvalidInputError(
             f"each --inputs file must hold the same tensors as the first; one has {listed(tensors)}"
@@ -102,7 +104,7 @@ def _like_the_example(tensors: Mapping[str, torch.Tensor], part: Part) -> object
         return tensor.to(example.dtype) if tensor.is_floating_point() and example.is_floating_point() else tensor
 
     args = tuple(map(cast, given["args"], part.args))
-    kwargs = part.kwargs | {name: cast(one, part.kwargs[name]) for name, one in named.items()}
+    kwargs = part.kwargs | {name: cast(tensor, part.kwargs[name]) for name, tensor in named.items()}
     return (args, kwargs) if args and kwargs else args or kwargs
 
 

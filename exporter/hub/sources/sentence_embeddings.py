@@ -93,7 +93,9 @@ def _later_modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     if not checkpoint.has(_MODULES):
         return []
     with loading_errors(checkpoint.folder / _MODULES):
-        modules = [(one["type"], one["path"]) for one in json.loads((checkpoint.folder / _MODULES).read_bytes())[1:]]
+        modules = [
+            (entry["type"], entry["path"]) for entry in json.loads((checkpoint.folder / _MODULES).read_bytes())[1:]
+        ]
         for path in (PurePosixPath(path) for _, path in modules):
             if path.is_absolute() or ".." in path.parts:
                 raise ValueError(f"the module in {str(path)!r} is outside the checkpoint")

@@ -23,11 +23,12 @@ def load_weights(model: object, file: str) -> None:
     own, weights = model.state_dict(keep_vars=True), _state_dict_in(read_saved(Path(file)), file)
     by_bare_name = {_WRAPPERS.sub("", name): name for name in own}
     weights = {
-        name if name in own else by_bare_name.get(_WRAPPERS.sub("", name), name): one for name, one in weights.items()
+        name if name in own else by_bare_name.get(_WRAPPERS.sub("", name), name): weight
+        for name, weight in weights.items()
     }
     supplied = {id(own[name]) for name in weights if name in own}  # a file may hold tied weights once
     missing = [
-        name for name, one in own.items() if id(one) not in supplied and not name.endswith("num_batches_tracked")
+        name for name, weight in own.items() if id(weight) not in supplied and not name.endswith("num_batches_tracked")
     ]
     unexpected = [name for name in weights if name not in own]
     if missing or unexpected:

@@ -38,8 +38,8 @@ def loops_of(probe: Probe) -> list[str]:
     return [Origin.of(node).step for node in _statements(probe.model.graph, "Loop", "loop")]
 
 
-def up_to_round(probe: Probe, step: str, index: int) -> Probe:
-    """A graph that ends with one round of a Loop. The earlier rounds stay inside the Loop."""
+def up_to_iteration(probe: Probe, step: str, index: int) -> Probe:
+    """A graph that ends with one iteration of a Loop. The earlier iterations stay inside the Loop."""
     model = probe.model.clone()
     graph, nodes = model.graph, list(model.graph)
     loop = next(node for node in _statements(graph, "Loop", "loop") if Origin.of(node).step == step)
@@ -47,17 +47,17 @@ def up_to_round(probe: Probe, step: str, index: int) -> Probe:
     for later in reversed(nodes[nodes.index(loop) + 1 :]):
         graph.remove(later)
     body = loop.attributes["body"].as_graph()
-    last_round = body.clone(allow_outer_scope_values=True)
+    last_iteration = body.clone(allow_outer_scope_values=True)
     for value in ir.convenience.create_value_mapping(body).values():
         if value.graph is not graph:
-            value.name = f"{value.name} before round {index}"
+            value.name = f"{value.name} before iteration {index}"
     count, proceed = (
         ir.node("Constant", [], {"value": ir.tensor(number)}, outputs=[ir.Value(name=f"{step} {name}")])
-        for name, number in (("round", index), ("proceeds", True))
+        for name, number in (("iteration", index), ("proceeds", True))
     )
     graph.insert_before(loop, [count, proceed])
     loop.replace_input_with(0, count.outputs[0])
-    _splice(graph, None, last_round, [*count.outputs, *proceed.outputs, *loop.outputs])
+    _splice(graph, None, last_iteration, [*count.outputs, *proceed.outputs, *loop.outputs])
     return dataclasses.replace(probe, model=model)
 
 

@@ -68,7 +68,7 @@ class Locator:
         if check is None:
             return None
         step = check.name
-        earlier = {self._holders[one]: actual[one] for one in steps[: steps.index(step)]}
+        earlier = {self._holders[name]: actual[name] for name in steps[: steps.index(step)]}
         expected = self._steps.values([step]).get(step)
         found = Divergence(
             self._steps.origin(step), check.problem, self._holders[step], expected, check.tolerance, earlier
@@ -86,7 +86,9 @@ class Locator:
         expected, graph = self._steps.values(suspects), self._probe.cut(targets, {})[0].graph
         sizes = {tensor.numel() for tensor in expected.values()}
         weights = [
-            name for name, one in graph.initializers.items() if one.const_value and one.const_value.size in sizes
+            name
+            for name, weight in graph.initializers.items()
+            if weight.const_value and weight.const_value.size in sizes
         ]
         computed, _ = self._probe.compute_until_error(weights + tensor_names(graph))
         haystack = Haystack([*computed.values(), *self._probe.feeds.values()])

@@ -1,4 +1,4 @@
-"""Follow a mismatch into the branches and the rounds of loops that the failed run went through."""
+"""Follow a mismatch into the branches and the iterations of loops that the failed run went through."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from exporter.capture.capturing import Captured
-from exporter.validation.blame.blocks import loops_of, up_to_round, with_taken_sides
+from exporter.validation.blame.blocks import loops_of, up_to_iteration, with_taken_sides
 from exporter.validation.blame.locating import Divergence, Locator
 from exporter.validation.blame.probing import Probe
 from exporter.validation.blame.steps import Steps
@@ -42,28 +42,28 @@ class Search:
         loops = loops_of(probe)
         for place, loop in enumerate(loops):
             if loop not in passed_loops and (found is None or steps.is_before(loop, found.origin)):
-                inner = self._first_wrong_round(probe, entered, loops[: place + 1], steps.rounds_of(loop))
+                inner = self._first_wrong_iteration(probe, entered, loops[: place + 1], steps.iterations_of(loop))
                 if inner:
                     return inner
         return probe, found
 
-    def _first_wrong_round(
+    def _first_wrong_iteration(
         self, probe: Probe, entered: Mapping[str, int], loops: list[str], count: int
     ) -> Finding | None:
-        """In the last of the loops. It doubles its way to a wrong round, and then halves its way back."""
+        """In the last of the loops. It doubles its way to a wrong iteration, and then halves its way back."""
 
         @functools.cache
         def at(index: int) -> Finding:
-            return self._within(up_to_round(probe, loops[-1], index), {**entered, loops[-1]: index}, loops)
+            return self._within(up_to_iteration(probe, loops[-1], index), {**entered, loops[-1]: index}, loops)
 
         right = -1
         for index in sorted({min(2**power - 1, count - 1) for power in range(count.bit_length() + 1)} - {-1}):
             if at(index)[1]:
                 between = range(right + 1, index + 1)
-                first = between[bisect.bisect(between[:-1], False, key=lambda one: bool(at(one)[1]))]
+                first = between[bisect.bisect(between[:-1], False, key=lambda iteration: bool(at(iteration)[1]))]
                 inner, found = at(first)
                 assert found is not None
-                return inner, dataclasses.replace(found, problem=f"in round {first + 1}: {found.problem}")
+                return inner, dataclasses.replace(found, problem=f"in iteration {first + 1}: {found.problem}")
             right = index
         return None
 

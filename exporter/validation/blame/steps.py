@@ -25,10 +25,10 @@ from exporter.validation.tolerance.comparison import Comparison, Tolerance
 from exporter.validation.tolerance.error_analysis import Experiment, Values, explain, rerun
 
 OUTPUT = "output"
-_ROUNDS = " rounds"
+_ITERATIONS = " iterations"
 _BYTES_OF_SUSPECTS = 1 << 25  # of the differing steps that share one search for innocent causes
 
-Rounds = tuple[tuple[Expr, int], ...]  # the index of each enclosing Loop, and its value
+Iterations = tuple[tuple[Expr, int], ...]  # the index of each enclosing Loop, and its value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Step:
 
 
 class Steps:
-    """`entered` has the side taken at some Ifs and a round of some Loops, whose statements are then steps too."""
+    """`entered` has the side taken at some Ifs and an iteration of some Loops, whose statements are steps too."""
 
     def __init__(self, captured: Captured, inputs: Inputs, entered: Mapping[str, int] | None = None) -> None:
         self._captured, self._inputs, self._entered = captured, inputs, entered or {}
         self._makers: dict[Variable, str] = {}
         self._writers: dict[object, str] = {}  # the latest, by storage
         self.by_name: dict[str, Step] = {}
-        self.rounds: dict[Statement, Rounds] = {}  # in which each statement counts
+        self.iterations: dict[Statement, Iterations] = {}  # in which each statement counts
         self._add(captured.program.body, ())
         self._output = self._reading(variables_in(captured.program.body.outputs))
 
@@ -100,12 +100,12 @@ class Steps:
                     return comparison.check(key[1])
         return None
 
-    def rounds_of(self, loop: str) -> int:
-        return int(self.values([loop + _ROUNDS]).get(loop + _ROUNDS, 0))
+    def iterations_of(self, loop: str) -> int:
+        return int(self.values([loop + _ITERATIONS]).get(loop + _ITERATIONS, 0))
 
     def is_before(self, first: str, second: Origin) -> bool:
         """Whether the statement of the first step does not come after the second."""
-        order = [statement.origin.step for statement in self.rounds]
+        order = [statement.origin.step for statement in self.iterations]
         return first in order and (second.step not in order or order.index(first) <= order.index(second.step))
 
     def writes_read_by(self, reader: str) -> dict[str, str]:
@@ -139,20 +139,20 @@ class Steps:
         after = [*reads.values(), *(self._writers.get(operand.storage) for operand in operands)]
         return reads, frozenset(name for name in after if name)
 
-    def _add(self, block: Block, rounds: Rounds) -> None:
+    def _add(self, block: Block, iterations: Iterations) -> None:
         for statement in block.statements:
-            self.rounds[statement] = rounds
-            inner = [one for block in blocks_of(statement) for one in walk(block)]
+            self.iterations[statement] = iterations
+            inner = [nested for block in blocks_of(statement) for nested in walk(block)]
             if isinstance(statement, If) and statement.origin.step in self._entered:
-                self._add(statement.then if self._entered[statement.origin.step] else statement.otherwise, rounds)
+                self._add(statement.then if self._entered[statement.origin.step] else statement.otherwise, iterations)
             if isinstance(statement, Loop) and statement.origin.step in self._entered:
-                self._add(statement.body, (*rounds, (statement.index, self._entered[statement.origin.step])))
-            reading = self._reading(variables_in([list(operands_of(one)) for one in (statement, *inner)]))
+                self._add(statement.body, (*iterations, (statement.index, self._entered[statement.origin.step])))
+            reading = self._reading(variables_in([list(operands_of(nested)) for nested in (statement, *inner)]))
             results = getattr(statement, "results", ())
-            is_one = not isinstance(results, (list, tuple))
-            for index, result in enumerate([results] if is_one else results):
+            is_lone = not isinstance(results, (list, tuple))
+            for index, result in enumerate([results] if is_lone else results):
                 if isinstance(result, Variable) and not isinstance(result, ListVariable):
-                    name = statement.origin.step if is_one else f"{statement.origin.step}.{index}"
+                    name = statement.origin.step if is_lone else f"{statement.origin.step}.{index}"
                     self.by_name[name] = step = Step(statement, result, *reading)
                     self._makers[result] = name if step.is_write else self._makers.get(result, name)
                     if step.is_write:
@@ -163,8 +163,8 @@ class Steps:
 
         def replay(*args: Any, **kwargs: Any) -> list[Any]:
             given, recording = dict(PyTree.of((args, kwargs)).leaves()), _Recording(self, names)
-            for one, operand in zip(captured.inputs, captured.program.inputs, strict=True):
-                recording.bind(operand, given[one.path])
+            for graph_input, operand in zip(captured.inputs, captured.program.inputs, strict=True):
+                recording.bind(operand, given[graph_input.path])
             for weight in captured.program.weights:
                 recording.bind(weight.variable, weight.tensor)
             recording.run(captured.program.body.statements)
@@ -182,7 +182,7 @@ class _Recording(Interpreter):
         super().__init__()
         self._steps = steps
         self.recorded: dict[str, Any] = dict.fromkeys(names)
-        self._loops = {one.body: one for one in steps.rounds if isinstance(one, Loop)}
+        self._loops = {loop.body: loop for loop in steps.iterations if isinstance(loop, Loop)}
         self._names: dict[Statement, list[str]] = {}
         for name, step in steps.by_name.items():
             self._names.setdefault(step.statement, []).append(name)
@@ -197,12 +197,12 @@ class _Recording(Interpreter):
 
     def _outputs(self, block: Block, parameters: Sequence[Any] = (), values: Sequence[Any] = ()) -> list[Any]:
         loop = self._loops.get(block)
-        if loop and self._counts(loop) and (name := loop.origin.step + _ROUNDS) in self.recorded:
+        if loop and self._counts(loop) and (name := loop.origin.step + _ITERATIONS) in self.recorded:
             self.recorded[name] = values[0] + 1
         return super()._outputs(block, parameters, values)
 
     def _counts(self, statement: Statement) -> bool:
-        return all(self.numbers.get(index) == wanted for index, wanted in self._steps.rounds.get(statement, ()))
+        return all(self.numbers.get(index) == wanted for index, wanted in self._steps.iterations.get(statement, ()))
 
     def record_operands(self, reader: str) -> None:
         for operand, maker in self._steps._reads_of(reader).items():

@@ -78,7 +78,9 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = _call_with(convert, _stably(op), args, kwargs)
     if torch.Tag.pointwise in op.tags and not written and getattr(result, "dtype", None) in _WIDE:
         # Its operands are integers, as in `log` of a count, and it chose the default dtype itself.
-        return _call_with(lambda one: one.double() if isinstance(one, torch.Tensor) else one, op, args, kwargs)
+        return _call_with(
+            lambda operand: operand.double() if isinstance(operand, torch.Tensor) else operand, op, args, kwargs
+        )
     return result
 
 

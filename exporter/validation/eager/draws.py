@@ -167,7 +167,7 @@ def _with_generator(op: OpOverload) -> OpOverload | None:
         return {(formal.name, str(formal.type)) for formal in schema_of(overload).arguments}
 
     packet, wanted = op.overloadpacket, formals(op) | {("generator", "Optional[Generator]")}
-    return next((one for name in packet.overloads() if formals(one := getattr(packet, name)) == wanted), None)
+    return next((overload for name in packet.overloads() if formals(overload := getattr(packet, name)) == wanted), None)
 
 
 def _formula_for(name: str, named: dict[str, Any], result: Any) -> tuple[Noise, Callable[[torch.Tensor], Any] | None]:

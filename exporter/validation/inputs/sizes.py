@@ -151,7 +151,9 @@ class DynamicAxes:
         inputs = {name: {at for at, dims in self._dims.items() if name in dims} for name in names}
         found: dict[str, Relation] = {}
         for count, (place, name) in itertools.product((2, 1), enumerate(names)):
-            others = [one for one in (names if count == 2 else names[:place]) if inputs[one].isdisjoint(inputs[name])]
+            others = [
+                other for other in (names if count == 2 else names[:place]) if inputs[other].isdisjoint(inputs[name])
+            ]
             for terms in itertools.combinations(others, count):
                 if name not in terms and Relation(name, terms).holds(self.example):
                     found.setdefault(name, Relation(name, terms))
@@ -165,7 +167,12 @@ class DynamicAxes:
 
     def _is_broadcast_by_accident(self, sizes: Sizes) -> bool:
         """Eager accepts a mask of length 1 beside ids of any length, though no user of the model means that."""
-        axes = (name for one in self._relations if not one.holds(sizes) for name in (one.axis, *one.terms))
+        axes = (
+            name
+            for relation in self._relations
+            if not relation.holds(sizes)
+            for name in (relation.axis, *relation.terms)
+        )
         return any(sizes[name] == 1 != self.example[name] for name in axes)
 
     def _bind(self, label: str, size: int, place: str) -> str:

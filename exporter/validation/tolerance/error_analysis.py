@@ -38,19 +38,25 @@ def explain(comparisons: Mapping[Key, Comparison], evidence: Callable[[Experimen
     """Experiment, cheapest first, while differences remain and the first of them still shrinks."""
 
     def unexplained() -> tuple[Key, int] | None:
-        return next(((key, one.wrong_elements) for key, one in comparisons.items() if one.may_be_rounding), None)
+        return next(
+            ((key, comparison.wrong_elements) for key, comparison in comparisons.items() if comparison.may_be_rounding),
+            None,
+        )
 
     def admit(weigh: Callable[[Comparison, torch.Tensor], None], experiment: Experiment) -> None:
         for key, values in evidence(experiment).items():
             if key in comparisons and comparisons[key].wrong_elements:
                 weigh(comparisons[key], values)
 
-    if first.saw_uninitialised and any(one.wrong_elements for one in comparisons.values()):
+    if first.saw_uninitialised and any(comparison.wrong_elements for comparison in comparisons.values()):
         admit(Comparison.admit_uninitialised, "refilled")
     if not unexplained() or not is_repeatable(first, evidence("repeated")):
         return
     # ONNX Runtime's CPU provider computes a run of half-precision ops in float32, and rounds once at its end.
-    admit(lambda one, exact: one.admit_float64(exact, skips_rounding=first.work.in_half_precision), "float64")
+    admit(
+        lambda comparison, exact: comparison.admit_float64(exact, skips_rounding=first.work.in_half_precision),
+        "float64",
+    )
     idle, patience = 0, _PATIENCE_IF_CHEAP if first.work.read <= _CHEAP else _PATIENCE
     for seed in range(1, _MOST_PERTURBED_RUNS + 1):
         before = unexplained()

@@ -148,7 +148,7 @@ def looping(x):
     return torch.stack(rows).tanh()
 
 
-@pytest.mark.parametrize(("model", "start"), [(branching, ""), (looping, "in round 6: ")])
+@pytest.mark.parametrize(("model", "start"), [(branching, ""), (looping, "in iteration 6: ")])
 def test_blame_looks_inside_blocks(model, start, monkeypatch):
     plant(monkeypatch, "exp", "", afterwards(lambda x: x * 1.01))
     blame = failed_export(model, (torch.rand(9, 3),), dynamic_shapes=[{0: "n"}]).blame
