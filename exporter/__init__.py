@@ -16,11 +16,11 @@ from exporter.errors import (
 if TYPE_CHECKING:
     from exporter.api.exported import ExportedModel
     from exporter.api.exporting import export
+    from exporter.api.file_validation import validate
     from exporter.api.model_coverage import coverage
     from exporter.cuda.placement import placement
     from exporter.generation.generating import generate
     from exporter.runtime.runner import load
-    from exporter.validation.verdict import validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +48,7 @@ _HOME_OF = {
     "generate": "exporter.generation.generating",
     "load": "exporter.runtime.runner",
     "placement": "exporter.cuda.placement",
-    "validate": "exporter.validation.verdict",
+    "validate": "exporter.api.file_validation",
 }
 
 

@@ -11,6 +11,7 @@ import torch
 
 from exporter.api.compiling import capture_and_lower, progress
 from exporter.api.exported import ExportedModel
+from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.api.publishing import publish
 from exporter.api.torch_onnx_arguments import TorchOnnxArguments, with_trailing_keywords
@@ -19,13 +20,13 @@ from exporter.capture.capturing import example_arguments
 from exporter.files import atomic
 from exporter.files.saving import Destination
 from exporter.isolation.garbage import young_collections_only
+from exporter.isolation.training_mode import training_mode
 from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.passes.pipeline import Example, Job, Settings, passes_for, run_passes
 from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
 from exporter.runtime.session import Source
 from exporter.targets.table import target_named
-from exporter.validation.verdict import calls_in
 
 
 def export(
@@ -108,7 +109,7 @@ def export(
     )
     example = Example(model, *with_trailing_keywords(model, *example_arguments(model, args, kwargs)))
     calls_in(more_inputs, example.args, example.kwargs)  # refuses a wrong form before any work is done
-    with ONE_AT_A_TIME, young_collections_only(), torch_onnx.mode_of(model):
+    with ONE_AT_A_TIME, young_collections_only(), training_mode(model, torch_onnx.mode):
         exported = _export(example, options)
     if torch_onnx.report:
         atomic.write_text(torch_onnx.report_path(f), f"```text\n{exported.report}\n```\n")

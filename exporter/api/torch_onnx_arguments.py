@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from exporter.errors import InvalidInputError
 
@@ -61,21 +58,10 @@ class TorchOnnxArguments:
         """If so, no pass may fold one weight into another."""
         return not self.export_params or bool(self.keep_initializers_as_inputs)
 
-    @contextlib.contextmanager
-    def mode_of(self, model: object) -> Iterator[None]:
-        """The model in the mode that `training` asks for, and then each module back in its own."""
-        mode = _MODES[getattr(self.training, "name", self.training)]
-        if mode is None or not isinstance(model, torch.nn.Module):
-            yield
-            return
-        before = {module: module.training for module in model.modules() if hasattr(module, "training")}
-        try:
-            with contextlib.suppress(NotImplementedError):  # from the module of an ExportedProgram, which has no mode
-                model.train(mode)
-            yield
-        finally:
-            for module, training in before.items():
-                module.training = training
+    @property
+    def mode(self) -> bool | None:
+        """Whether `training` asks for training mode; None if the model is to keep its own."""
+        return _MODES[getattr(self.training, "name", self.training)]
 
     def report_path(self, f: object) -> Path:
         """Makes its folder."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from exporter.api.compiling import lower_with, progress
+from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured
 from exporter.passes.pipeline import Job, Pass, passes_for, run_passes
@@ -46,7 +47,7 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
             example.kwargs,
             target.validated_on,
             context=context,
-            more_inputs=verdict.calls_in(options.more_inputs, example.args, example.kwargs),
+            more_inputs=calls_in(options.more_inputs, example.args, example.kwargs),
             trusts_assumptions=not options.guards,
         )
 

@@ -22,6 +22,7 @@ from typing import Any, NoReturn, TypeAlias
 import exporter
 from exporter.cli.console import FORMAT_VERSION, Console, add_console_options, reserved_stdout
 from exporter.errors import OnnxOpsError, UnsupportedError, ValidationError
+from exporter.isolation.telemetry import disable_telemetry
 
 COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -30,7 +31,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    disable_telemetry()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has no check mark, for one
     options = _parse(sys.argv[1:] if argv is None else argv)

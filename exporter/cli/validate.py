@@ -62,7 +62,7 @@ def _cases(part: Part) -> list[Part]:
 
 
 def _report(part: Part, path: Path, options: argparse.Namespace) -> ValidationReport:
-    from exporter.validation.verdict import validate
+    from exporter.api.file_validation import validate
 
     try:
         return validate(

@@ -1,5 +1,5 @@
 """Running ONNX models on torch tensors."""
 
-import os
+from exporter.isolation.telemetry import disable_telemetry
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when ONNX Runtime is imported
+disable_telemetry()

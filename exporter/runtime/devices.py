@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Iterable
 
@@ -38,10 +37,3 @@ def gpu_of(tensors: Iterable[object]) -> int | None:
 
 def current_gpu() -> int:
     return torch.cuda.current_device() if torch.cuda.is_available() else 0
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """ONNX Runtime makes its GPU the thread's current one and leaves it so. This puts the user's back."""
-    return (
-        torch.cuda.device(device) if device.type == "cuda" and torch.cuda.is_available() else contextlib.nullcontext()
-    )

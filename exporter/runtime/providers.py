@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib.metadata
 import re
@@ -14,7 +13,8 @@ import onnxruntime as ort
 import torch
 
 from exporter.errors import InvalidInputError, ProviderError
-from exporter.runtime.devices import current_gpu, on_device
+from exporter.isolation.cuda_state import load_library, on_device, preload_cuda_libraries
+from exporter.runtime.devices import current_gpu
 from onnx_ops.core.dtypes import HALVES
 
 ORT_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -101,7 +101,7 @@ def _wheel_obstacle() -> str | None:
 
 
 def _driver_obstacle() -> str | None:
-    driver = _load_library(_DRIVER)
+    driver = load_library(_DRIVER)
     if driver is None:
         return f"there is no NVIDIA driver ({_DRIVER}). Install one that supports CUDA 13, or use provider='cpu'."
     if status := driver.cuInit(0):
@@ -110,10 +110,10 @@ def _driver_obstacle() -> str | None:
 
 
 def _library_obstacle() -> str | None:
-    if not all(map(_load_library, _LIBRARIES.values())):  # importing torch usually has loaded them
-        ort.preload_dlls()
+    if not all(map(load_library, _LIBRARIES.values())):  # importing torch usually has loaded them
+        preload_cuda_libraries()
     for name, library in _LIBRARIES.items():
-        if _load_library(library) is None:
+        if load_library(library) is None:
             return f"{name} is missing ({library}). Run: pip install 'onnxruntime-gpu[cuda,cudnn]'"
     return None
 
@@ -140,10 +140,3 @@ def _session_obstacle(gpu: int) -> str | None:
             )
         return f"{' '.join(str(error).split())[-300:]}. {advice}"
     return None
-
-
-def _load_library(name: str) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(name)
-    except OSError:
-        return None

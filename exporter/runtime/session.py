@@ -14,7 +14,8 @@ import torch
 from exporter.errors import ProviderError
 from exporter.files.reading import read_model
 from exporter.files.saving import as_file
-from exporter.runtime.devices import OutOfGpuMemoryError, is_allocation_failure, on_device
+from exporter.isolation.cuda_state import on_device
+from exporter.runtime.devices import OutOfGpuMemoryError, is_allocation_failure
 from exporter.runtime.providers import ORT_NAMES, SILENT, device_of, provider_options
 from exporter.runtime.versions import requirement_of
 

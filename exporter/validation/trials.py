@@ -15,6 +15,7 @@ from exporter.errors import InvalidInputError, ProviderError
 from exporter.graph.guards import failed_guard
 from exporter.interface.metadata import UPDATED, Assumption, Interface
 from exporter.isolation import interrupts
+from exporter.isolation.cuda_state import release_reserved_memory
 from exporter.isolation.variables import Variables
 from exporter.runtime.conditions import broken
 from exporter.runtime.devices import OutOfGpuMemoryError
@@ -72,7 +73,7 @@ class Trials:
         eager.sampled = _large_state(file.model, eager.interface)
         # Or eager's memory comes on top of what a session holds.
         self._arena = input_elements <= LARGE_INPUT and not eager.sampled
-        torch.cuda.empty_cache()  # ONNX Runtime cannot use what PyTorch keeps in reserve
+        release_reserved_memory()
         self.runner = Runner(file.source, file.provider, arena=self._arena)
         self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from exporter.capture.capturing import example_arguments
 from exporter.capture.inputs.programs import Replay
 from exporter.cuda.placement import placement
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
@@ -24,7 +22,6 @@ from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.session import OutdatedRuntimeError, Source
-from exporter.runtime.signature import listed
 from exporter.validation.blame.finding import ExportContext, find_blame
 from exporter.validation.eager.running import Eager
 from exporter.validation.inputs.call import Inputs
@@ -34,53 +31,6 @@ from exporter.validation.trials import File, Trials
 from onnx_ops.core import Unsupported
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
-
-
-def validate(
-    model: Callable[..., Any] | torch.export.ExportedProgram,
-    path: Source,
-    args: Any = (),
-    provider: str = "auto",
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    more_inputs: Sequence[Any] = (),
-) -> ValidationReport:
-    """Compare an ONNX file, whoever exported it, with eager PyTorch, on the given inputs and others like them.
-
-    Tolerances come from the model's own rounding unless `rtol` or `atol` is given. A mismatch raises
-    ValidationError, whose `report` names the first op that departs.
-    """
-    for name, bound in (("rtol", rtol), ("atol", atol)):
-        if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
-            raise InvalidInputError(f"{name} must be a finite number that is not negative, not {bound!r}")
-    args, kwargs = example_arguments(model, args, kwargs)
-    more = calls_in(more_inputs, args, kwargs)
-    return verify(model, path, args, kwargs, provider, Tolerance(rtol, atol), more_inputs=more)
-
-
-def calls_in(more_inputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
-    """Each entry has the example's form: its `args`, its `kwargs`, or the pair of them."""
-    if not isinstance(more_inputs, list | tuple):
-        raise InvalidInputError(f"more_inputs must be a list of examples, not a {type(more_inputs).__name__}")
-    calls: list[Call] = []
-    for place, entry in enumerate(more_inputs):
-        match entry:
-            case Mapping() if kwargs:
-                calls.append(((), dict(entry)))
-            case [tuple() | list() as positional, Mapping() as named] if kwargs or (not named and len(args) != 2):
-                calls.append((tuple(positional), dict(named)))
-            case _:
-                calls.append((tuple(entry) if type(entry) in (tuple, list) else (entry,), {}))
-        if (len(calls[-1][0]), calls[-1][1].keys()) != (len(args), kwargs.keys()):
-            form = "a pair (args, kwargs)" if args and kwargs else "a dict" if kwargs else "a tuple"
-            raise InvalidInputError(
-                f"more_inputs[{place}] must be {form} like the example, "
-                f"which has {len(args)} by position, and by keyword {listed(kwargs)}"
-            )
-        calls[-1] = calls[-1][0], {name: calls[-1][1][name] for name in kwargs}
-    return calls
 
 
 def verify(

@@ -9,7 +9,6 @@ import torch
 
 import exporter
 from exporter.runtime import providers, session
-from exporter.validation import verdict
 from exporter.validation.eager import running
 from tests.exporter.decoders import decoder, export_step
 from tests.onnx_files import adder
@@ -118,7 +117,7 @@ def test_eager_without_memory_is_not_blamed_on_the_example():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     with pytest.raises(exporter.ProviderError, match="eager PyTorch ran out of GPU memory"):
-        verdict.validate(model, adder(1), torch.ones(2048))
+        exporter.validate(model, adder(1), torch.ones(2048))
 
 
 def test_inputs_are_bound_at_multiples_of_16_bytes(monkeypatch):

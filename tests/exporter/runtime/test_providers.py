@@ -25,7 +25,7 @@ def machine(monkeypatch):
             ort, "InferenceSession", lambda *_, **__: types.SimpleNamespace(get_providers=lambda: [CPU])
         )
         monkeypatch.setattr(providers.importlib.metadata, "distributions", lambda name: [name in wheels])
-        monkeypatch.setattr(providers, "_load_library", lambda name: None if lacks in name else library)
+        monkeypatch.setattr(providers, "load_library", lambda name: None if lacks in name else library)
         monkeypatch.setattr(providers, "_installation_obstacle", providers._installation_obstacle.__wrapped__)
         monkeypatch.setattr(providers, "_working_gpus", set())
 
