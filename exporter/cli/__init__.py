@@ -11,18 +11,17 @@ import argparse
 import contextlib
 import dataclasses
 import importlib
-import importlib.metadata
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import exporter
 from exporter.cli.console import FORMAT_VERSION, Console, add_console_options, reserved_stdout
 from exporter.errors import OnnxOpsError, UnsupportedError, ValidationError
-from exporter.isolation.telemetry import disable_telemetry
+from exporter.runtime import PROVIDER  # and with it, no telemetry
 
 COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -31,7 +30,6 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    disable_telemetry()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has no check mark, for one
     options = _parse(sys.argv[1:] if argv is None else argv)
@@ -108,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="onnx-ops", description="Export PyTorch models to ONNX, and prove the result on ONNX Runtime."
     )
-    parser.add_argument("--version", action="version", version=f"onnx-ops {installed_version()}")
+    parser.add_argument("--version", action="version", version=f"onnx-ops {exporter.__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where in the code an error came from")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=_Intermixed)
     for name in COMMANDS:
@@ -120,17 +118,28 @@ def build_parser() -> argparse.ArgumentParser:
 def add_provider_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--provider",
-        choices=["auto", "cpu", "cuda"],
+        type=_provider,
+        metavar="{auto,cpu,cuda,cuda:N}",
         default="auto",
         help="where ONNX Runtime runs; cuda never falls back (default: CUDA where it works, else the CPU)",
     )
 
 
-def installed_version() -> str:
-    try:
-        return importlib.metadata.version("onnx-ops")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+def _provider(text: str) -> str:
+    if not PROVIDER.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
+    return text
+
+
+def add_target_options(add: Callable[..., object], default_target: str | None) -> None:
+    """The names and the range are written out, since the table of targets imports torch."""
+    add(
+        "--target",
+        choices=["portable", "cpu", "cuda"],
+        default=default_target,
+        help="cpu and cuda may use fused ops (default: portable)",
+    )
+    add("--opset", type=int, metavar="N", help="from 11 to 24 (default: 21, or 22 where cuda gains from it)")
 
 
 def _message(error: Exception) -> str:

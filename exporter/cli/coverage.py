@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exporter.cli import Commands
+from exporter.cli import Commands, add_target_options
 from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
 from exporter.errors import InvalidInputError
 
@@ -33,8 +33,7 @@ def add_parser(commands: Commands) -> None:
     add("-o", "--output", metavar="FILE", help="write the report to a .html, .md, .json or .txt file")
     add("--format", choices=["terminal", "json", "markdown", "html"], help="(default: by the suffix of FILE)")
     add("-k", metavar="WORD", help="without a model: only the operators whose names hold this")
-    add("--target", choices=["portable", "cpu", "cuda"], help="(default: portable)")
-    add("--opset", type=int, metavar="N", help="from 18 to 24 (default: 21)")
+    add_target_options(add, None)  # so that `run` can tell whether it was given
     add_source_options(parser)
     parser.set_defaults(run=run)
 

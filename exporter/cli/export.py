@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from exporter.cli import Commands
+from exporter.cli import Commands, add_target_options
 from exporter.cli.console import FORMAT_VERSION, Console
 from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
 from exporter.errors import CaptureError
@@ -32,11 +32,10 @@ def add_parser(commands: Commands) -> None:
     add_source_options(parser)
     add = parser.add_argument_group("the file").add_argument
     add("--layout", choices=["default", "hub"], default="default", help="hub: onnx/model.onnx, for transformers.js")
-    add("--target", choices=["portable", "cpu", "cuda"], default="portable", help="cpu and cuda may use fused ops")
+    add_target_options(add, "portable")
     add("--serving", action="store_true", help="write a decoder as a server runs it, for cpu or cuda")
     add("--quantize", choices=["int4", "int8"], help="store the weights as integers, and report what that costs")
     add("--calibration", metavar="FILE", help="for --quantize: typical inputs, as tensors or as a .txt file")
-    add("--opset", type=int, metavar="N", help="from 18 to 24 (default: 21)")
     add("--external-data", action="store_true", help="put the weights in a data file even if one file holds them")
     add("--no-optimize", action="store_true", help="keep the graph as it was lowered")
     add("--no-verify", action="store_true", help="skip the comparison with eager PyTorch")

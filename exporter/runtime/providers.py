@@ -14,13 +14,13 @@ import torch
 
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.isolation.cuda_state import load_library, on_device, preload_cuda_libraries
+from exporter.runtime import PROVIDER
 from exporter.runtime.devices import current_gpu
 from onnx_ops.core.dtypes import HALVES
 
 ORT_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 SILENT = 4  # ONNX Runtime's log level for fatal errors alone; the others reach us as exceptions
 
-_PROVIDER = re.compile(r"auto|cpu|cuda(:(?P<gpu>[0-9]{1,2}))?")
 _PRODUCTS = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|RNN")
 _NO_KERNEL_IMAGE = "no kernel image is available"
 _REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
@@ -38,7 +38,7 @@ def choose_provider(provider: str, gpu: int | None = None) -> str:
 
     `gpu` is the one to prefer where `provider` names none. By default that is PyTorch's current one.
     """
-    if not isinstance(provider, str) or not (chosen := _PROVIDER.fullmatch(provider)):
+    if not isinstance(provider, str) or not (chosen := PROVIDER.fullmatch(provider)):
         raise InvalidInputError(f"provider must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {provider!r}")
     if provider == "cpu":
         return "cpu"

@@ -7,6 +7,7 @@ import pytest
 
 import exporter
 from exporter import cli
+from exporter.targets.table import TARGETS
 
 
 def test_help_imports_no_heavy_library():
@@ -29,6 +30,22 @@ def test_no_traceback_unless_asked_for(monkeypatch, capsys, error, status, messa
     monkeypatch.setattr("exporter.cli.run.run", fail)
     assert cli.main(["run", "m.onnx"]) == status
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["export", "coverage"])
+def test_help_names_the_targets_and_opsets(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    text, opsets = " ".join(capsys.readouterr().out.split()), TARGETS["portable"].opsets
+    assert f"--target {{{','.join(TARGETS)}}}" in text
+    assert f"from {opsets[0]} to {opsets[-1]}" in text
+
+
+def test_provider_may_name_a_gpu(capsys):
+    assert cli.build_parser().parse_args(["run", "m.onnx", "--provider", "cuda:1"]).provider == "cuda:1"
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["run", "m.onnx", "--provider", "cuda:one"])
+    assert "cuda:N, not 'cuda:one'" in capsys.readouterr().err
 
 
 def test_traceback_option():
