@@ -52,7 +52,7 @@ class ExportedModel:
         """Let go of the ONNX Runtime session, and with it the state of mutated buffers."""
         vars(self).pop("_runner", None)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """Run on ONNX Runtime, as the callable from `exporter.load` does."""
         return self._runner(*args, **kwargs)
 

@@ -30,12 +30,12 @@ from exporter.targets.table import target_named
 
 
 def export(
-    model: Callable[..., Any] | torch.export.ExportedProgram,
-    args: Any = (),
+    model: Callable[..., object] | torch.export.ExportedProgram,
+    args: object = (),
     f: Destination | None = None,
     *,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
+    kwargs: Mapping[str, object] | None = None,
+    dynamic_shapes: object = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
@@ -47,11 +47,11 @@ def export(
     target: str = "portable",
     serving: bool = False,
     quantize: str | None = None,
-    calibration: Iterable[Any] | None = None,
-    more_inputs: Sequence[Any] = (),
+    calibration: Iterable[object] | None = None,
+    more_inputs: Sequence[object] = (),
     guards: bool = True,
     source_metadata: bool = True,
-    **others: Any,
+    **others: object,
 ) -> ExportedModel:
     """Export a module, a function or an ExportedProgram to ONNX. Arguments mean what they do in `torch.onnx.export`.
 
@@ -141,11 +141,8 @@ def _export(example: Example, options: Options) -> ExportedModel:
     return ExportedModel(job.model, report, weights)
 
 
-def _warn_if_training(model: Any) -> None:
-    if (
-        isinstance(model, torch.nn.Module)
-        and getattr(model, "training", False)
-        and not isinstance(model, torch.fx.GraphModule)
-    ):
+def _warn_if_training(model: object) -> None:
+    is_module = isinstance(model, torch.nn.Module) and not isinstance(model, torch.fx.GraphModule)
+    if is_module and getattr(model, "training", False):
         message = "the model is in training mode, and is exported as it is; call model.eval() first for inference"
         warnings.warn(message, stacklevel=4)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import torch
 
 from exporter.capture.capturing import example_arguments
 from exporter.errors import InvalidInputError
@@ -14,19 +12,19 @@ from exporter.runtime.session import Source
 from exporter.runtime.signature import listed
 from exporter.validation.report import ValidationReport
 from exporter.validation.tolerance.comparison import Tolerance
-from exporter.validation.verdict import Call, verify
+from exporter.validation.verdict import Call, Model, verify
 
 
 def validate(
-    model: Callable[..., Any] | torch.export.ExportedProgram,
+    model: Model,
     path: Source,
-    args: Any = (),
+    args: object = (),
     provider: str = "auto",
     *,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    more_inputs: Sequence[Any] = (),
+    more_inputs: Sequence[object] = (),
 ) -> ValidationReport:
     """Compare an ONNX file, whoever exported it, with eager PyTorch, on the given inputs and others like them.
 
@@ -41,7 +39,7 @@ def validate(
     return verify(model, path, args, kwargs, provider, Tolerance(rtol, atol), more_inputs=more)
 
 
-def calls_in(more_inputs: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Call]:
+def calls_in(more_inputs: Sequence[Any], args: Sequence[object], kwargs: Mapping[str, object]) -> list[Call]:
     """Each entry has the example's form: its `args`, its `kwargs`, or the pair of them."""
     if not isinstance(more_inputs, list | tuple):
         raise InvalidInputError(f"more_inputs must be a list of examples, not a {type(more_inputs).__name__}")

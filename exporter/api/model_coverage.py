@@ -23,11 +23,11 @@ from exporter.targets.table import target_named
 
 
 def coverage(
-    model: Callable[..., Any] | torch.export.ExportedProgram,
-    args: Any = (),
+    model: Callable[..., object] | torch.export.ExportedProgram,
+    args: object = (),
     *,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
+    kwargs: Mapping[str, object] | None = None,
+    dynamic_shapes: object = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
@@ -96,5 +96,5 @@ def _entries(calls: Sequence[Call], model: ir.Model, without_kernel: Iterable[Pr
         )
 
 
-def _name_of(model: Any) -> str:
+def _name_of(model: object) -> str:
     return getattr(model, "__name__", type(model).__name__)

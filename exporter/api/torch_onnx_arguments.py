@@ -14,7 +14,7 @@ from exporter.errors import InvalidInputError
 _IGNORED = {"autograd_inlining", "do_constant_folding", "dynamo", "fallback", "verbose"}
 
 # The values that mean what we do anyway, and why another cannot be had.
-_RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
+_RESTRICTED: dict[str, tuple[tuple[object, ...], str]] = {
     "operator_export_type": (("ONNX", "ONNX_FALLTHROUGH", None), "ATen fallback ops do not run on ONNX Runtime"),
     "export_modules_as_functions": ((False, None), "the graph is flat; each node names its module in its metadata"),
     "profile": ((False,), "run the export under a profiler of your own"),
@@ -25,7 +25,7 @@ _MODES = {"EVAL": False, False: False, "TRAINING": True, True: True, "PRESERVE":
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TorchOnnxArguments:
-    training: Any = None
+    training: object = None
     export_params: bool = True
     keep_initializers_as_inputs: bool | None = False
     custom_opsets: Mapping[str, int] | None = None
@@ -61,7 +61,8 @@ class TorchOnnxArguments:
     @property
     def mode(self) -> bool | None:
         """Whether `training` asks for training mode; None if the model is to keep its own."""
-        return _MODES[getattr(self.training, "name", self.training)]
+        name = getattr(self.training, "name", self.training)
+        return next(mode for spelling, mode in _MODES.items() if spelling == name)
 
     def report_path(self, f: object) -> Path:
         """Makes its folder."""
@@ -70,21 +71,22 @@ class TorchOnnxArguments:
 
 
 def with_trailing_keywords(
-    model: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    model: object, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """A dict at the end of `args` holds keyword arguments if its keys name parameters that are still unfilled."""
-    if kwargs or not args or type(args[-1]) is not dict:
+    function, last = getattr(model, "forward", model), args[-1] if args else None
+    if kwargs or type(last) is not dict or not callable(function):
         return args, kwargs
     try:
-        signature = inspect.signature(getattr(model, "forward", model))  # type: ignore[arg-type]
-        signature.bind(*args[:-1], **args[-1])
+        signature = inspect.signature(function)
+        signature.bind(*args[:-1], **last)
     except (TypeError, ValueError):
         return args, kwargs
     try:
         slot = signature.parameters[list(signature.bind(*args).arguments)[-1]]
     except TypeError:
-        return args[:-1], args[-1]
-    names_parameters = bool(args[-1].keys() & signature.parameters.keys())
-    ends_a_dict = not args[-1] and len(args) > 1 and isinstance(args[-2], dict)  # which is so kept positional
+        return args[:-1], last
+    names_parameters = bool(last.keys() & signature.parameters.keys())
+    ends_a_dict = not last and len(args) > 1 and isinstance(args[-2], dict)  # which is so kept positional
     takes_dict = any(word in str(slot.annotation).lower() for word in ("dict", "mapping"))
-    return (args[:-1], args[-1]) if (names_parameters or ends_a_dict) and not takes_dict else (args, kwargs)
+    return (args[:-1], last) if (names_parameters or ends_a_dict) and not takes_dict else (args, kwargs)

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
+import torch
 
 from exporter.api.compiling import lower_with, progress
 from exporter.api.file_validation import calls_in
@@ -58,6 +59,7 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
     if not any(entry.is_lossy for entry in passes):
         return Findings(compare(example.model, job.model, saved, ExportContext(captured, target, passes, replay)), None)
     assert quantization is not None
-    validation = verify_quantized(example.model, quantization, lambda eager, twin: compare(eager, twin, twin))
-    loss = measure_loss(example.model, saved, example.args, example.kwargs, quantization)
+    function = example.model.module() if isinstance(example.model, torch.export.ExportedProgram) else example.model
+    validation = verify_quantized(function, quantization, lambda eager, twin: compare(eager, twin, twin))
+    loss = measure_loss(function, saved, example.args, example.kwargs, quantization)
     return Findings(validation, QuantizationReport.of(quantization, *loss))

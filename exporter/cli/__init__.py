@@ -15,7 +15,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import exporter
@@ -24,7 +24,7 @@ from exporter.errors import OnnxOpsError, UnsupportedError, ValidationError
 from exporter.runtime import PROVIDER  # and with it, no telemetry
 
 COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
-Commands: TypeAlias = "argparse._SubParsersAction[Any]"
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
@@ -92,7 +92,7 @@ class _Intermixed(_Parser):
 
     _is_parsing = False
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> tuple[Any, list[str]]:
         if self._is_parsing:  # before Python 3.13, the call below comes back here
             return super().parse_known_args(args, namespace)
         self._is_parsing = True
@@ -166,5 +166,5 @@ def _details(error: Exception) -> dict[str, object]:
     return {}
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"onnx-ops: warning: {message}", file=sys.stderr)

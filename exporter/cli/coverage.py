@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exporter.cli import Commands, add_target_options
-from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
+from exporter.cli.source import add_source_options, load_source
 from exporter.errors import InvalidInputError
+from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Source
@@ -29,7 +30,7 @@ def add_parser(commands: Commands) -> None:
         "Without a model, show the op library's conformance by operator and dtype.",
     )
     add = parser.add_argument
-    add("source", nargs="?", metavar="SOURCE", help=SOURCE_HELP)
+    add("source", nargs="?", metavar="SOURCE", help=KINDS)
     add("-o", "--output", metavar="FILE", help="write the report to a .html, .md, .json or .txt file")
     add("--format", choices=["terminal", "json", "markdown", "html"], help="(default: by the suffix of FILE)")
     add("-k", metavar="WORD", help="without a model: only the operators whose names hold this")

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from exporter.cli import Commands, add_target_options
 from exporter.cli.console import FORMAT_VERSION, Console
-from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
+from exporter.cli.source import add_source_options, load_source
 from exporter.errors import CaptureError
+from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.api.exported import ExportedModel
@@ -27,7 +28,7 @@ def add_parser(commands: Commands) -> None:
         help="export a model to ONNX, and validate it",
         description="Export a model to ONNX, and compare the result with eager PyTorch on ONNX Runtime.",
     )
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.add_argument("source", metavar="SOURCE", help=KINDS)
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help="a .onnx file, or else a folder")
     add_source_options(parser)
     add = parser.add_argument_group("the file").add_argument
@@ -70,8 +71,12 @@ def run(options: argparse.Namespace) -> None:
         source = load_source(options, hub_layout=is_hub)
         samples = read_calibration(options.calibration, source) if options.calibration is not None else {}
         console.progress(f"Exporting {source.description}")
-        with _showing_stages(console), _naming_flags():
-            reports = write_graphs(source, destination, export, options.external_data or None)
+        try:
+            with _showing_stages(console):
+                reports = write_graphs(source, destination, export, options.external_data or None)
+        except CaptureError as error:
+            advice = "--static fixes the axes, at the sizes in --size; --dynamic frees some again."
+            raise CaptureError(f"{error}\n{advice}") from error
     console.summary("\n\n".join(f"Saved {path}\n{report.summary()}" for path, report in reports.items()))
     folder, names = write_sidecar_files(source, destination, reports)
     if folder != destination.folder:
@@ -113,27 +118,9 @@ def _export(part: Part, path: Path | None, options: argparse.Namespace, samples:
 
 
 @contextlib.contextmanager
-def _naming_flags() -> Iterator[None]:
-    try:
-        yield
-    except CaptureError as error:
-        raise CaptureError(
-            f"{error}\n--static fixes the axes, at the sizes in --size; --dynamic frees some again."
-        ) from error
-
-
-class _Stages(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._console.progress(f"  {record.getMessage()}")
-
-
-@contextlib.contextmanager
 def _showing_stages(console: Console) -> Iterator[None]:
-    logger, handler = logging.getLogger("exporter"), _Stages(console)
+    logger, handler = logging.getLogger("exporter"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("  %(message)s"))
     level = logger.level
     logger.setLevel(logging.WARNING if console.quiet else logging.INFO)
     logger.addHandler(handler)

@@ -7,7 +7,6 @@ import dataclasses
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from exporter.cli import Commands, add_provider_option
 from exporter.cli.console import FORMAT_VERSION
@@ -102,7 +101,7 @@ def _standard_input() -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
 
 
-def _messages(file: str | None) -> Any:
+def _messages(file: str | None) -> object:
     if file is None:
         return None
     from exporter.hub.input_files import read_json

@@ -7,12 +7,9 @@ import re
 from typing import TYPE_CHECKING
 
 from exporter.hub.sources.tasks import TASKS
-from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Source
-
-SOURCE_HELP = KINDS
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:

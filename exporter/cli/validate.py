@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exporter.cli import Commands, add_provider_option
-from exporter.cli.source import SOURCE_HELP, add_source_options, load_source
+from exporter.cli.source import add_source_options, load_source
 from exporter.errors import ValidationError
+from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Part
@@ -25,7 +26,7 @@ def add_parser(commands: Commands) -> None:
         description="Compare an ONNX file, whoever exported it, with eager PyTorch at the example and at other sizes. "
         "The status is 1 on a mismatch, and 3 if only CUDA can run the file and there is no GPU.",
     )
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.add_argument("source", metavar="SOURCE", help=KINDS)
     parser.add_argument("model", metavar="MODEL", help="the ONNX file, or the folder of an export")
     add_provider_option(parser)
     parser.add_argument("--rtol", type=float, help="a relative tolerance, in place of the measured one")

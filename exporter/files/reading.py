@@ -82,12 +82,10 @@ def _read(path: Path) -> ir.Model:
 
 
 def _map(path: Path) -> memoryview:
+    if not path.exists():
+        raise Defect("there is no such file")
     if not path.is_file():
-        raise Defect(
-            ("it is a folder" if path.is_dir() else "it is not a regular file")
-            if path.exists()
-            else "there is no such file"
-        )
+        raise Defect("it is a folder" if path.is_dir() else "it is not a regular file")
     with path.open("rb") as file:
         is_empty = os.fstat(file.fileno()).st_size == 0
         return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -103,11 +103,11 @@ def check_destination(f: object, external_data: bool | None = None) -> None:
         raise InvalidInputError(f"f must be a path or a file opened in binary mode, not {type(f).__name__}")
     elif isinstance(f, io.IOBase) and (f.closed or not f.writable()):
         raise InvalidInputError("f is not open for writing")
-    if external_data and not _allows_data_file(f):  # type: ignore[arg-type]
+    if external_data and not _allows_data_file(f):
         raise InvalidInputError("external_data=True needs the path of a file, to put the data file beside it")
 
 
-def _allows_data_file(f: Destination) -> bool:
+def _allows_data_file(f: object) -> bool:
     return isinstance(f, str | os.PathLike) and not atomic.is_stream(Path(f))
 
 

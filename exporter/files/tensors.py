@@ -24,14 +24,18 @@ def read_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
     """The tensors in a file, in the file's order."""
     path = Path(path)
     suffix = _suffix_of(path)
-    if not path.is_file():
-        raise ModelFileError(f"cannot read {path}: there is no such file")
+    check_exists(path)
     if not path.stat().st_size:
         raise ModelFileError(f"cannot read {path}: the file is empty")
     try:
         return _read_npz(path) if suffix == ".npz" else safetensors.torch.load_file(path)
     except _UNREADABLE as error:
         raise ModelFileError(f"cannot read {path} as a {suffix} file: {error}") from error
+
+
+def check_exists(path: str | os.PathLike[str]) -> None:
+    if not Path(path).is_file():
+        raise ModelFileError(f"cannot read {path}: there is no such file")
 
 
 def check_tensor_destination(path: str | os.PathLike[str]) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from exporter.generation.request import File, Generation, Message, Request
 from exporter.hub.sources.resolving import require_hub_extra
 
-_One = TypeVar("_One", bound=File)
+_Path = TypeVar("_Path", bound=os.PathLike[str])
 
 
 def generate(
@@ -66,5 +66,5 @@ def generate(
     return TextGenerator(model, provider, trust_remote_code=trust_remote_code).generate(request, on_text)
 
 
-def _listed(given: _One | Sequence[_One]) -> list[_One]:
-    return [given] if isinstance(given, str | os.PathLike) else list(given)  # type: ignore[list-item]
+def _listed(given: str | _Path | Sequence[str | _Path]) -> list[str | _Path]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)

@@ -15,12 +15,13 @@ from exporter.errors import InvalidInputError
 from exporter.generation.decoding import Generator, Tensors
 from exporter.generation.media import read_image
 from exporter.generation.request import Message, Request
+from exporter.hub.graphs.layouts import Processor
 
 
 @dataclasses.dataclass(frozen=True)
 class PromptEncoder:
     graphs: Generator
-    processor: Any  # whatever AutoProcessor made
+    processor: Processor
     tokenizer: transformers.PreTrainedTokenizerBase
     penalizes_repeats: bool
 
@@ -86,7 +87,7 @@ class PromptEncoder:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InvalidInputError(f"the model's chat template refuses these messages: {error}") from error
 
-    def _templated(self) -> Any:
+    def _templated(self) -> Processor | None:
         owners = (self.processor, self.tokenizer) if self.graphs.takes_images else (self.tokenizer, self.processor)
         return next((owner for owner in owners if getattr(owner, "chat_template", None)), None)
 

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 import transformers
@@ -22,11 +22,12 @@ from exporter.generation.stopping import StopStrings
 from exporter.generation.streaming import TextStream
 from exporter.hub.folder.graph_files import find_main_graph
 from exporter.hub.folder.sidecar_files import find_sidecar_files
-from exporter.hub.graphs.layouts import member_of, setting
+from exporter.hub.graphs.layouts import member_of, setting, tokenizer_of
 from exporter.hub.sources.checkpoints import loading_errors
 from exporter.hub.sources.pretrained import load_processor, quiet_transformers
 from exporter.runtime.signature import listed
 
+_Member = TypeVar("_Member")
 _WHISPER_PROMPT = 4  # the start, the language, the task, and "no timestamps"
 
 
@@ -41,9 +42,9 @@ class TextGenerator:
             if not (folder / "generation_config.json").is_file():
                 raise InvalidInputError(f"{graph} cannot generate: there is no generation_config.json in {folder}")
             self._rules = transformers.GenerationConfig.from_pretrained(folder)
-        self.tokenizer = member_of(self._processor, "tokenizer", transformers.PreTrainedTokenizerBase)
-        if self.tokenizer is None:
+        if (tokenizer := tokenizer_of(self._processor)) is None:
             raise ModelFileError(f"there is no tokenizer in {folder}")
+        self.tokenizer = tokenizer
         self._is_whisper = config.model_type == "whisper" and self.graphs.encoder is not None
         self._model = (WhisperSessionModel if self._is_whisper else SessionModel)(self.graphs, config)
 
@@ -58,7 +59,7 @@ class TextGenerator:
             batches = self._batches(request)
             is_lone = sum(len(next(iter(batch.values()))) for batch in batches) == 1
             stream = TextStream(self.text_of, on_text) if on_text and is_lone else None
-            options: dict[str, Any] = {"streamer": stream} if stream and (settings.num_beams or 1) == 1 else {}
+            options: dict[str, object] = {"streamer": stream} if stream and (settings.num_beams or 1) == 1 else {}
             if request.stop:
                 options["stopping_criteria"] = [StopStrings(self.tokenizer, request.stop)]
             run = self._transcribe if self._is_whisper else self._complete
@@ -115,13 +116,13 @@ class TextGenerator:
         assert self.graphs.encoder is not None
         return {name: features[name] for name in self.graphs.encoder.signature.slots if name in features}
 
-    def _preprocessor(self, name: str, kind: type) -> Any:
+    def _preprocessor(self, name: str, kind: type[_Member]) -> _Member:
         if (found := member_of(self._processor, name, kind)) is None:
             raise ModelFileError(f"no {name.replace('_', ' ')} was saved beside the model")
         return found
 
     def _complete(
-        self, batch: Tensors, request: Request, settings: transformers.GenerationConfig, options: dict[str, Any]
+        self, batch: Tensors, request: Request, settings: transformers.GenerationConfig, options: dict[str, object]
     ) -> list[Generation]:
         if self.graphs.encoder and settings.decoder_start_token_id is None and settings.bos_token_id is None:
             raise ModelFileError("generation_config.json names no decoder_start_token_id")
@@ -133,7 +134,7 @@ class TextGenerator:
         return [Generation(self.text_of(row), row) for row in rows]
 
     def _transcribe(
-        self, batch: Tensors, request: Request, settings: transformers.GenerationConfig, options: dict[str, Any]
+        self, batch: Tensors, request: Request, settings: transformers.GenerationConfig, options: dict[str, object]
     ) -> list[Generation]:
         config = self._model.config
         is_timed = request.timestamps or batch["input_features"].shape[-1] > 2 * config.max_source_positions

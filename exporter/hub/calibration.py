@@ -8,7 +8,7 @@ import torch
 
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.hub.input_files import read_inputs
-from exporter.hub.parts import Part, Source
+from exporter.hub.parts import Part, Source, in_precision
 from exporter.interface.caches import PAST
 from exporter.passes.serving.rewriting import context_length_of
 
@@ -39,7 +39,7 @@ def _in_batches(tensors: dict[str, torch.Tensor], part: Part) -> list[Sample]:
     ]
     size = max(1, len(examples[0])) if examples else 1
     dtype = next((tensor.dtype for tensor in examples if tensor.is_floating_point()), None)
-    columns = [(tensor.to(dtype) if tensor.is_floating_point() else tensor).split(size) for tensor in tensors.values()]
+    columns = [in_precision(tensor, dtype).split(size) for tensor in tensors.values()]
     batches = list(zip(*columns, strict=True))
     batches = [batch for batch in batches if len(batch[0]) == size] or batches
     is_named = not all(name.startswith("arr_") for name in tensors)
@@ -48,13 +48,11 @@ def _in_batches(tensors: dict[str, torch.Tensor], part: Part) -> list[Sample]:
 
 def _from_text(path: Path, part: Part, source: Source) -> list[Sample]:
     """A decoder reads the text in passages, and an encoder each line by itself."""
-    import transformers
-
     from exporter.hub.folder.tokenizer_files import ProcessorFiles
-    from exporter.hub.graphs.layouts import member_of
+    from exporter.hub.graphs.layouts import tokenizer_of
 
     processor = next((sidecar.processor for sidecar in source.sidecars if isinstance(sidecar, ProcessorFiles)), None)
-    tokenizer = member_of(processor, "tokenizer", transformers.PreTrainedTokenizerBase)
+    tokenizer = tokenizer_of(processor)
     if tokenizer is None or "input_ids" not in part.kwargs:
         raise InvalidInputError(f"{path} is text, which this model does not take; give its input tensors instead")
     try:

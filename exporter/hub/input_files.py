@@ -59,7 +59,7 @@ def read_saved(path: Path) -> object:
     """What `torch.save` or safetensors wrote."""
     if path.suffix.lower() == ".safetensors":
         return tensors.read_tensors(path)
-    _check_exists(path)
+    tensors.check_exists(path)
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle fails in any way
@@ -72,7 +72,7 @@ def read_saved(path: Path) -> object:
 
 
 def read_json(path: Path) -> object:
-    _check_exists(path)
+    tensors.check_exists(path)
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -82,17 +82,12 @@ def read_json(path: Path) -> object:
 def _read_plain(path: Path) -> object:
     if path.suffix.lower() == ".json":
         return read_json(path)
-    _check_exists(path)
+    tensors.check_exists(path)
     try:
         with path.open("rb") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
     except (OSError, ValueError, EOFError, MemoryError) as error:
         raise ModelFileError(f"cannot read {path} as a .npy file: {error}") from error
-
-
-def _check_exists(path: Path) -> None:
-    if not path.is_file():
-        raise ModelFileError(f"cannot read {path}: there is no such file")
 
 
 def _as_tensor(value: object, name: object, path: Path) -> torch.Tensor:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedConfig
+    from diffusers import ModelMixin
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 
 class Sidecar(Protocol):
@@ -42,7 +43,7 @@ class Part:
     """One graph: `exporter.export(part.model, part.args, kwargs=part.kwargs, **part.options)`."""
 
     model: Any
-    args: tuple[Any, ...] = ()
+    args: tuple[object, ...] = ()
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     role: str = "model"  # names its file
@@ -63,3 +64,16 @@ class Source:
     @property
     def traced_parts(self) -> list[Part]:
         return [traced for part in self.parts for traced in part.branches or (part,)]
+
+
+class Wrapper(torch.nn.Module):
+    """One graph of a library's model, in evaluation mode."""
+
+    def __init__(self, model: PreTrainedModel | ModelMixin) -> None:
+        super().__init__()
+        self.model = model
+        self.train(False)
+
+
+def in_precision(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor

@@ -97,12 +97,12 @@ class ExportReport:
         }
 
 
-def _ports(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[dict[str, Any]]:
+def _ports(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[dict[str, object]]:
     by_name = {value.name: value for value in values}
     return [dataclasses.asdict(port) | _type_of(by_name[port.name]) for port in ports]
 
 
-def _type_of(value: ir.Value) -> dict[str, Any]:
+def _type_of(value: ir.Value) -> dict[str, object]:
     assert value.dtype is not None and value.shape is not None
     shape = [size if isinstance(size, int) else size.value or "?" for size in value.shape]
     return {"dtype": value.dtype.numpy().name, "shape": shape}

@@ -17,13 +17,8 @@ from exporter.text import counted
 
 _STATIC, _DYNAMIC, _GRADIENT = "static", "dynamic", "gradient"
 _PEER, _TABLE = "torch.onnx.export", "torch.onnx.export with our table"
-_MODES = {
-    "": _STATIC,
-    "/dynamic": _DYNAMIC,
-    "/gradient": _GRADIENT,
-    "/torch.onnx": _PEER,
-    "/table": _TABLE,
-}  # by suffix
+# By the suffix of a column.
+_MODES = {"": _STATIC, "/dynamic": _DYNAMIC, "/gradient": _GRADIENT, "/torch.onnx": _PEER, "/table": _TABLE}
 _OWN = (_STATIC, _DYNAMIC)
 _DTYPES = {
     "float32": "f32",

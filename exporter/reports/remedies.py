@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import keyword
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from onnx_ops.torch_internals import OpOverload
 
 def table_entry(op: str) -> str:
     """A `custom_translation_table` entry with the op's own signature; empty if `op` names no op."""
-    namespaces: Any = torch.ops
+    namespaces: object = torch.ops
     target = functools.reduce(lambda scope, name: getattr(scope, name, None), op.split("."), namespaces)
     if not isinstance(target, OpOverload):
         return ""

@@ -8,11 +8,10 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from exporter.interface.metadata import Assumption
 
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+_OPERATORS: dict[type[ast.AST], Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -29,7 +28,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., float]] = {
     **{function.__name__: function for function in (abs, float, int, max, min, math.ceil, math.floor, math.trunc)},
     "sym_float": float,
     "sym_max": max,
@@ -37,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
+def evaluate(expression: str, sizes: Mapping[str, int]) -> float | None:
     """The value at these sizes, or None if the expression needs an axis or a function that is not known."""
     try:
         return sizes[expression] if expression in sizes else _value(_parse(expression), sizes)
@@ -59,7 +58,7 @@ def _parse(expression: str) -> ast.expr:
     return ast.parse(expression, mode="eval").body
 
 
-def _value(node: ast.expr, sizes: Mapping[str, int]) -> Any:
+def _value(node: ast.expr, sizes: Mapping[str, int]) -> float:
     match node:
         case ast.Constant(value=int() | float() as number):
             return number

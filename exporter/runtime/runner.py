@@ -58,17 +58,16 @@ class Runner:
     def _state(self) -> dict[str, torch.Tensor]:
         return dict(self._initial_state)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         given = bind_arguments(self.interface, args, kwargs)
         feeds = self.signature.checked(given)
-        for name in self.interface.mutated_inputs:
-            _check_updatable(name, given)
+        targets = {name: _updatable(name, given) for name in self.interface.mutated_inputs}
         with _failed_guards_as_input_errors():
             outputs = self._session.run(self._state | feeds)
         self.signature.warn_of_assumptions(feeds)
         self._state = {name: outputs[name + UPDATED] for name in self._state}
-        for name in self.interface.mutated_inputs:
-            _write_back(given[name], outputs[name + UPDATED])
+        for name, target in targets.items():
+            _write_back(target, outputs[name + UPDATED])
         device = self._device_for_results(feeds)
         results = {port.name: _from_port(port, outputs[port.name].to(device)) for port in self.interface.outputs}
         if self.interface.results is not None:
@@ -76,7 +75,7 @@ class Runner:
         in_order = tuple(results[port.name] for port in self.interface.outputs)
         return in_order[0] if len(in_order) == 1 else in_order
 
-    def run(self, feeds: Mapping[str, Any], *, warn: bool = True) -> dict[str, torch.Tensor]:
+    def run(self, feeds: Mapping[str, object], *, warn: bool = True) -> dict[str, torch.Tensor]:
         """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
         tensors = self.signature.checked(feeds)
         with _failed_guards_as_input_errors() if warn else contextlib.nullcontext():
@@ -138,14 +137,11 @@ def _from_port(port: Port, tensor: torch.Tensor) -> Any:
     return tensor
 
 
-def _check_updatable(name: str, given: Mapping[str, Any]) -> None:
+def _updatable(name: str, given: Mapping[str, object]) -> torch.Tensor:
     target = given[name]
     if not isinstance(target, torch.Tensor):
         raise InvalidInputError(f"the model updates input {name!r} in place, so it must be a torch tensor")
-    if (
-        any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True))
-        and target.numel()
-    ):
+    if target.numel() and any(step == 0 and size > 1 for size, step in zip(target.shape, target.stride(), strict=True)):
         raise InvalidInputError(f"the model updates input {name!r} in place, so it cannot be an expanded tensor")
     for other, tensor in given.items():
         if other != name and isinstance(tensor, torch.Tensor) and _overlap(target, tensor):
@@ -153,17 +149,19 @@ def _check_updatable(name: str, given: Mapping[str, Any]) -> None:
                 f"the model updates input {name!r} in place, and input {other!r} shares its memory; "
                 "the file treats them as separate, so pass a clone"
             )
+    return target
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.device != second.device or not first.numel() or not second.numel():
         return False
-    return first.data_ptr() < _end_address(second) and second.data_ptr() < _end_address(first)
+    return first.data_ptr() < span_of(second).stop and second.data_ptr() < span_of(first).stop
 
 
-def _end_address(tensor: torch.Tensor) -> int:
+def span_of(tensor: torch.Tensor) -> range:
+    """The addresses from its first element to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
 def _write_back(target: torch.Tensor, update: torch.Tensor) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -44,7 +43,7 @@ class Signature:
             if value.type is not None:
                 _torch_dtype(value)
 
-    def checked(self, feeds: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def checked(self, feeds: Mapping[str, object]) -> dict[str, torch.Tensor]:
         """The feeds as the graph takes them: real tensors, each of the declared dtype and shape."""
         if not isinstance(feeds, Mapping):
             raise InvalidInputError(f"expected a dict of tensors by input name, not a {type(feeds).__name__}")
@@ -100,10 +99,9 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
 def _check_ports(model: ir.Model, interface: Interface) -> None:
     """A tool that edits a graph keeps its metadata, which may then name what is no longer there."""
     graph, state = model.graph, [port.name for port in interface.state]
-    inputs = {*(port.name for port in interface.inputs), *interface.mutated_inputs, *state}
-    outputs = {port.name for port in interface.outputs} | {
-        name + UPDATED for name in (*interface.mutated_inputs, *state)
-    }
+    updated = [*interface.mutated_inputs, *state]
+    inputs = {*(port.name for port in interface.inputs), *updated}
+    outputs = {*(port.name for port in interface.outputs), *(name + UPDATED for name in updated)}
     absent = inputs - {value.name for value in graph.inputs} | outputs - {value.name for value in graph.outputs}
     if absent := absent | (set(state) - set(graph.initializers)):
         raise ModelFileError(
@@ -132,7 +130,7 @@ def _torch_dtype(value: ir.Value) -> torch.dtype:
     raise ProviderError(f"{value.name!r} has the type {value.type}, which a torch tensor cannot hold")
 
 
-def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
+def _as_tensor(value: object, slot: Slot) -> torch.Tensor:
     given = _from_python(value, slot)
     tensor = torch.view_as_real(given.resolve_conj()) if slot.is_complex and given.is_complex() else given
     fits = slot.shape is None or (
@@ -147,7 +145,7 @@ def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
     return tensor
 
 
-def _from_python(value: Any, slot: Slot) -> torch.Tensor:
+def _from_python(value: object, slot: Slot) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_meta or value.is_nested:
             raise InvalidInputError(f"input {slot.name!r} must be a dense tensor that holds data")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def check_trees(interface: Interface) -> None:
         raise ModelFileError(f"the model's metadata {METADATA_KEY!r} is damaged: {error!r}") from error
 
 
-def bind_arguments(interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def bind_arguments(interface: Interface, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """The value of each input, from a call that is nested like the example, or flat, or by input name."""
     if interface.arguments is not None:
         positional, keywords = _children(interface.arguments).values()
@@ -46,7 +46,7 @@ def bind_arguments(interface: Interface, args: Sequence[Any], kwargs: Mapping[st
     return _bind_flat([port.name for port in interface.inputs], args, kwargs)
 
 
-def build_results(tree: Tree, outputs: Mapping[str, Any]) -> Any:
+def build_results(tree: Tree, outputs: Mapping[str, object]) -> object:
     if "port" in tree:
         return outputs[tree["port"]]
     if "constant" in tree:
@@ -58,7 +58,7 @@ def build_results(tree: Tree, outputs: Mapping[str, Any]) -> Any:
 _FLAT = (torch.Tensor, np.ndarray, np.generic, int, float)
 
 
-def _bind_flat(names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _bind_flat(names: list[str], args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
     if len(args) > len(names):
         raise InvalidInputError(f"got {len(args)} inputs, but the model takes {len(names)}: {listed(names)}")
     bound = dict(zip(names, args, strict=False))
@@ -67,7 +67,7 @@ def _bind_flat(names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any])
     return bound | dict(kwargs)
 
 
-def _match(tree: Tree, value: Any, where: str) -> Iterator[tuple[str, Any]]:
+def _match(tree: Tree, value: object, where: str) -> Iterator[tuple[str, object]]:
     if "port" in tree:
         if isinstance(value, list | tuple | Mapping):
             raise _OtherStructure(f"{where} must be a tensor, as in the export, not a {type(value).__name__}")
@@ -85,7 +85,7 @@ def _match(tree: Tree, value: Any, where: str) -> Iterator[tuple[str, Any]]:
                 raise _OtherStructure(f"{where}[{key!r}] is missing")
 
 
-def _check_constant(constant: Any, value: Any, where: str) -> None:
+def _check_constant(constant: object, value: object, where: str) -> None:
     fixed = f"{where} was fixed to {constant!r} by the export"
     if isinstance(value, torch.Tensor | np.ndarray):
         raise _OtherStructure(f"{fixed}, and cannot be a tensor")
@@ -98,13 +98,13 @@ def _check_constant(constant: Any, value: Any, where: str) -> None:
         raise InvalidInputError(f"{fixed}, but this call has {value!r}; export again to change it")
 
 
-def _children(tree: Tree) -> dict[Any, Tree]:
+def _children(tree: Tree) -> dict[Hashable, Tree]:
     if "dict" in tree:
         return {tuple(key) if isinstance(key, list) else key: child for key, child in tree["dict"]}
     return dict(enumerate(tree["tuple"] if "tuple" in tree else tree["list"]))
 
 
-def _parts(value: Any, tree: Tree, where: str) -> Mapping[Any, Any]:
+def _parts(value: object, tree: Tree, where: str) -> Mapping[Any, object]:
     """The members of a container, under the keys that `tree` has for them."""
     keys = _children(tree)
     if caches.is_cache(value):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -119,20 +120,25 @@ def other_values(inputs: Inputs, thresholds: list[float]) -> Iterator[Inputs]:
     """Each change to all inputs at once, and then to one at a time. Masks and arrays of ids stay as they are."""
     data = {name: tensor for name, tensor in inputs.as_tensors().items() if "mask" not in name and tensor.numel()}
     reals: list[Callable[[torch.Tensor], torch.Tensor]] = [torch.neg, torch.abs, lambda x: -x.abs()]
-    reals += [lambda x, factor=factor: x * factor for factor in (8, 1 / 64)]  # type: ignore[misc]
-    for number in thresholds:
-        step = max(abs(number), 1)
-        reals += [lambda x, at=number, by=sign * step: at + by + by * x.abs() / 2 for sign in (1, -1)]  # type: ignore[misc]
+    reals += [lambda x: x * 8, lambda x: x * (1 / 64)]
+    reals += [functools.partial(_beyond, number, sign) for number in thresholds for sign in (1, -1)]
     reals += [torch.zeros_like, lambda x: x * 256]
     counts = dict.fromkeys([*(int(number) + step for number in thresholds for step in (0, 1, -1)), 0, 1, 2])
     changes = [(change, lambda x: x.is_floating_point()) for change in reals]
     changes += [(change, _is_flag) for change in (torch.logical_not, torch.zeros_like, torch.ones_like)]
-    changes += [(lambda x, count=count: torch.full_like(x, count), _is_count) for count in counts if abs(count) < 128]  # type: ignore[misc]
+    changes += [
+        (functools.partial(torch.full_like, fill_value=count), _is_count) for count in counts if abs(count) < 128
+    ]
     for singly in (False, True):
         for change, applies in changes:
             names = [name for name, tensor in data.items() if applies(tensor)]
             for group in ([[name] for name in names] if len(names) > 1 else []) if singly else filter(None, [names]):
                 yield inputs.replaced({name: change(data[name]) for name in group})
+
+
+def _beyond(threshold: float, sign: int, values: torch.Tensor) -> torch.Tensor:
+    step = sign * max(abs(threshold), 1)
+    return threshold + step + step * values.abs() / 2
 
 
 def _is_flag(tensor: torch.Tensor) -> bool:

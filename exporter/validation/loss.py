@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -46,10 +45,13 @@ class Loss:
 
 
 def measure_loss(
-    model: Any, source: Source, args: Sequence[Any], kwargs: Mapping[str, Any], done: Quantization
+    function: Callable[..., object],
+    source: Source,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    done: Quantization,
 ) -> tuple[str, list[Loss]]:
     """What it was measured on, and the loss in each floating-point output but a cache."""
-    function = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     gpu = gpu_of([*modules_of(function).parameters(), *leaves([args, dict(kwargs)])])
     try:
         runner = Runner(source, choose_provider(done.target.validated_on, gpu))

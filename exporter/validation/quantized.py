@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,10 +15,13 @@ from exporter.graph.derived import SCALED_FROM
 from exporter.passes.quantize.quantizing import Quantization
 from exporter.passes.quantize.rounding import Rounded
 from exporter.passes.quantize.weights import WeightMatrix
+from exporter.runtime.runner import span_of
 from exporter.text import counted
-from exporter.torch_internals import TorchDispatchMode, pytree
+from exporter.torch_internals import TorchDispatchMode
+from exporter.validation.eager.ops import call_with
 from exporter.validation.report import ValidationReport
 from onnx_ops.core.dtypes import from_torch
+from onnx_ops.torch_internals import OpOverload
 
 _INTEGER_OF_WIDTH = {2: torch.int16, 4: torch.int32}
 
@@ -52,10 +54,11 @@ def _patches(weight: WeightMatrix, rounded: Rounded) -> Iterator[_Patch]:
 
 
 def verify_quantized(
-    model: Any, quantization: Quantization, verify: Callable[[torch.nn.Module, ir.Model], ValidationReport]
+    function: Callable[..., object],
+    quantization: Quantization,
+    verify: Callable[[torch.nn.Module, ir.Model], ValidationReport],
 ) -> ValidationReport:
     """Rounded activations would hide a fault, so the graph that is held to eager is the file's without that step."""
-    function = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     eager = _WithQuantizedWeights(function, quantization.rounded)
     report = verify(eager, quantization.unrounded_model(eager.replaced))
     notes = ["against eager with the same quantized weights, and no activation rounded"]
@@ -67,12 +70,12 @@ def verify_quantized(
 class _WithQuantizedWeights(torch.nn.Module):
     """An op that reads a weight gets a copy with the quantized values. The model's own tensors stay as they are."""
 
-    def __init__(self, model: Callable[..., Any], rounded: Mapping[WeightMatrix, Rounded]) -> None:
+    def __init__(self, model: Callable[..., object], rounded: Mapping[WeightMatrix, Rounded]) -> None:
         super().__init__()
         self.model, self.modules_in_reach = model, modules_of(model)
         self.training = False
         own = [*self.parameters(), *self.buffers()]
-        spans = {_span(tensor) for tensor in own if _is_plain(tensor)}
+        spans = {span_of(tensor) for tensor in own if _is_plain(tensor)}
         self._patches: dict[range, list[_Patch]] = {}
         self.replaced: list[WeightMatrix] = []  # the others are not the model's own tensors: the export computed them
         for weight, codes in rounded.items():
@@ -83,7 +86,7 @@ class _WithQuantizedWeights(torch.nn.Module):
                     for span in found:
                         self._patches.setdefault(span, []).append(patch)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         with _Replacing(self._patches):
             return self.model(*args, **kwargs)
 
@@ -93,12 +96,17 @@ class _Replacing(TorchDispatchMode):
         super().__init__()
         self._patches = patches
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, self._replaced, (args, kwargs or {}))
-        return op(*args, **kwargs)
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        return call_with(self._replaced, op, args, kwargs or {})
 
-    def _replaced(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not _is_plain(tensor) or (span := _span(tensor)) not in self._patches:
+    def _replaced(self, tensor: object) -> object:
+        if (
+            not isinstance(tensor, torch.Tensor)
+            or not _is_plain(tensor)
+            or (span := span_of(tensor)) not in self._patches
+        ):
             return tensor
         # In NumPy, out of sight of the modes that vary PyTorch's arithmetic.
         size, dtype = tensor.element_size(), from_torch(tensor.dtype).numpy()
@@ -115,12 +123,6 @@ class _Replacing(TorchDispatchMode):
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_dense and tensor.is_cpu and tensor.is_floating_point() and not tensor.is_nested and tensor.numel() > 0
-
-
-def _span(tensor: torch.Tensor) -> range:
-    """The addresses from its first element to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
 def _lies_in(patch: _Patch, span: range) -> bool:

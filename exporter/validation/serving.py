@@ -45,9 +45,8 @@ class _Conversation:
 
     def inputs(self, vocabulary: int, device: torch.device) -> Inputs:
         shape = len(self.prompts), self.ends[-1]
-        tokens = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(shape[1]), device="cpu").to(
-            device
-        )
+        generator = torch.Generator().manual_seed(shape[1])
+        tokens = torch.randint(vocabulary, shape, generator=generator, device="cpu").to(device)
         prompt = torch.arange(max(self.prompts), device=device) < tokens.new_tensor(self.prompts)[:, None]
         mask = torch.ones_like(tokens)
         mask[:, : self.ends[0]] = prompt.flip(1) if self.padded_on_left else prompt
@@ -68,9 +67,10 @@ def verify_serving(
         raise
     eager = Eager(_EachRowAlone(step, empty, "position_ids" in example), _INTERFACE)
     vocabulary = next(dims_of(output)[-1] for output in model.graph.outputs if output.name == "logits")
+    assert isinstance(vocabulary, int)
     trials = []
     for conversation in _conversations(model):
-        inputs = conversation.inputs(int(vocabulary), device)  # type: ignore[arg-type]
+        inputs = conversation.inputs(vocabulary, device)
         checks = Reference(eager, inputs, eager.run_example(inputs), Tolerance()).check(server)
         sizes = {"batch_size": len(conversation.prompts), "total_sequence_length": conversation.ends[-1]}
         trials.append(Trial(sizes, tuple(checks)))
@@ -116,7 +116,7 @@ class _Server(Runner):
 class _EachRowAlone(torch.nn.Module):
     """The logits of the same conversation, from one call for each row, without padding or a cache."""
 
-    def __init__(self, step: Callable[..., Any], empty: Tensors, takes_positions: bool) -> None:
+    def __init__(self, step: Callable[..., Tensors], empty: Tensors, takes_positions: bool) -> None:
         super().__init__()
         self.step, self._empty, self._takes_positions = step, empty, takes_positions
 

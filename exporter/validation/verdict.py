@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 import torch
@@ -30,14 +29,15 @@ from exporter.validation.tolerance.comparison import Tolerance
 from exporter.validation.trials import File, Trials
 from onnx_ops.core import Unsupported
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
+Model = Callable[..., object] | torch.export.ExportedProgram
+Call = tuple[tuple[object, ...], dict[str, object]]  # args and kwargs
 
 
 def verify(
-    model: Any,
+    model: Model,
     source: Source,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
     provider: str = "auto",
     tolerance: Tolerance | None = None,
     context: ExportContext | None = None,
@@ -86,7 +86,12 @@ def _with_live_placement(report: ValidationReport, path: Source, provider: str) 
         return dataclasses.replace(report, notes=(*report.notes, f"its placement was not read: {error}"))
 
 
-def check_example(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], lowered: Lowered) -> None:
+def check_example(
+    model: Model,
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object],
+    lowered: Lowered,
+) -> None:
     """Blame a fault on the example if eager refuses it: a trace lets float64 into a float32 layer, for one."""
     if lowered.first_failure is not None and not isinstance(lowered.first_failure, Unsupported):
         function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model

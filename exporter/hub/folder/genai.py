@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
+from transformers import GenerationConfig, PreTrainedConfig
 
 from exporter.hub.graphs.layouts import setting
 from exporter.interface.caches import PAST, PRESENT
 from exporter.runtime.shared_cache import caches_updated_in_place
 from exporter.targets.table import target_named
-
-if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedConfig
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SEARCH = ("repetition_penalty", "no_repeat_ngram_size", "length_penalty", "temperature", "top_k", "top_p", "do_sample")

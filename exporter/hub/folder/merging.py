@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -18,15 +19,8 @@ _LARGEST_COPIED = 256  # elements; smaller constants stay in their branch, where
 def merge_steps(cached: ir.Model, first: ir.Model) -> ir.Model:
     """Takes both models apart. The inputs are those of `cached` and the switch; the outputs are those of `first`."""
     interface = Interface.of(cached)
-    inputs = {
-        str(value.name): _like(value)
-        for value in sorted(cached.graph.inputs, key=lambda value: position_of(value.name))
-    }
+    inputs, outputs = _in_order(cached.graph.inputs), _in_order(first.graph.outputs)
     inputs[USE_CACHE] = ir.val(USE_CACHE, ir.DataType.BOOL, [1])
-    outputs = {
-        str(value.name): _like(value)
-        for value in sorted(first.graph.outputs, key=lambda value: position_of(value.name))
-    }
     weights: dict[object, ir.Value] = {}
     branches = {
         "then_branch": _as_branch(cached.graph, "cached", inputs, outputs, weights),
@@ -99,6 +93,10 @@ def _emptied(cache: ir.Value, graph: ir.Graph, name: str) -> ir.Value:
     empty = ir.val(name, cache.dtype, ir.Shape(dims))
     graph.append(ir.node("Slice", [cache, bounds[0], *bounds], outputs=[empty]))
     return empty
+
+
+def _in_order(values: Iterable[ir.Value]) -> dict[str, ir.Value]:
+    return {str(value.name): _like(value) for value in sorted(values, key=lambda value: position_of(value.name))}
 
 
 def _like(value: ir.Value) -> ir.Value:

@@ -5,29 +5,26 @@ from __future__ import annotations
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import transformers
 
-from exporter.hub.graphs.layouts import member_of
+from exporter.hub.graphs.layouts import Processor, member_of, tokenizer_of
 from exporter.hub.sources.checkpoints import PROCESSOR_FILES, CopiedFiles
 
 _CONFIG = "tokenizer_config.json"
+_PREPROCESSORS = {"image_processor": "ImageProcessingMixin", "feature_extractor": "FeatureExtractionMixin"}
 
 
 @dataclasses.dataclass(frozen=True)
 class ProcessorFiles:
-    processor: Any
+    processor: Processor
     originals: Path  # the checkpoint's own files replace what this version of transformers writes
     max_length: int | None = None  # where the checkpoint cuts texts sooner than its tokenizer says
     lowercase: bool = False  # where it lowers the case of texts before its tokenizer sees them
 
     def save_pretrained(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
-        for name, kind in (
-            ("image_processor", "ImageProcessingMixin"),
-            ("feature_extractor", "FeatureExtractionMixin"),
-        ):
+        for name, kind in _PREPROCESSORS.items():
             if member := member_of(self.processor, name, getattr(transformers, kind)):
                 member.save_pretrained(folder)  # as preprocessor_config.json, the only place where clients look
         written = _read(folder / _CONFIG)
@@ -38,7 +35,7 @@ class ProcessorFiles:
             steps = [{"type": "Lowercase"}, *filter(None, [backend.get("normalizer")])]
             _write(folder / "tokenizer.json", backend | {"normalizer": {"type": "Sequence", "normalizers": steps}})
 
-    def _tokenizer_config(self, own: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    def _tokenizer_config(self, own: dict[str, object], written: dict[str, object]) -> dict[str, object]:
         # What only the tokenizer's Python class knows, other languages must be told.
         implied = ("tokenizer_class", "bos_token", "eos_token", "unk_token", "pad_token", "model_max_length")
         config = {name: written[name] for name in implied if written.get(name)} | own
@@ -49,7 +46,7 @@ class ProcessorFiles:
         config.pop("max_length", None)  # left by some earlier call; fastembed would cut texts there
         if self.max_length:
             config["model_max_length"] = self.max_length
-        tokenizer = member_of(self.processor, "tokenizer", transformers.PreTrainedTokenizerBase)
+        tokenizer = tokenizer_of(self.processor)
         if isinstance(template := getattr(tokenizer, "chat_template", None), str):
             config["chat_template"] = template  # transformers.js does not read chat_template.jinja
         elif template:
@@ -57,9 +54,9 @@ class ProcessorFiles:
         return config
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _write(path: Path, fields: dict[str, Any]) -> None:
+def _write(path: Path, fields: dict[str, object]) -> None:
     path.write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -55,11 +55,9 @@ class Destination:
             raise InvalidInputError(f"a pipeline is written to a folder, and {self.path} names a file")
         return [*(graph_beside(self.path, role) for role in helpers), self.path]
 
-    @contextlib.contextmanager
-    def prepared(self) -> Iterator[None]:
+    def prepared(self) -> contextlib.AbstractContextManager[None]:
         """Checked before any download."""
-        with _folder_for(self.path if self.is_file else graph_in(self.path, "model", self.hub_suffix)):
-            yield
+        return _folder_for(self.path if self.is_file else graph_in(self.path, "model", self.hub_suffix))
 
 
 def write_graphs(

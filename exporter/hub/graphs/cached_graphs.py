@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from transformers import Cache, PreTrainedModel
 
 from exporter.hub.folder.merging import USE_CACHE
 from exporter.hub.graphs.examples import ExampleInputs, check_size_names, filled
@@ -31,13 +30,13 @@ _ENCODED = "encoder_sequence_length"
 Axes = dict[str, dict[int, str]]
 
 
-def decoder_only_part(model: Any, choices: Choices) -> Part:
+def decoder_only_part(model: PreTrainedModel, choices: Choices) -> Part:
     check_size_names(choices.sizes, [{"input_ids": (BATCH, _NEW, _PAST)}])
     batch, new, past = (choices.sizes.get(dim.name, dim.size) for dim in (BATCH, _NEW, _PAST))
     return _decoder_part(Decoder(model), {}, {}, batch, new, past)
 
 
-def encoder_decoder_parts(model: Any, example: ExampleInputs, *, merged: bool = False) -> tuple[Part, Part]:
+def encoder_decoder_parts(model: PreTrainedModel, example: ExampleInputs, *, merged: bool = False) -> tuple[Part, Part]:
     inputs = {name: tensor for name, tensor in example.tensors.items() if not name.startswith("decoder_")}
     encoded = model.get_encoder()(**inputs, return_dict=True)
     states = encoded.last_hidden_state
@@ -64,9 +63,7 @@ def _merged_part(cached: Part) -> Part:
 
 
 def _decoder_part(decoder: Decoder, context: Tensors, context_axes: Axes, batch: int, new: int, past: int) -> Part:
-    tokens = filled({"decoder_input_ids": (Dim(batch), Dim(past + new))}, decoder.model, {}).tensors[
-        "decoder_input_ids"
-    ]
+    (tokens,) = filled({"decoder_input_ids": (Dim(batch), Dim(past + new))}, decoder.model, {}).tensors.values()
     cache_axes, empty = _study_cache(decoder, tokens, context)
     prompt = decoder(**_step_inputs(decoder, tokens, 0, past), **context, **empty)
     cache = empty | as_past(prompt)
@@ -90,7 +87,7 @@ def _step_inputs(decoder: Decoder, tokens: torch.Tensor, start: int, end: int) -
 def _study_cache(decoder: Decoder, tokens: torch.Tensor, context: Tensors) -> tuple[Axes, Tensors]:
     """Give the decoder its template. Returns the dynamic axes of the cache, and its tensors before any token."""
 
-    def cache_after_one_token(rows: torch.Tensor, context: Tensors) -> Any:
+    def cache_after_one_token(rows: torch.Tensor, context: Tensors) -> Cache:
         inputs = _step_inputs(decoder, tokens[rows], 0, 1)
         return with_whole_history(decoder.call(inputs.pop("input_ids"), inputs | context)[1])
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from diffusers import ModelMixin
+from transformers import PreTrainedModel
 
 from exporter.errors import InvalidInputError
 from exporter.hub.graphs.examples import ExampleInputs, filled
 from exporter.hub.graphs.layouts import BATCH, SEQUENCE, Dim, Layout, parameters_of
 from exporter.hub.graphs.steps import Tensors
-from exporter.hub.parts import Choices, Part
+from exporter.hub.parts import Choices, Part, Wrapper, in_precision
 from exporter.hub.sources.checkpoints import first_line
 
 _ADDED_CONDITIONS = ("text_embeds", "time_ids", "image_embeds")  # a UNet takes these in a dict
@@ -18,14 +18,7 @@ _TEXT_WIDTHS = ("encoder_hid_dim", "caption_channels", "joint_attention_dim", "c
 _TIME_IDS = 6  # the original size, the corner of the crop, and the target size
 
 
-class _Graph(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-        self.train(False)
-
-
-class Denoiser(_Graph):
+class Denoiser(Wrapper):
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         accepted = parameters_of(self.model)
         added = {name: inputs.pop(name) for name in _ADDED_CONDITIONS if name in inputs and name not in accepted}
@@ -33,7 +26,7 @@ class Denoiser(_Graph):
         return {f"out_{accepted[0]}": result[0]}
 
 
-class TextEncoder(_Graph):
+class TextEncoder(Wrapper):
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         """Pipelines read CLIP's last layer but one, too."""
         outputs = dict(self.model(**inputs, output_hidden_states="clip" in self.model.config.model_type))
@@ -42,7 +35,7 @@ class TextEncoder(_Graph):
         return tensors | {f"hidden_states.{index}": layer for index, layer in enumerate(layers)}
 
 
-class VaeEncoder(_Graph):
+class VaeEncoder(Wrapper):
     def forward(self, sample: torch.Tensor) -> Tensors:
         (encoded,) = self.model.encode(sample, return_dict=False)
         if isinstance(encoded, torch.Tensor):
@@ -50,12 +43,12 @@ class VaeEncoder(_Graph):
         return {"latent_parameters": encoded.parameters}
 
 
-class VaeDecoder(_Graph):
+class VaeDecoder(Wrapper):
     def forward(self, latent_sample: torch.Tensor) -> Tensors:
         return {"sample": self.model.decode(latent_sample, return_dict=False)[0]}
 
 
-def denoiser_part(model: Any, role: str, choices: Choices) -> Part:
+def denoiser_part(model: ModelMixin, role: str, choices: Choices) -> Part:
     layout = _denoiser_layout(model)
     example = filled(layout, model, choices.sizes)
     rows = len(next(iter(example.tensors.values())))
@@ -67,25 +60,19 @@ def denoiser_part(model: Any, role: str, choices: Choices) -> Part:
     return _checked(Denoiser(model), ExampleInputs(tensors, example.axes), role, choices)
 
 
-def text_encoder_part(model: Any, role: str, is_masked: bool, choices: Choices) -> Part:
+def text_encoder_part(model: PreTrainedModel, role: str, is_masked: bool, choices: Choices) -> Part:
     is_masked = is_masked or getattr(model.config, "use_attention_mask", False)
     names = ["input_ids", "attention_mask"] if is_masked else ["input_ids"]
     example = filled(dict.fromkeys(names, (BATCH, SEQUENCE)), model, choices.sizes)
     return _checked(TextEncoder(model), example, role, choices)
 
 
-def vae_parts(model: Any, choices: Choices) -> tuple[Part, Part]:
+def vae_parts(model: ModelMixin, choices: Choices) -> tuple[Part, Part]:
     if model.dtype == torch.float16 and model.config.get("force_upcast"):  # it overflows in float16
         model.to(torch.float32)
-    scale = 2 ** (
-        len(model.config.get("block_out_channels") or model.config.get("encoder_block_out_channels") or [1]) - 1
-    )
-    picture = (
-        BATCH,
-        Dim(model.config.get("in_channels") or 3),
-        Dim(6 * scale, "height", True),
-        Dim(10 * scale, "width", True),
-    )
+    blocks = model.config.get("block_out_channels") or model.config.get("encoder_block_out_channels") or [1]
+    scale, channels = 2 ** (len(blocks) - 1), Dim(model.config.get("in_channels") or 3)
+    picture = BATCH, channels, Dim(6 * scale, "height", True), Dim(10 * scale, "width", True)
     encoder = _checked(VaeEncoder(model), filled({"sample": picture}, model, choices.sizes), "vae_encoder", choices)
     ((name, latent),) = encoder.model(**encoder.kwargs).items()
     latent = latent.chunk(2, 1)[0].contiguous() if name == "latent_parameters" else latent
@@ -93,7 +80,7 @@ def vae_parts(model: Any, choices: Choices) -> tuple[Part, Part]:
     return encoder, Part(VaeDecoder(model), (), {"latent_sample": latent}, {"dynamic_axes": axes}, "vae_decoder")
 
 
-def _denoiser_layout(model: Any) -> Layout:
+def _denoiser_layout(model: ModelMixin) -> Layout:
     config, accepted = model.config, parameters_of(model)
     step = 2 ** (len(config.get("block_out_channels") or [1]) - 1) * _number(config.get("patch_size"), 1)
     height, width = Dim(3 * step, "height", True), Dim(5 * step, "width", True)
@@ -133,12 +120,12 @@ def _number(setting: object, default: int) -> int:
     return first if isinstance(first, int) else default
 
 
-def _checked(graph: _Graph, example: ExampleInputs, role: str, choices: Choices) -> Part:
+def _checked(graph: Wrapper, example: ExampleInputs, role: str, choices: Choices) -> Part:
     """With the user's inputs if there are any, and tried once."""
     tensors, axes = example.tensors, example.axes
     if choices.inputs is not None:
         tensors = {
-            name: tensor.to(graph.model.dtype) if tensor.is_floating_point() and name != "timestep" else tensor
+            name: tensor if name == "timestep" else in_precision(tensor, graph.model.dtype)
             for name, tensor in choices.inputs.items()
         }
         same_rank = {name for name in tensors.keys() & axes.keys() if tensors[name].ndim == example.tensors[name].ndim}

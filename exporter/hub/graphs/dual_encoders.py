@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from exporter.errors import InvalidInputError
 from exporter.hub.graphs.examples import ExampleInputs
 from exporter.hub.graphs.layouts import BATCH
-from exporter.hub.parts import Part
+from exporter.hub.parts import Part, Wrapper
 
 _TOWERS = {"text model": ("get_text_features", "text_embeds"), "vision model": ("get_image_features", "image_embeds")}
 
 
-class Tower(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, method: str, output: str) -> None:
-        super().__init__()
-        self.model, self.method, self.output = model, method, output
-        self.train(False)
+class Tower(Wrapper):
+    def __init__(self, model: PreTrainedModel, method: str, output: str) -> None:
+        super().__init__(model)
+        self.method, self.output = method, output
 
     def forward(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         features = getattr(self.model, self.method)(**inputs)
         return {self.output: features if isinstance(features, torch.Tensor) else features.pooler_output}
 
 
-def tower_parts(model: Any, example: ExampleInputs) -> tuple[Part, ...]:
+def tower_parts(model: PreTrainedModel, example: ExampleInputs) -> tuple[Part, ...]:
     parts = []
     for role, (method, output) in _TOWERS.items():
         accepted = inspect.signature(getattr(model, method)).parameters if hasattr(model, method) else ()

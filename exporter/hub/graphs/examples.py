@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from exporter.errors import InvalidInputError
-from exporter.hub.graphs.layouts import BATCH, MEDIA, Layout, candidate_layouts, parameters_of, setting
-from exporter.hub.parts import Choices
+from exporter.hub.graphs.layouts import BATCH, MEDIA, Layout, Processor, candidate_layouts, parameters_of, setting
+from exporter.hub.parts import Choices, in_precision
 from exporter.runtime.signature import describe, listed
 
 
@@ -22,7 +22,7 @@ class ExampleInputs:
 
 
 @torch.no_grad()
-def example_for(model: Any, processor: Any, choices: Choices) -> ExampleInputs:
+def example_for(model: PreTrainedModel, processor: Processor | None, choices: Choices) -> ExampleInputs:
     """The user's inputs, or else the first guess that the model accepts."""
     layouts = list(candidate_layouts(model, processor))
     if choices.inputs is not None:
@@ -48,11 +48,11 @@ def example_for(model: Any, processor: Any, choices: Choices) -> ExampleInputs:
     )
 
 
-def without_cache(model: Any) -> dict[str, bool]:
+def without_cache(model: PreTrainedModel) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in parameters_of(model) else {}
 
 
-def warn_if_text_only(model: Any) -> None:
+def warn_if_text_only(model: PreTrainedModel) -> None:
     if left_out := [name for name in MEDIA if name in parameters_of(model)]:
         warnings.warn(f"the graph takes text only, not {listed(left_out)}; --inputs can add those", stacklevel=2)
 
@@ -63,7 +63,7 @@ def check_size_names(sizes: Mapping[str, int], layouts: Iterable[Layout]) -> Non
         raise InvalidInputError(f"--size names the axis {unknown[0]!r}; this model's axes are {listed(names)}")
 
 
-def filled(layout: Layout, model: Any, sizes: Mapping[str, int]) -> ExampleInputs:
+def filled(layout: Layout, model: PreTrainedModel, sizes: Mapping[str, int]) -> ExampleInputs:
     """Seeded values that are valid for each input. Rows after the first are padded."""
     generator = torch.Generator().manual_seed(0)
     tensors = {}
@@ -85,7 +85,9 @@ def filled(layout: Layout, model: Any, sizes: Mapping[str, int]) -> ExampleInput
     return ExampleInputs(tensors, axes)
 
 
-def _token_ids(config: Any, shape: list[int], generator: torch.Generator, *, is_decoder: bool) -> torch.Tensor:
+def _token_ids(
+    config: PreTrainedConfig, shape: list[int], generator: torch.Generator, *, is_decoder: bool
+) -> torch.Tensor:
     """From the middle of the vocabulary, since special tokens sit at its ends."""
     text_config = config.get_text_config(decoder=True) if is_decoder else config
     vocabulary = setting(text_config, "vocab_size") or 256
@@ -95,7 +97,7 @@ def _token_ids(config: Any, shape: list[int], generator: torch.Generator, *, is_
     return ids
 
 
-def _given(model: Any, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]) -> ExampleInputs:
+def _given(model: PreTrainedModel, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]) -> ExampleInputs:
     accepted = [name for name in parameters_of(model) if name != "kwargs"]
     if unknown := [name for name in inputs if name not in accepted]:
         raise InvalidInputError(f"{type(model).__name__} has no input {listed(unknown)}; it has {listed(accepted)}")
@@ -106,6 +108,6 @@ def _given(model: Any, inputs: Mapping[str, torch.Tensor], layouts: list[Layout]
         dims = next(known, (BATCH,)[: tensor.ndim])
         axes[name] = {at: dim.name for at, dim in enumerate(dims) if dim.is_dynamic}
     return ExampleInputs(
-        {name: tensor.to(model.dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()},
+        {name: in_precision(tensor, model.dtype) for name, tensor in tensors.items()},
         axes,
     )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 import transformers
 
 
@@ -18,6 +19,9 @@ class Dim(NamedTuple):
 
 
 Layout = dict[str, tuple[Dim, ...]]
+# What AutoProcessor makes. A repository without a class for its processor gets a stand-in with the same members.
+Processor: TypeAlias = "transformers.ProcessorMixin | transformers.PreTrainedTokenizerBase"
+_Member = TypeVar("_Member")
 
 BATCH = Dim(2, "batch_size", True)
 SEQUENCE = Dim(17, "sequence_length", True)  # odd: a model that pads to whole blocks takes its general path
@@ -31,11 +35,11 @@ _HEIGHT, _WIDTH = Dim(256, "height", True), Dim(320, "width", True)
 MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values")
 
 
-def parameters_of(model: Any) -> list[str]:
+def parameters_of(model: torch.nn.Module) -> list[str]:
     return list(inspect.signature(model.forward).parameters)
 
 
-def candidate_layouts(model: Any, processor: Any) -> Iterator[Layout]:
+def candidate_layouts(model: transformers.PreTrainedModel, processor: Processor | None) -> Iterator[Layout]:
     """Layouts to try on the model, the most complete and the most general first."""
     accepted = parameters_of(model)
     texts = [text_layout(model, processor, dims) for dims in ((BATCH, SEQUENCE), (BATCH, _CHOICES, SEQUENCE))]
@@ -53,8 +57,8 @@ def candidate_layouts(model: Any, processor: Any) -> Iterator[Layout]:
         yield _only(layout | extra, accepted)
 
 
-def text_layout(model: Any, processor: Any, dims: tuple[Dim, ...]) -> Layout:
-    tokenizer = member_of(processor, "tokenizer", transformers.PreTrainedTokenizerBase)
+def text_layout(model: transformers.PreTrainedModel, processor: Processor | None, dims: tuple[Dim, ...]) -> Layout:
+    tokenizer = tokenizer_of(processor)
     has_segments = (setting(model.config, "type_vocab_size") or 0) > 1
     if tokenizer is not None:
         has_segments = "token_type_ids" in tokenizer.model_input_names
@@ -63,12 +67,16 @@ def text_layout(model: Any, processor: Any, dims: tuple[Dim, ...]) -> Layout:
     return dict.fromkeys(["input_ids", "attention_mask", *filter(optional.get, optional)], dims)
 
 
-def member_of(processor: Any, name: str, kind: type) -> Any:
+def tokenizer_of(processor: Processor | None) -> transformers.PreTrainedTokenizerBase | None:
+    return member_of(processor, "tokenizer", transformers.PreTrainedTokenizerBase)
+
+
+def member_of(processor: Processor | None, name: str, kind: type[_Member]) -> _Member | None:
     """The tokenizer, image processor or feature extractor of a processor, which may be that very thing."""
     return next((member for member in (processor, getattr(processor, name, None)) if isinstance(member, kind)), None)
 
 
-def setting(config: Any, *names: str) -> Any:
+def setting(config: transformers.PreTrainedConfig, *names: str) -> Any:
     """The first of these fields that the config, or one nested in it, has."""
     configs = [config, *(getattr(config, name, None) for name in config.sub_configs)]
     values = (getattr(owner, name, None) for name in names for owner in configs)
@@ -79,7 +87,7 @@ def _only(layout: Layout, accepted: list[str]) -> Layout:
     return {name: layout[name] for name in accepted if name in layout}
 
 
-def _processor_layouts(processor: Any) -> Iterator[Layout]:
+def _processor_layouts(processor: Processor | None) -> Iterator[Layout]:
     """An axis is dynamic if the model's own processor makes it differ from one sample to the next."""
     if images := member_of(processor, "image_processor", transformers.ImageProcessingMixin):
         samples = [np.zeros((*size, 3), np.uint8) for size in ((300, 500), (600, 400))]
@@ -90,7 +98,11 @@ def _processor_layouts(processor: Any) -> Iterator[Layout]:
         yield _observed(lambda wave: audio([wave], sampling_rate=rate, return_tensors="pt"), samples, _audio_dims)
 
 
-def _observed(process: Callable[[Any], Any], samples: list[Any], dims_of: Callable[..., list[Dim]]) -> Layout:
+def _observed(
+    process: Callable[[np.ndarray], transformers.BatchFeature],
+    samples: list[np.ndarray],
+    dims_of: Callable[..., list[Dim]],
+) -> Layout:
     try:
         first, second = map(process, samples)
     except Exception:  # it wants more than a sample, such as a prompt; the config is the next resort
@@ -116,7 +128,7 @@ def _audio_dims(first: tuple[int, ...], second: tuple[int, ...]) -> list[Dim]:
     ]
 
 
-def _config_layouts(config: Any) -> Iterator[Layout]:
+def _config_layouts(config: transformers.PreTrainedConfig) -> Iterator[Layout]:
     size = setting(config, "image_size") or (setting(config, "pretrained_cfg") or {}).get("input_size") or 224
     height, width = (size, size) if isinstance(size, int) else size[-2:]
     image = Dim(setting(config, "num_channels") or 3), Dim(height, "height"), Dim(width, "width")

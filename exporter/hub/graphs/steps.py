@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import torch
-from transformers import cache_utils
+from transformers import Cache, PreTrainedModel, cache_utils
 
 from exporter.hub.folder.merging import position_of
 from exporter.hub.graphs.layouts import parameters_of
+from exporter.hub.parts import Wrapper
 from exporter.interface import caches
 from exporter.interface.caches import PAST, PRESENT
 from exporter.torch_internals import check
@@ -24,16 +24,14 @@ _WITH_WHOLE_HISTORY = {
 }
 
 
-class Decoder(torch.nn.Module):
+class Decoder(Wrapper):
     """Any number of new tokens after any number of cached ones, none included."""
 
-    def __init__(self, model: Any, encoder_output: type | None = None) -> None:
-        super().__init__()
-        self.model = model
+    def __init__(self, model: PreTrainedModel, encoder_output: type | None = None) -> None:
+        super().__init__(model)
         self.encoder_output = encoder_output
         self.accepted = parameters_of(model)
-        self.template: Any = None  # a cache of the model's own making, to put the given tensors into
-        self.train(False)
+        self.template: Cache | None = None  # of the model's own making, to put the given tensors into
 
     def forward(self, input_ids: torch.Tensor, **inputs: torch.Tensor) -> Tensors:
         past = {key: inputs.pop(PAST + key) for key in caches.members_of(self.template)}
@@ -46,11 +44,12 @@ class Decoder(torch.nn.Module):
         present = caches.members_of(cache)
         return {"logits": logits} | {PRESENT + key: present[key] for key in past if not is_cross_attention(key)}
 
-    def call(self, input_ids: torch.Tensor, inputs: Tensors, cache: Any = None) -> tuple[torch.Tensor, Any]:
+    def call(self, input_ids: torch.Tensor, inputs: Tensors, cache: Cache | None = None) -> tuple[torch.Tensor, Cache]:
         """The logits and the cache from the model's own `forward`."""
-        arguments: dict[str, Any] = {"input_ids": input_ids, **inputs}
+        arguments: dict[str, object] = {"input_ids": input_ids, **inputs}
         if IMAGE_FEATURES in inputs:
-            arguments["inputs_embeds"] = self._embedded(arguments.pop("input_ids"), arguments.pop(IMAGE_FEATURES))
+            arguments["inputs_embeds"] = self._embedded(input_ids, inputs[IMAGE_FEATURES])
+            del arguments["input_ids"], arguments[IMAGE_FEATURES]
         if self.encoder_output is not None:
             arguments = {
                 "decoder_input_ids": input_ids,
@@ -118,10 +117,8 @@ class MergedDecoder(torch.nn.Module):
 
     def forward(self, use_cache_branch: torch.Tensor, **inputs: torch.Tensor) -> Tensors:
         if use_cache_branch:
-            cross = {name: tensor[:, :, :0] for name, tensor in inputs.items() if is_cross_attention(name)}
-            outputs = self.first_step.decoder(**inputs) | {
-                name.replace(PAST, PRESENT): tensor for name, tensor in cross.items()
-            }
+            cross = {name.replace(PAST, PRESENT): inputs[name][:, :, :0] for name in filter(is_cross_attention, inputs)}
+            outputs = self.first_step.decoder(**inputs) | cross
         else:
             outputs = self.first_step(**{name: tensor for name, tensor in inputs.items() if not name.startswith(PAST)})
         return {name: outputs[name] for name in sorted(outputs, key=position_of)}
@@ -136,20 +133,19 @@ def is_cross_attention(key: str) -> bool:
     return ".encoder." in key
 
 
-def with_whole_history(cache: Any) -> Any:
+def with_whole_history(cache: Cache) -> Cache:
     """The cache with layers that forget nothing. The mask applies a sliding window all the same, and no branch
     of the trace then depends on whether the window is full."""
+    twin = copy.copy(cache)
     if isinstance(cache, cache_utils.EncoderDecoderCache):
-        twin = copy.copy(cache)
         twin.self_attention_cache = with_whole_history(cache.self_attention_cache)
         twin.cross_attention_cache = with_whole_history(cache.cross_attention_cache)
-        return twin
-    twin = copy.copy(cache)
-    twin.layers = list(map(_layer_with_whole_history, cache.layers))
+    else:
+        twin.layers = list(map(_layer_with_whole_history, cache.layers))
     return twin
 
 
-def _layer_with_whole_history(layer: Any) -> Any:
+def _layer_with_whole_history(layer: cache_utils.CacheLayerMixin) -> cache_utils.CacheLayerMixin:
     if type(layer).__name__ not in _WITH_WHOLE_HISTORY:
         return layer
     whole = getattr(cache_utils, _WITH_WHOLE_HISTORY[type(layer).__name__])()

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from exporter.errors import OnnxOpsError
 from exporter.hub.graphs.cached_graphs import decoder_only_part, encoder_decoder_parts
 from exporter.hub.graphs.dual_encoders import tower_parts
 from exporter.hub.graphs.examples import example_for, warn_if_text_only, without_cache
+from exporter.hub.graphs.layouts import Processor
 from exporter.hub.graphs.vision_language import sees_images, vision_language_parts
 from exporter.hub.parts import Choices, Part
 from exporter.hub.sources.tasks import TWO_TOWERS
@@ -21,7 +23,9 @@ _NO_IMAGES = "exporting without an image encoder, as this model's cannot be made
 
 
 @torch.no_grad()
-def parts_of(model: Any, processor: Any = None, choices: Choices | None = None) -> tuple[Part, ...]:
+def parts_of(
+    model: PreTrainedModel, processor: Processor | None = None, choices: Choices | None = None
+) -> tuple[Part, ...]:
     """With a cache if the model generates text; else one graph that is the model's `forward`."""
     choices = choices or Choices()
     wants_cache, has_encoder = choices.cache and model.can_generate(), model.config.is_encoder_decoder
@@ -30,17 +34,13 @@ def parts_of(model: Any, processor: Any = None, choices: Choices | None = None) 
     example = example_for(model, processor, choices)
     if choices.task == TWO_TOWERS:
         return tower_parts(model, example)
-    merged = choices.hub_layout
-    if (
-        wants_cache
-        and has_encoder
-        and (parts := _attempt(lambda: encoder_decoder_parts(model, example, merged=merged)))
-    ):
+    with_cache = functools.partial(encoder_decoder_parts, model, example, merged=choices.hub_layout)
+    if wants_cache and has_encoder and (parts := _attempt(with_cache)):
         return parts
     return (Part(model, kwargs=example.tensors | without_cache(model), options={"dynamic_axes": example.axes}),)
 
 
-def _decoder_only_parts(model: Any, processor: Any, choices: Choices) -> tuple[Part, ...]:
+def _decoder_only_parts(model: PreTrainedModel, processor: Processor | None, choices: Choices) -> tuple[Part, ...]:
     has_picture = choices.inputs is None or "pixel_values" in choices.inputs
     wants_images = sees_images(model) and has_picture and choices.task != "text-generation"
     if wants_images and (parts := _attempt(lambda: vision_language_parts(model, processor, choices), _NO_IMAGES)):

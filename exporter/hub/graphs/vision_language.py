@@ -8,22 +8,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from exporter.hub.graphs.cached_graphs import Axes, check_same_logits, decoder_only_part
+from exporter.hub.graphs.layouts import Processor
 from exporter.hub.graphs.steps import IMAGE_FEATURES, Decoder, Tensors
-from exporter.hub.parts import Choices, Part
+from exporter.hub.parts import Choices, Part, Wrapper, in_precision
 
 _TILES = "num_tiles"
 _SAMPLE_SIZES = ((64, 320), (400, 400), (1100, 700))  # a processor may cut each into another number of tiles
 
 
-class VisionEncoder(torch.nn.Module):
+class VisionEncoder(Wrapper):
     """One picture, as its processor prepares it, to a row for each of its tokens."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-        self.train(False)
 
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         features = _features_function(self.model)(**inputs, return_dict=True).pooler_output
@@ -31,11 +28,11 @@ class VisionEncoder(torch.nn.Module):
         return {IMAGE_FEATURES: torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces])}
 
 
-def sees_images(model: Any) -> bool:
+def sees_images(model: PreTrainedModel) -> bool:
     return _features_function(model) is not None and getattr(model.config, "image_token_id", None) is not None
 
 
-def vision_language_parts(model: Any, processor: Any, choices: Choices) -> tuple[Part, Part]:
+def vision_language_parts(model: PreTrainedModel, processor: Processor | None, choices: Choices) -> tuple[Part, Part]:
     encoder = VisionEncoder(model)
     samples, prompt = _samples(model, processor, choices)
     axes = {
@@ -53,18 +50,20 @@ def vision_language_parts(model: Any, processor: Any, choices: Choices) -> tuple
     return vision, _with_images(text, features)
 
 
-def _features_function(model: Any) -> Any:
+def _features_function(model: PreTrainedModel) -> Any:
     return getattr(model.base_model, "get_image_features", None) or getattr(model, "get_image_features", None)
 
 
-def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors], torch.Tensor | None]:
+def _samples(
+    model: PreTrainedModel, processor: Processor | None, choices: Choices
+) -> tuple[list[Tensors], torch.Tensor | None]:
     """The encoder's inputs for pictures of several sizes; and the processor's tokens for the first."""
     accepted, prompt = inspect.signature(_features_function(model)).parameters, None
     if choices.inputs is not None:
         made = [
             {name: tensor[:1] for name, tensor in choices.inputs.items()}
         ]  # the encoder takes one picture at a time
-    elif hasattr(processor, "image_token"):
+    elif processor is not None and hasattr(processor, "image_token"):
         noise = np.random.default_rng(0)
         pictures = [noise.integers(0, 256, (*size, 3), np.uint8) for size in _SAMPLE_SIZES]
         made = [
@@ -76,11 +75,7 @@ def _samples(model: Any, processor: Any, choices: Choices) -> tuple[list[Tensors
         pixels = torch.linspace(-1, 1, 3 * side * side).view(1, 3, side, side)
         made = [{"pixel_values": pixels[None] if "pixel_attention_mask" in accepted else pixels}]  # those take tiles
     kept = [{name: tensor for name, tensor in sample.items() if name in accepted} for sample in made]
-    return [{name: _cast(tensor, model.dtype) for name, tensor in sample.items()} for sample in kept], prompt
-
-
-def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return [{name: in_precision(tensor, model.dtype) for name, tensor in sample.items()} for sample in kept], prompt
 
 
 def _with_few_tiles(encoder: VisionEncoder, sample: Tensors, axes: Axes) -> tuple[Tensors, torch.Tensor]:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING
 
 import torch
+from transformers import PreTrainedModel
 
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.hub.sources.checkpoints import ADAPTER_CONFIG, Checkpoint, loading_errors
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 _TASKS = {
     "CAUSAL_LM": "text-generation",

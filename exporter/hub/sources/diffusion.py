@@ -6,7 +6,6 @@ import dataclasses
 import json
 import warnings
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
@@ -50,7 +49,9 @@ def from_diffusers(checkpoint: Checkpoint, choices: Choices) -> Source:
     return Source(f"{checkpoint.name} ({kind})", tuple(parts), tuple(sidecars), folder)
 
 
-def _of_pipeline(pipeline: Any, checkpoint: Checkpoint, choices: Choices) -> tuple[list[Part], list[Sidecar]]:
+def _of_pipeline(
+    pipeline: diffusers.DiffusionPipeline, checkpoint: Checkpoint, choices: Choices
+) -> tuple[list[Part], list[Sidecar]]:
     if choices.inputs is not None:
         raise InvalidInputError(
             f"--inputs describes one model; name a component's folder, as in {checkpoint.name}/unet"
@@ -104,15 +105,13 @@ class _InFolder:
 
 @dataclasses.dataclass(frozen=True)
 class _Config:
-    model: Any
+    model: diffusers.ModelMixin | transformers.PreTrainedModel
 
     def save_pretrained(self, folder: Path) -> None:
-        save = (
-            self.model.save_config
-            if isinstance(self.model, diffusers.ModelMixin)
-            else self.model.config.save_pretrained
-        )
-        save(folder)
+        if isinstance(self.model, diffusers.ModelMixin):
+            self.model.save_config(folder)
+        else:
+            self.model.config.save_pretrained(folder)
 
 
 @dataclasses.dataclass(frozen=True)

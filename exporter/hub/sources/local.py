@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from exporter.errors import InvalidInputError, ModelFileError
+from exporter.files.tensors import check_exists
 from exporter.hub.parts import Choices, Part, Source
 from exporter.hub.sources.weights import load_weights
 from exporter.interface.pytree import PyTree
@@ -31,10 +32,11 @@ _FORMS = "(model, args), (model, kwargs), (model, args, kwargs), or a dict of th
 def from_code(location: str, attribute: str, choices: Choices) -> Source:
     """`attribute` is a model, or a class or a function that makes one, with or without its inputs."""
     name = f"{location}:{attribute}"
-    path = _existing(location).resolve() if location.endswith(".py") else None
+    if is_file := location.endswith(".py"):
+        check_exists(location)
     _refuse_hub_choices(name, choices)
     with _users_errors(name):
-        module = _import_file(path) if path else _import_module(location)
+        module = _import_file(Path(location).resolve()) if is_file else _import_module(location)
         found: object = module
         for member in attribute.split("."):
             found = getattr(found, member, None)
@@ -48,16 +50,16 @@ def from_code(location: str, attribute: str, choices: Choices) -> Source:
 
 
 def from_program(file: str, choices: Choices) -> Source:
-    path = _existing(file)
+    check_exists(file)
     _refuse_hub_choices(file, choices)
     if choices.weights:
         raise InvalidInputError("--weights cannot change a saved program; save it again as you want it")
-    if not zipfile.is_zipfile(path):
+    if not zipfile.is_zipfile(file):
         raise ModelFileError(f"cannot read {file}: it is empty, truncated, or not a file from torch.export.save")
     logger = logging.getLogger("torch.export")  # it logs a traceback before it raises
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        program = torch.export.load(path)
+        program = torch.export.load(Path(file))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         if "warnings above" in cause:  # which we held back
@@ -84,12 +86,6 @@ def from_torchscript(file: str, choices: Choices) -> Source:
     if choices.weights:
         load_weights(model, choices.weights)
     return Source(file, (_adjusted(part, choices),))
-
-
-def _existing(file: str) -> Path:
-    if not Path(file).is_file():
-        raise ModelFileError(f"cannot read {file}: there is no such file")
-    return Path(file)
 
 
 def _refuse_hub_choices(name: str, choices: Choices) -> None:
@@ -184,7 +180,7 @@ def _bare_model(model: torch.nn.Module, name: str, choices: Choices) -> Part:
     return Part(model.eval())  # nobody chose the training mode that a new module is in
 
 
-def _part_from(result: Any, name: str) -> Part:
+def _part_from(result: object, name: str) -> Part:
     match result:
         case torch.export.ExportedProgram():
             return Part(result)
@@ -202,13 +198,14 @@ def _part_from(result: Any, name: str) -> Part:
     raise InvalidInputError(f"{name} returned a {type(result).__name__}; it must return a model, {_FORMS}")
 
 
-def _as_args(args: Any) -> tuple[Any, ...]:
+def _as_args(args: Any) -> tuple[object, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
 
 
 def _adjusted(part: Part, choices: Choices) -> Part:
     if choices.inputs is not None:
-        part = dataclasses.replace(part, **arguments_from(_in_precision_of(part.model, choices.inputs)))
+        positional, named = arguments_from(_in_precision_of(part.model, choices.inputs))
+        part = dataclasses.replace(part, args=positional, kwargs=named)
     if isinstance(part.model, torch.export.ExportedProgram) and (choices.dtype or choices.static):
         raise InvalidInputError("--dtype and --static cannot change a saved program; save it again as you want it")
     if choices.dtype is None:
@@ -223,11 +220,11 @@ def _adjusted(part: Part, choices: Choices) -> Part:
     return dataclasses.replace(part, model=part.model.to(choices.dtype), args=args, kwargs=kwargs)
 
 
-def arguments_from(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def arguments_from(tensors: Mapping[str, torch.Tensor]) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
     named, args = dict(tensors), list[torch.Tensor]()
     while (unnamed := f"arr_{len(args)}") in named:  # what np.savez calls arrays that were passed without a name
         args.append(named.pop(unnamed))
-    return {"args": tuple(args), "kwargs": named}
+    return tuple(args), named
 
 
 def _in_precision_of(model: object, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:

@@ -9,13 +9,13 @@ import types
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
 from exporter.errors import InvalidInputError
 from exporter.hub.folder.tokenizer_files import ProcessorFiles
+from exporter.hub.graphs.layouts import Processor
 from exporter.hub.graphs.transformers_graphs import parts_of
 from exporter.hub.parts import Choices, Sidecar, Source
 from exporter.hub.sources import sentence_embeddings
@@ -81,11 +81,11 @@ def _load_model(
     return model
 
 
-def _load_options(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
+def _load_options(checkpoint: Checkpoint, choices: Choices) -> dict[str, object]:
     return {"revision": checkpoint.revision or "main", "trust_remote_code": choices.trust_remote_code}
 
 
-def load_processor(name: str, **options: Any) -> Any:
+def load_processor(name: str, **options: object) -> Processor | None:
     """The processor, or the tokenizer, image processor or feature extractor if that is all there is; else None."""
     try:
         processor = transformers.AutoProcessor.from_pretrained(name, **options)
@@ -141,16 +141,13 @@ def repository_of(name: str) -> str:
     return repository
 
 
-def _check_code_is_allowed(name: str, config: dict[str, Any], choices: Choices) -> None:
-    if (
-        "auto_map" in config
-        and config.get("model_type") not in transformers.CONFIG_MAPPING
-        and not choices.trust_remote_code
-    ):
+def _check_code_is_allowed(name: str, config: dict[str, object], choices: Choices) -> None:
+    has_own_code = "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING
+    if has_own_code and not choices.trust_remote_code:
         raise InvalidInputError(f"{name} brings its own Python code; read it, then pass --trust-remote-code to run it")
 
 
-def _model_class(config: Any, task: str | None) -> Any:
+def _model_class(config: transformers.PreTrainedConfig, task: str | None) -> type[transformers.PreTrainedModel]:
     if task is not None:
         if task not in TASKS:
             raise InvalidInputError(f"there is no task {task!r}; the tasks are {', '.join(TASKS)}")
@@ -166,20 +163,19 @@ def _model_class(config: Any, task: str | None) -> Any:
     # No class is named, as in timm's configs, or one that transformers no longer has.
     likely = ["text2text-generation", "image-classification" if config.num_labels else None, "feature-extraction"]
     possible = _tasks_for(config)
-    return getattr(
-        transformers, TASKS[next((task for task in likely if task and task in possible), "feature-extraction")]
-    )
+    task = next((task for task in likely if task and task in possible), "feature-extraction")
+    return getattr(transformers, TASKS[task])
 
 
-def _tasks_for(config: Any) -> list[str]:
+def _tasks_for(config: transformers.PreTrainedConfig) -> list[str]:
     own = getattr(config, "auto_map", {})
     return [task for task, loader in TASKS.items() if loader in own or _classes_for(config, loader)]
 
 
-def _task_of(model: Any) -> str | None:
+def _task_of(model: transformers.PreTrainedModel) -> str | None:
     return next((task for task, loader in TASKS.items() if type(model) in _classes_for(model.config, loader)), None)
 
 
-def _classes_for(config: Any, loader: str) -> tuple[type, ...]:
+def _classes_for(config: transformers.PreTrainedConfig, loader: str) -> tuple[type, ...]:
     classes = getattr(transformers, loader)._model_mapping.get(type(config), ())
     return tuple(classes) if isinstance(classes, list | tuple) else (classes,)

@@ -88,28 +88,24 @@ def _check_could_be_checkpoint(name: str, choices: Choices) -> None:
 
 def _like_the_example(tensors: Mapping[str, torch.Tensor], part: Part) -> object:
     """Further inputs, in the example's precision and with the settings that stand beside it."""
-    given = local.arguments_from(tensors)
-    named = {
-        name: tensor
-        for name, tensor in given["kwargs"].items()
-        if not name.startswith("decoder_") or name in part.kwargs
-    }
+    positional, given = local.arguments_from(tensors)
+    named = {name: tensor for name, tensor in given.items() if not name.startswith("decoder_") or name in part.kwargs}
     expected = {name for name, value in part.kwargs.items() if isinstance(value, torch.Tensor)}
-    if len(given["args"]) != len(part.args) or named.keys() != expected:
+    if len(positional) != len(part.args) or named.keys() != expected:
         raise InvalidInputError(
             f"each --inputs file must hold the same tensors as the first; one has {listed(tensors)}"
         )
 
-    def cast(tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    def cast(tensor: torch.Tensor, example: Any) -> torch.Tensor:
         return tensor.to(example.dtype) if tensor.is_floating_point() and example.is_floating_point() else tensor
 
-    args = tuple(map(cast, given["args"], part.args))
+    args = tuple(map(cast, positional, part.args))
     kwargs = part.kwargs | {name: cast(tensor, part.kwargs[name]) for name, tensor in named.items()}
     return (args, kwargs) if args and kwargs else args or kwargs
 
 
 def _with_chosen_axes(part: Part, known: set[str], choices: Choices) -> Part:
-    axes: dict[str, Any] = {} if choices.static else dict(part.options.get("dynamic_axes") or {})
+    axes = {} if choices.static else dict(part.options.get("dynamic_axes") or {})
     for name, chosen in choices.dynamic_axes.items():
         if name in part.kwargs or name not in known:  # the export reports a name that nothing has
             own = axes.get(name, {})

@@ -31,13 +31,8 @@ def load_weights(model: object, file: str) -> None:
         name for name, weight in own.items() if id(weight) not in supplied and not name.endswith("num_batches_tracked")
     ]
     unexpected = [name for name in weights if name not in own]
-    if missing or unexpected:
-        faults = {"lacks": missing, "has no use for": unexpected}
-        told = [
-            f"{'it' if verb == 'lacks' else 'the model'} {verb} {listed(names, 4)}"
-            for verb, names in faults.items()
-            if names
-        ]
+    faults = {"it lacks": missing, "the model has no use for": unexpected}
+    if told := [f"{fault} {listed(names, 4)}" for fault, names in faults.items() if names]:
         raise InvalidInputError(f"{file} does not fit {type(model).__name__}: {', and '.join(told)}")
     try:
         model.load_state_dict(weights, strict=False)

@@ -18,6 +18,7 @@ from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
 from exporter.program.statements import Block, If, Loop, Op, Statement, blocks_of, operands_of, variables_in, walk
 from exporter.program.tensors import ListVariable, Variable
+from exporter.validation.eager.ops import Arithmetic, as_written
 from exporter.validation.eager.running import Eager, Outcome
 from exporter.validation.inputs.call import Inputs
 from exporter.validation.report import Check
@@ -158,10 +159,12 @@ class Steps:
                     if step.is_write:
                         self._writers[result.storage] = name
 
-    def _run(self, names: Collection[str], *how: Any, **options: Any) -> Outcome:
+    def _run(
+        self, names: Collection[str], arithmetic: Arithmetic = as_written, *, seed: int = 0, filler: int = 0
+    ) -> Outcome:
         captured, unreached = self._captured, set[str]()  # eager may take another side than the file
 
-        def replay(*args: Any, **kwargs: Any) -> list[Any]:
+        def replay(*args: object, **kwargs: object) -> list[object]:
             given, recording = dict(PyTree.of((args, kwargs)).leaves()), _Recording(self, names)
             for graph_input, operand in zip(captured.inputs, captured.program.inputs, strict=True):
                 recording.bind(operand, given[graph_input.path])
@@ -172,7 +175,9 @@ class Steps:
             unreached.update(name for name in names if recording.recorded[name] is None)
             return [0 if name in unreached else recording.recorded[name] for name in names]
 
-        outcome = Eager(replay, Interface((), tuple(map(Port, names)))).run(self._inputs, *how, **options)
+        outcome = Eager(replay, Interface((), tuple(map(Port, names)))).run(
+            self._inputs, arithmetic, seed=seed, filler=filler
+        )
         outcome.values = {key: value for key, value in outcome.values.items() if key[1] not in unreached}
         return outcome
 
@@ -181,7 +186,7 @@ class _Recording(Interpreter):
     def __init__(self, steps: Steps, names: Collection[str]) -> None:
         super().__init__()
         self._steps = steps
-        self.recorded: dict[str, Any] = dict.fromkeys(names)
+        self.recorded: dict[str, object] = dict.fromkeys(names)
         self._loops = {loop.body: loop for loop in steps.iterations if isinstance(loop, Loop)}
         self._names: dict[Statement, list[str]] = {}
         for name, step in steps.by_name.items():

@@ -15,7 +15,8 @@ import torch
 
 from exporter.torch_internals import written_by
 from exporter.validation.eager.kernel_errors import add_kernel_errors
-from exporter.validation.eager.ops import name_of, storages_of, tensors_in
+from exporter.validation.eager.ops import call_with, name_of, storages_of, tensors_in
+from onnx_ops.torch_internals import OpOverload
 
 _WIDE = {
     torch.float16: torch.float64,
@@ -56,7 +57,7 @@ _UP_TO_SIGN: dict[str, tuple[int, ...]] = {
 }
 
 
-def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def in_float64(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """Run an op in float64, whatever precision its operands have or it asks for."""
     if _looks_at_memory(op):
         return op(*args, **kwargs)
@@ -66,7 +67,7 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = written_by(op, args, kwargs)
     narrow = next((tensor.dtype for tensor in written if tensor.dtype in _WIDE), None)
 
-    def convert(operand: Any) -> Any:
+    def convert(operand: object) -> object:
         if isinstance(operand, torch.dtype):
             return operand if narrow else _WIDE.get(operand, operand)
         if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
@@ -75,10 +76,10 @@ def in_float64(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return operand.to(narrow) if operand.dtype == _WIDE[narrow] else operand
         return operand.to(_WIDE.get(operand.dtype, operand.dtype))
 
-    result = _call_with(convert, _stably(op), args, kwargs)
+    result = call_with(convert, _stably(op), args, kwargs)
     if torch.Tag.pointwise in op.tags and not written and getattr(result, "dtype", None) in _WIDE:
         # Its operands are integers, as in `log` of a count, and it chose the default dtype itself.
-        return _call_with(
+        return call_with(
             lambda operand: operand.double() if isinstance(operand, torch.Tensor) else operand, op, args, kwargs
         )
     return result
@@ -100,12 +101,12 @@ class Perturbed:
         if float64_is_narrowed:
             self._dropped[torch.float64] = _BITS_BEYOND_FLOAT32 + _DROPPED_BITS[torch.float32]
 
-    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
         if _looks_at_memory(op) or op is _LOOK_UP:
             return op(*args, **kwargs)
         written = written_by(op, args, kwargs)
 
-        def convert(operand: Any) -> Any:
+        def convert(operand: object) -> object:
             if not isinstance(operand, torch.Tensor) or any(operand is tensor for tensor in written):
                 return operand
             if self._spares_large and operand.numel() > _LARGE and op not in _PRODUCTS:
@@ -115,9 +116,8 @@ class Perturbed:
             is_spared = is_weight or _EXACT.fullmatch(name_of(op))
             return operand if is_spared and self._computed.isdisjoint(storages_of(operand)) else self._rounded(operand)
 
-        result = _call_with(
-            convert, self._shuffled_topk if op is torch.ops.aten.topk.default else _stably(op), args, kwargs
-        )
+        kernel: Callable[..., Any] = self._shuffled_topk if op is torch.ops.aten.topk.default else _stably(op)
+        result = call_with(convert, kernel, args, kwargs)
         if op.namespace == "quantized" and getattr(result, "is_quantized", False):
             return self._requantized(result)
         if (step := _fake_step(op, args)) is not None and not self._computed.isdisjoint(storages_of(args[0])):
@@ -181,7 +181,9 @@ class Perturbed:
         if rows is not None:
             rows.mul_(signs[: rows.shape[-2], None].conj())
 
-    def _shuffled_topk(self, tensor: torch.Tensor, k: int, dim: int = -1, *options: bool) -> Any:
+    def _shuffled_topk(
+        self, tensor: torch.Tensor, k: int, dim: int = -1, *options: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         if tensor.dim() == 0 or not tensor.is_floating_point():  # no rounding makes or breaks a tie of integers
             return torch.topk(tensor, k, dim, *options)
         order = torch.randperm(tensor.shape[dim], generator=self._generator, device="cpu").to(tensor.device)
@@ -189,7 +191,7 @@ class Perturbed:
         return values, order[indices]
 
 
-def _fake_step(op: Any, args: tuple[Any, ...]) -> float | None:
+def _fake_step(op: OpOverload, args: tuple[Any, ...]) -> float | None:
     """The scale, if the op fake-quantizes a whole tensor."""
     if "fake_quantize_per_tensor_affine" in name_of(op) and "backward" not in name_of(op):
         return float(args[1])
@@ -197,22 +199,15 @@ def _fake_step(op: Any, args: tuple[Any, ...]) -> float | None:
     return float(args[5]) if is_fused and args[2] and args[5].numel() == 1 else None
 
 
-def _stably(op: Any) -> Any:
+def _stably(op: OpOverload) -> Callable[..., Any]:
     """Unless asked, eager's sort keeps no order among equal values. A file's does."""
     if op is torch.ops.aten.sort.default:
         return lambda tensor, dim=-1, descending=False: torch.sort(tensor, dim=dim, descending=descending, stable=True)
     return (lambda *args, **kwargs: op(*args, **kwargs | {"stable": True})) if op is torch.ops.aten.sort.stable else op
 
 
-def _looks_at_memory(op: Any) -> bool:
+def _looks_at_memory(op: OpOverload) -> bool:
     """Whether a converted copy of an operand would change the op's meaning."""
     name = name_of(op)
     hidden_view = name.startswith(("as_strided", "unsafe_", "_unsafe_view", "view_copy", "set_"))
     return op.is_view or hidden_view or torch.Tag.inplace_view in op.tags
-
-
-def _call_with(convert: Callable[[Any], Any], op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def converted(operand: Any) -> Any:
-        return [convert(item) for item in operand] if isinstance(operand, list | tuple) else convert(operand)
-
-    return op(*map(converted, args), **{name: converted(operand) for name, operand in kwargs.items()})

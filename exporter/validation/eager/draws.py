@@ -12,11 +12,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
 from exporter.graph.origin import Origin
-from exporter.validation.eager.ops import Arithmetic, arguments_by_name, name_of
+from exporter.validation.eager.ops import Arithmetic, name_of
+from onnx_ops.core.arguments import bind, formals_of
 from onnx_ops.torch_internals import OpOverload, schema_of
 
 # "paired" reads the table. "free" draws from a private generator and marks the results as random; "repeated" does not.
@@ -49,10 +51,10 @@ class Draws:
         self._borrowed: list[tuple[torch.Generator, torch.Tensor]] = []
 
     def run(
-        self, arithmetic: Arithmetic, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, bool]:
+        self, arithmetic: Arithmetic, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, object]
+    ) -> tuple[object, bool]:
         """The op's result, and whether it is random."""
-        named = arguments_by_name(op, args, kwargs)
+        named = bind(op, args, kwargs)
         seeded = _with_generator(op)
         if seeded is None:  # attention and recurrent layers draw only for their dropout
             drew = named.get("train") is not False and any(named.get(name) for name in ("p", "dropout", "dropout_p"))
@@ -63,7 +65,7 @@ class Draws:
         if (given := named.get("generator")) is not None:
             self._borrowed.append((given, given.get_state()))
         if given is None or (self.mode == "free" and self._seed):
-            place = next(at for at, formal in enumerate(schema_of(seeded).arguments) if formal.name == "generator")
+            place = next(at for at, formal in enumerate(formals_of(seeded)) if formal.name == "generator")
             private = self._generator_for(named)
             if place < len(args):
                 args = (*args[:place], private, *args[place + 1 :])
@@ -129,7 +131,7 @@ def _random_nodes(model: ir.Model) -> Iterator[ir.Node]:
 def _read_from_table(graph: ir.Graph, node: ir.Node, noise: Noise, ordinal: int) -> None:
     tape, attributes = ir.tape.Tape(), node.attributes
 
-    def constant(value: Any) -> ir.Value:
+    def constant(value: int | list[int] | np.ndarray) -> ir.Value:
         return tape.op("Constant", [], {"value": ir.tensor(value)})
 
     table = _table(noise).roll(-_STRIDE * ordinal).double()
@@ -170,7 +172,9 @@ def _with_generator(op: OpOverload) -> OpOverload | None:
     return next((overload for name in packet.overloads() if formals(overload := getattr(packet, name)) == wanted), None)
 
 
-def _formula_for(name: str, named: dict[str, Any], result: Any) -> tuple[Noise, Callable[[torch.Tensor], Any] | None]:
+def _formula_for(
+    name: str, named: dict[str, Any], result: object
+) -> tuple[Noise, Callable[[torch.Tensor], torch.Tensor] | None]:
     """How the op library makes this distribution from noise."""
     if not isinstance(result, torch.Tensor) or result.is_complex():
         return "other", None

@@ -43,15 +43,15 @@ def add_kernel_errors(name: str, args: Sequence[Any], results: Any, signs: Signs
     elif _NORMS.fullmatch(name) and results[1].numel():
         error = _error_of_statistics(name, result, *results[1:3])
     elif _RESAMPLING.fullmatch(name):
-        error = sum(  # type: ignore[assignment]
+        slopes = (
             _slope(result, axis) * max(args[0].shape[axis], result.shape[axis]) for axis in range(2, result.dim())
         )
-        error = error / 4
+        error = torch.as_tensor(sum(slopes)) / 4
     elif _TRANSFORMS.fullmatch(name) and result.dim():  # every element is a sum over all of a signal or a matrix
         error = result.abs().mean(-1, keepdim=True)
     else:
         return
-    result.add_(signs(result) * torch.as_tensor(error).nan_to_num(nan=0, posinf=0), alpha=_EPSILON)
+    result.add_(signs(result) * error.nan_to_num(nan=0, posinf=0), alpha=_EPSILON)
 
 
 def _uses_a_product(first: torch.Tensor, second: torch.Tensor, p: float, mode: int | None) -> bool:

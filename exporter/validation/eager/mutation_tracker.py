@@ -6,7 +6,6 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ from exporter.program.device_asserts import check_operands
 from exporter.torch_internals import HigherOrderOperator, TorchDispatchMode, lazy_signs_honoured, written_by
 from exporter.validation.eager.draws import Draws
 from exporter.validation.eager.ops import Arithmetic, name_of, storages_of, tensors_in
+from onnx_ops.torch_internals import OpOverload
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -56,7 +56,7 @@ class MutationTracker(TorchDispatchMode):
     def wrote_state(self) -> bool:
         return bool(self._overwritten)
 
-    def adopt(self, tensors: list[torch.Tensor]) -> None:
+    def adopt(self, tensors: Sequence[object]) -> None:
         """Take these tensors as the run's own: writes to them need no undoing."""
         self._own.update(storages_of(tensors))
         self._given.update(storages_of(tensors))
@@ -77,13 +77,17 @@ class MutationTracker(TorchDispatchMode):
         self.draws.undo()
 
     def __torch_dispatch__(
-        self, op: Any, types: Sequence[Any], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        op: OpOverload | HigherOrderOperator,
+        types: Sequence[type[torch.Tensor]],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         interrupts.checkpoint()
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
-        read = storages_of((args, tuple(kwargs.values())))
+        read = storages_of((args, kwargs))
         if isinstance(op, HigherOrderOperator):
             result = op(*(self._watched(arg) if callable(arg) else arg for arg in args), **kwargs)
             self._follow(read, storages_of(result), drew=False)
@@ -104,7 +108,7 @@ class MutationTracker(TorchDispatchMode):
         self._count(args if fresh else (), result if fresh else ())
         return result
 
-    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    def _run(self, op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, bool]:
         """The op's result, and whether it is random."""
         if torch.Tag.nondeterministic_seeded in op.tags:
             return self.draws.run(self.arithmetic, op, args, kwargs)
@@ -131,8 +135,8 @@ class MutationTracker(TorchDispatchMode):
             self._random.update(made)
         return random
 
-    def _watched(self, body: Callable[..., Any]) -> Callable[..., Any]:
-        def watched_body(*args: Any, **kwargs: Any) -> Any:
+    def _watched(self, body: Callable[..., object]) -> Callable[..., object]:
+        def watched_body(*args: object, **kwargs: object) -> object:
             with self:
                 return body(*args, **kwargs)
 

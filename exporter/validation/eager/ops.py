@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-from onnx_ops.torch_internals import OpOverload, schema_of
+from onnx_ops.core.arguments import leaves, map_leaves
+from onnx_ops.torch_internals import OpOverload
 
+Result = TypeVar("Result")
 # Runs one op: (op, args, kwargs) -> result.
-Arithmetic = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+Arithmetic = Callable[[OpOverload, tuple[object, ...], dict[str, object]], Any]
 
 
-def as_written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def as_written(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return op(*args, **kwargs)
 
 
@@ -22,18 +24,14 @@ def name_of(op: OpOverload) -> str:
     return op.__name__.partition(".")[0]
 
 
-def arguments_by_name(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    formals = schema_of(op).arguments
-    defaults = {formal.name: formal.default_value for formal in formals if formal.has_default_value()}
-    return defaults | dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+def call_with(
+    convert: Callable[[object], object], op: Callable[..., Result], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Result:
+    return op(*map_leaves(convert, args), **map_leaves(convert, kwargs))
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
+    return (leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor))
 
 
 def storages_of(value: object) -> list[torch.UntypedStorage]:

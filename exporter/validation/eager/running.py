@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,7 +31,6 @@ from exporter.validation.inputs.call import Inputs, plain
 from exporter.validation.tolerance.comparison import identical
 from exporter.validation.tolerance.floors import sample_from
 
-Result = TypeVar("Result")
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
 
 _RESULTS = (torch.Tensor, int, float, complex)
@@ -70,7 +68,7 @@ class Outcome:
 
 
 class Eager:
-    def __init__(self, model: Callable[..., Any], interface: Interface) -> None:
+    def __init__(self, model: Callable[..., object], interface: Interface) -> None:
         self.model, self.interface = model, interface
         self.modules = modules_of(model)
         self.draws: Mode = "free"
@@ -83,8 +81,8 @@ class Eager:
         """The one that the model or its inputs are on."""
         return gpu_of(itertools.chain(self.modules.parameters(), self.modules.buffers(), inputs))
 
-    def compared_part(self, name: str, value: Result) -> Result:
-        return sample_from(value) if name in self.sampled else value  # type: ignore[arg-type, return-value]
+    def compared_part(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        return sample_from(value) if name in self.sampled else value
 
     def run(
         self,
@@ -162,18 +160,19 @@ class Eager:
             if isinstance(buffer, torch.Tensor):  # one that the model does not name shows in the second call alone
                 results[port.name + UPDATED] = buffer
         for name, value in results.items():
-            outcome.add(name, self.compared_part(name, value), tracker.is_random(value), tracker.owns(value))
+            part = self.compared_part(name, value) if isinstance(value, torch.Tensor) else value
+            outcome.add(name, part, tracker.is_random(value), tracker.owns(value))
 
-    def _data_among(self, leaves: dict[Path, Any]) -> dict[Path, Any]:
+    def _data_among(self, leaves: dict[Path, object]) -> dict[Path, object]:
         """The tensors and numbers; NumPy's too, if the file has outputs to spare for them."""
-        data = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, _RESULTS)}
+        data: dict[Path, object] = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, _RESULTS)}
         if len(data) >= len(self.interface.outputs):
             return data
         arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, np.ndarray | np.generic)}
         data |= {path: np.asarray(array) for path, array in arrays.items() if array.dtype.kind in "biufc"}
         return {path: data[path] for path in leaves if path in data}
 
-    def _named(self, results: dict[Path, Any]) -> dict[str, Any]:
+    def _named(self, results: dict[Path, object]) -> dict[str, object]:
         """In order; but another exporter's file may have picked its outputs by key from a dict."""
         names = [port.name for port in self.interface.outputs]
         by_key = {".".join(map(str, path)): leaf for path, leaf in results.items()}

@@ -21,8 +21,8 @@ _MOVING = {
     "Squeeze",
     "Tile",
     "Transpose",
+    "Unsqueeze",
 }
-_MOVING |= {"Unsqueeze"}
 _INDEXING = {"Gather", "GatherElements", "ScatterElements"}
 
 

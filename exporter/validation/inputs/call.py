@@ -28,7 +28,7 @@ class Inputs:
     is_only_read: bool = False  # known from an earlier run, so that a run needs no copy
 
     @classmethod
-    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], interface: Interface) -> Inputs:
+    def of(cls, args: Sequence[object], kwargs: Mapping[str, object], interface: Interface) -> Inputs:
         pytree = PyTree.of((tuple(args), dict(kwargs)))
         leaves = dict(pytree.leaves())
         named = kwargs if interface.arguments is None else bind_arguments(interface, args, kwargs)
@@ -59,11 +59,11 @@ class Inputs:
         pairs = [(shape, other.shapes[name]) for name, shape in self.shapes.items()]
         return all(ours[1:] == theirs[1:] and list(ours) <= list(theirs) for ours, theirs in pairs)
 
-    def feeds(self) -> dict[str, Any]:
+    def feeds(self) -> dict[str, object]:
         given = {name: self.leaves[place] for name, place in self.places.items()}
         return given | {name: plain(tensor, copy=False) for name, tensor in self.tensors.items()}
 
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self) -> tuple[tuple[object, ...], dict[str, object]]:
         """(args, kwargs) in new containers, which a model is free to change."""
         return self.pytree.filled(self.leaves)
 
@@ -101,7 +101,7 @@ def _has_usual_strides(tensor: torch.Tensor) -> bool:
     return tensor.stride() == tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.dim()))
 
 
-def _rest_in_order(interface: Interface, leaves: Mapping[Path, Any], places: Mapping[str, Path]) -> dict[str, Path]:
+def _rest_in_order(interface: Interface, leaves: Mapping[Path, object], places: Mapping[str, Path]) -> dict[str, Path]:
     """The places of the inputs that were not matched by name, as in a file of another exporter."""
     names = [port.name for port in interface.inputs]
     unnamed = [name for name in names if name not in places]
@@ -113,7 +113,7 @@ def _rest_in_order(interface: Interface, leaves: Mapping[Path, Any], places: Map
     raise InvalidInputError(f"the arguments hold {count} tensors, but the file takes {len(names)}: {listed(names)}")
 
 
-def _copied(leaf: Any, storages: dict[torch.UntypedStorage, torch.UntypedStorage]) -> Any:
+def _copied(leaf: object, storages: dict[torch.UntypedStorage, torch.UntypedStorage]) -> object:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or leaf.is_conj() or leaf.is_neg():

@@ -15,6 +15,7 @@ from exporter.runtime.signature import Signature
 from exporter.validation.eager.mutation_tracker import Work
 
 Sizes = dict[str, int]
+Step = Callable[[int, int], int]  # an axis's new size, from its size in the example and its place
 Shapes = Mapping[str, Sequence[int]]
 
 _CHEAP = 1 << 23  # elements that a run reads, weights included, up to which extra trials cost next to nothing
@@ -133,12 +134,8 @@ class DynamicAxes:
     def near(self, thresholds: Iterable[float], budget: Budget) -> list[Sizes]:
         """Sizes that may turn a branch on a size the other way: one axis at a time, and all at once."""
         names = list(self.example)
-        steps: list[Callable[[int, int], int]] = [
-            lambda *_, size=int(number) + step: size  # type: ignore[misc]
-            for number in map(abs, thresholds)
-            for step in (1, 0, -1)
-            if number >= 1
-        ]
+        aims = [int(number) + step for number in map(abs, thresholds) for step in (1, 0, -1) if number >= 1]
+        steps = list(map(_step_to, aims))
         steps += [lambda size, _: size + 1, lambda *_: 2, lambda size, _: 4 * size, lambda size, _: 32 * size]
         groups = [*([name] for name in names if len(names) > 1), names]
         found = (self._related(self._moved(group, step)) for step in steps for group in groups)
@@ -194,7 +191,7 @@ class DynamicAxes:
 
     def _larger(self, names: list[str]) -> list[Sizes]:
         """Odd steps that differ by axis, and failing that, steps that keep equal axes equal and multiples multiples."""
-        steps: list[Callable[[int, int], int]] = [
+        steps: list[Step] = [
             lambda size, place: size + 1 + 2 * (place % 4),
             lambda size, _: size + 1,
             lambda size, _: 2 * size,
@@ -204,7 +201,7 @@ class DynamicAxes:
 
     def _small(self, names: list[str]) -> list[Sizes]:
         """In place of larger sizes, for a heavy example."""
-        steps: list[Callable[[int, int], int]] = [
+        steps: list[Step] = [
             lambda size, place: min(3 + 2 * place, size + 1),
             lambda size, place: max(size // 8, min(size, 2)) + place % 2,
             lambda size, _: size // 2,
@@ -212,18 +209,18 @@ class DynamicAxes:
         return [sizes for step in steps if self._growth(sizes := self._moved(names, step)) < 1]
 
     def _smallest(self, names: list[str]) -> list[Sizes]:
-        steps: list[Callable[[int, int], int]] = [lambda *_: 1, lambda size, _: min(size, 2), lambda size, _: size // 2]
+        steps: list[Step] = [lambda *_: 1, lambda size, _: min(size, 2), lambda size, _: size // 2]
         return [self._moved(names, step) for step in steps]
 
-    def _moved(self, names: list[str], step: Callable[[int, int], int], least: int = 1) -> Sizes:
+    def _moved(self, names: list[str], step: Step, least: int = 1) -> Sizes:
         sizes = dict(self.example)
         for place, name in enumerate(names):
             axis, size = self._declared.get(name, Axis(name)), max(step(sizes[name], place), least)
             sizes[name] = max(axis.min, size if axis.max is None else min(size, axis.max))
         for assumption in self._assumptions:  # relations that the capture found, such as "total == past + length"
             name, _, formula = assumption.condition.partition(" == ")
-            if name in sizes and isinstance(size := evaluate(formula, sizes), int):
-                sizes[name] = size
+            if name in sizes and isinstance(due := evaluate(formula, sizes), int):
+                sizes[name] = due
         return sizes
 
     def _breaking(self, assumption: Assumption) -> list[Sizes]:
@@ -248,7 +245,7 @@ class DynamicAxes:
     def _may_grow_to(self, sizes: Sizes, budget: Budget) -> bool:
         return budget.input_elements <= LARGE_INPUT or self._growth(sizes) < 1
 
-    def _allows(self, name: str, size: int) -> bool:
+    def _allows(self, name: str, size: float) -> bool:
         axis = self._declared.get(name, Axis(name))
         return axis.min <= size and (axis.max is None or size <= axis.max)
 
@@ -257,6 +254,10 @@ class DynamicAxes:
 
     def _distance(self, sizes: Sizes) -> int:
         return sum(abs(size - self.example[name]) for name, size in sizes.items())
+
+
+def _step_to(size: int) -> Step:
+    return lambda *_: size
 
 
 def _around(centres: Iterable[int]) -> list[int]:

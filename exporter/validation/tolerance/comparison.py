@@ -72,9 +72,8 @@ class Comparison:
 
         def as_in_float64(at: torch.Tensor) -> torch.Tensor:
             actual, last_bits = _flat(self._actual)[at], LAST_BITS.get(self._expected.dtype, 0)
-            floor = self._floor(at).maximum(
-                widened(actual).abs().nan_to_num(posinf=0) * last_bits
-            )  # eager may overflow
+            own_bits = widened(actual).abs().nan_to_num(posinf=0) * last_bits  # eager may overflow
+            floor = self._floor(at).maximum(own_bits)
             follows = _distance(actual, _flat(exact)[at]) <= floor
             return torch.where(follows, torch.inf, 0)
 
