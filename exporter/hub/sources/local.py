@@ -24,6 +24,7 @@ from exporter.files.tensors import check_exists
 from exporter.hub.parts import Choices, Part, Source
 from exporter.hub.sources.weights import load_weights
 from exporter.interface.pytree import PyTree
+from exporter.torch_internals import READS_TORCHSCRIPT
 
 _OPTIONS = ("dynamic_shapes", "dynamic_axes", "input_names", "output_names", "custom_translation_table")
 _FORMS = "(model, args), (model, kwargs), (model, args, kwargs), or a dict of the arguments of exporter.export"
@@ -75,7 +76,7 @@ def from_torchscript(file: str, choices: Choices) -> Source:
     _refuse_hub_choices(file, choices)
     if choices.inputs is None:
         raise InvalidInputError(f"{file} is a TorchScript archive, which holds no example; give one with --inputs")
-    if not hasattr(torch.jit, "load"):
+    if not READS_TORCHSCRIPT:
         raise ModelFileError(f"{file} is a TorchScript archive, which torch {torch.__version__} cannot read; use 2.14")
     try:
         model = torch.jit.load(file, map_location="cpu").eval()

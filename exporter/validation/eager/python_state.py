@@ -9,14 +9,13 @@ import inspect
 import linecache
 import pickle
 import random
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
 
 import numpy as np
 
+from exporter.isolation.line_tracing import lines_traced
 from exporter.isolation.snapshot import GENERATORS
 from exporter.isolation.variables import is_library
 
@@ -32,23 +31,15 @@ def lines_that_draw() -> Iterator[list[str]]:
     """Collects the lines that this thread runs and that use a generator of Python's or NumPy's. It slows the block."""
     found: list[str] = []
 
-    def on_call(frame: FrameType, *_: object) -> Any:
-        return None if is_library(frame.f_globals.get("__name__", "")) else on_line
-
-    def on_line(frame: FrameType, event: str, _: object) -> Any:
+    def on_event(frame: FrameType, event: str) -> None:
         chains = _names_by_line(frame.f_code).get(frame.f_lineno, ()) if event == "line" else ()
         if any(_leads_to_generator(frame, chain) for chain in chains):
             path, number = frame.f_code.co_filename, frame.f_lineno
             line = f"{Path(path).name}:{number}: {linecache.getline(path, number).strip()}".removesuffix(": ")
             found.extend({line} - set(found))
-        return on_line
 
-    previous = sys.gettrace()
-    try:
-        sys.settrace(on_call)
+    with lines_traced(lambda frame: not is_library(frame.f_globals.get("__name__", "")), on_event):
         yield found
-    finally:
-        sys.settrace(previous)
 
 
 @functools.lru_cache(maxsize=1024)
