@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the exporter uses. `capture/symbolic.py` and `capture/patches.py` have the rest."""
+"""The private names of PyTorch that the exporter uses. `capture/symbolic.py` and `isolation/patches.py` have the rest."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch._decomp
@@ -141,6 +142,17 @@ def running_backward() -> str:
     """The name of the node that autograd is running, if any."""
     node = torch._C._current_autograd_node()
     return "" if node is None else node.name().rpartition(":")[2]
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def compiling_and_exporting(flag: object) -> contextlib.AbstractContextManager[object]:
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_session_flags"):  # newer releases keep these for each thread themselves
+        return compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING)
+    return mock.patch.multiple(compiler, _is_compiling_flag=flag, _is_exporting_flag=flag)
 
 
 def is_transformed() -> bool:

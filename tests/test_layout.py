@@ -17,8 +17,8 @@ MAY_USE_PRIVATE_NAMES = {
     "onnx_ops.torch_internals",
     "exporter.torch_internals",
     "exporter.capture.overrides.torch_internals",
-    "exporter.capture.patches",
     "exporter.capture.symbolic",
+    "exporter.isolation.patches",
 }
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text(encoding="utf-8")

@@ -20,6 +20,7 @@ from exporter.capture.inputs.models import function_of
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
 from exporter.capture.names import attributes_of, modules_of, trained_outside
+from exporter.capture.overrides.symbolics import ops_with_symbolics
 from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
 from exporter.capture.signals import Plan, Signal
@@ -30,7 +31,7 @@ from exporter.capture.training.step import state_lent, training_watched
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
 from exporter.interface.caches import PRESENT, CacheKey
 from exporter.interface.metadata import Tree
-from exporter.interface.pytree import Path, PyTree
+from exporter.interface.pytree import PyTree
 from exporter.isolation.interrupts import deferred
 from exporter.isolation.randomness import private_randomness
 from exporter.isolation.snapshot import Snapshot
@@ -97,10 +98,14 @@ def capture(
     _make_static(call, fixed)
     plan = Plan()
     with ONE_AT_A_TIME, deferred(), private_randomness(), Conversions(plan) as conversions:
-        while (captured := _attempt(function, call, plan, output_names or (), dynamic_axes or {})) is None:
+        while True:
+            root = modules_of(function)
+            with state_lent(plan):
+                captured = _Attempt(function, root, call, plan).run(output_names or (), dynamic_axes or {})
+            if captured is not None:
+                return captured
             if plan.to_convert:
                 conversions.convert_pending()
-        return captured
 
 
 def example_arguments(
@@ -120,32 +125,22 @@ def _make_static(call: ExampleCall, axes: Iterable[FixedAxis]) -> None:
         by_name[axis.input.name].axes.pop(axis.index, None)
 
 
-def _attempt(
-    function: Callable[..., Any],
-    call: ExampleCall,
-    plan: Plan,
-    output_names: Sequence[str],
-    dynamic_axes: Mapping[str, Any],
-) -> Captured | None:
-    root = modules_of(function)
-    with state_lent(plan):
-        return _Attempt(function, root, call, plan).run(output_names, dynamic_axes)
-
-
 class _Attempt:
+    """One trace of the model."""
+
     def __init__(self, function: Callable[..., Any], root: torch.nn.Module, call: ExampleCall, plan: Plan) -> None:
         self._function, self._call, self._plan, self._root = function, call, plan, root
-        self._tracer = Tracer(self._root, plan, OVERRIDES, Symbols())
+        self._tracer = Tracer(self._root, plan, OVERRIDES | ops_with_symbolics(), Symbols())
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
         for operand, one in zip(self._symbols.operands, call.inputs, strict=True):
             self._tracer.example.add_input(operand, one.example)
 
     def run(self, output_names: Sequence[str], dynamic_axes: Mapping[str, Any]) -> Captured | None:
         """None if the plan has changed."""
-        tracer = self._tracer
+        tracer, patches = self._tracer, patched(differentiates=self._plan.differentiates)
         try:
-            with Snapshot(self._root, trained_outside(self._root)), tracer.cleanup, patched(), tracing(tracer):
-                return self._finish(*self._trace(), output_names, dynamic_axes)
+            with Snapshot(self._root, trained_outside(self._root)), tracer.cleanup, patches, tracing(tracer):
+                return self._trace(output_names, dynamic_axes)
         except (Exception, Signal) as error:
             tracer.conditions.convert_after(error)
             failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.graph_breaks)
@@ -156,7 +151,7 @@ class _Attempt:
         finally:
             self._repair_survivors()
 
-    def _trace(self) -> tuple[Tree, list[Path], list[Update], list[str]]:
+    def _trace(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured:
         tracer, call = self._tracer, self._call
         given = {one.path: tracer.wrapped(op) for one, op in zip(call.inputs, self._symbols.operands, strict=True)}
         with training_watched(tracer, self._function, self._root):
@@ -172,18 +167,6 @@ class _Attempt:
             tracer.give_up(tracer.sites[next(reversed(tracer.sites))], "the model catches every exception in it")
         if tracer.is_lost:
             tracer.retrace()
-        return results, list(outputs), updates, caches  # type: ignore[return-value]
-
-    def _finish(
-        self,
-        results: Any,
-        outputs: list[Path],
-        updates: list[Update],
-        caches: list[str],
-        output_names: Sequence[str],
-        dynamic_axes: Mapping[str, Any],
-    ) -> Captured:
-        tracer, call = self._tracer, self._call
         program = Program(tracer.symbols, self._symbols.operands, [*tracer.weights.by_variable.values()], tracer.body)
         aliasing = analyze(program)
         self._check_known_values(aliasing, updates)
@@ -198,6 +181,7 @@ class _Attempt:
         if unknown := [name for name in dynamic_axes if name not in input_names + names]:
             raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
         notes = [f"forward sets the attribute {name!r}; the file always behaves as on a first call" for name in caches]
+        notes += [f"{cause}, so the file requires the example's path" for cause in tracer.conditions.graph_breaks]
         return Captured(
             program,
             aliasing,
@@ -208,13 +192,7 @@ class _Attempt:
             updates,
             call.pytree.tree({one.path: one.name for one in call.inputs}),
             results.tree(dict(zip(outputs, names, strict=True))),
-            [
-                *notes,
-                *(
-                    f"{graph_break}, so the file requires the example's path"
-                    for graph_break in tracer.conditions.graph_breaks
-                ),
-            ],
+            notes,
             tracer.conditions.stated,
             frozenset(tracer.attributes),
             tracer.plan.trains,

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import os
 import traceback
+from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from exporter.capture.assertions import catching_frame, truth_that_passes
 from exporter.capture.shortcuts import shortcut_answer
-from exporter.capture.signals import GraphBreak, Site
+from exporter.capture.signals import GraphBreak, Plan, Site
 from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
 from exporter.capture.symbolic import Question
+from exporter.capture.values import ExampleValues
+from exporter.graph.origin import Origin
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr
-from exporter.program.statements import Guard
-from exporter.program.symbols import decide, sample
+from exporter.program.statements import Block, Guard
+from exporter.program.symbols import Symbols, decide, sample
 from exporter.torch_internals import running_backward
 
-if TYPE_CHECKING:
-    from exporter.capture.tracer import Tracer
-
-OP_ERRORS = ("BaseException", "Exception", "RuntimeError", "IndexError")
+_OP_ERRORS = ("BaseException", "Exception", "RuntimeError", "IndexError")
 # These ask only to choose a layout or a shortcut, and the way for large sizes is right for all.
 _RIGHT_EITHER_WAY = ("AccumulateGrad", "CumsumBackward0", "RepeatBackward0")
 _MOST_GUESSES = 200
@@ -36,10 +36,29 @@ class DependsOnData(RuntimeError):
     """A float that comes from an input is needed as a plain number."""
 
 
+class _Tracer(Protocol):
+    """What conditions need of the tracer that owns them."""
+
+    plan: Plan
+    symbols: Symbols
+    example: ExampleValues
+    block: Block
+    is_decomposing: bool
+    locate: Callable[[], tuple[str, str]]
+
+    @property
+    def is_at_top(self) -> bool: ...
+    @property
+    def is_lost(self) -> bool: ...
+    def origin(self, op: str) -> Origin: ...
+    def retrace(self) -> NoReturn: ...
+    def give_up_block(self, reason: str) -> NoReturn: ...
+
+
 class Conditions:
     """The oracle for the model's own code and for decompositions. Shape functions have theirs."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: _Tracer) -> None:
         self._tracer = tracer
         self._guesses = 0
         self.graph_breaks: dict[str, None] = {}  # each branch or loop that stayed Python, and why
@@ -90,7 +109,7 @@ class Conditions:
         tracer = self._tracer
         if not isinstance(condition, Expr):
             return condition
-        if catching_frame(OP_ERRORS):
+        if catching_frame(_OP_ERRORS):
             return self.follow(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
             return False

@@ -10,6 +10,7 @@ import torch
 
 from exporter.capture.capturing import Captured
 from exporter.capture.modes import tracing
+from exporter.capture.overrides.symbolics import ops_with_symbolics
 from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
 from exporter.capture.signals import Plan
@@ -30,7 +31,7 @@ class Decomposition:
 def trace_decomposition(
     captured: Captured, decomposition: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Decomposition:
-    tracer = Tracer(torch.nn.Module(), Plan(), OVERRIDES, captured.program.symbols)
+    tracer = Tracer(torch.nn.Module(), Plan(), OVERRIDES | ops_with_symbolics(), captured.program.symbols)
     tracer.is_decomposing = True
     tracer.locate = lambda: ("", "")  # the op's own origin stands for its parts
     for symbol, size in captured.example_numbers.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,9 +28,7 @@ _DIFFERENTIATING = {torch.Tensor.backward, torch.autograd.backward, torch.autogr
 
 @contextlib.contextmanager
 def tracing(tracer: Tracer) -> Iterator[None]:
-    token, caches_casts = active.set(tracer), torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    ops = _OpMode(tracer)
+    token, ops = active.set(tracer), _OpMode(tracer)
     try:
         with (
             torch.inference_mode(False),
@@ -44,7 +42,6 @@ def tracing(tracer: Tracer) -> Iterator[None]:
         ):
             yield
     finally:
-        torch.set_autocast_cache_enabled(caches_casts)
         active.reset(token)
 
 
@@ -110,7 +107,7 @@ class _FunctionMode(TorchFunctionMode):
             tracer.plan.differentiates = tracer.plan.differentiates_twice = True
             tracer.retrace()
         if not tracer.plan.differentiates:
-            if _needs_autograd(func, args, kwargs):
+            if func in (torch.Tensor.register_hook, torch.Tensor.retain_grad) or not _is_plain_call(func, args, kwargs):
                 tracer.plan.differentiates = True
                 tracer.retrace()
         elif _is_plain_call(func, args, kwargs):
@@ -132,19 +129,11 @@ class _FunctionMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _needs_autograd(func: Any, args: Any, kwargs: Any) -> bool:
-    if func in _DIFFERENTIATING or func in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
-        return True
-    if internals.is_transformed() and internals.is_differentiating():
-        return True
-    return _is_recorded(args, kwargs)  # under `enable_grad`
-
-
-def _is_plain_call(func: Any, args: Any, kwargs: Any) -> bool:
+def _is_plain_call(func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """Whether autograd has nothing to record of it."""
     if func in _DIFFERENTIATING or (internals.is_transformed() and internals.is_differentiating()):
         return False
-    return not _is_recorded(args, kwargs)
+    return not (torch.is_grad_enabled() and _may_need_gradient([args, list(kwargs.values())]))
 
 
 def _is_new_view(tracer: Tracer, result: Any, args: Any) -> bool:
@@ -156,11 +145,8 @@ def _is_new_view(tracer: Tracer, result: Any, args: Any) -> bool:
     return is_new and any(tracer.variable(base).storage is view.variable.storage for base in bases)
 
 
-def _is_recorded(args: Any, kwargs: Any) -> bool:
-    return torch.is_grad_enabled() and _may_need_gradient([args, list(kwargs.values())])
-
-
 def _may_need_gradient(value: object) -> bool:
+    """`leaves` would iterate over a dynamic sequence, and so fix its length."""
     if isinstance(value, (list, tuple)):
         return isinstance(value, DynamicSequence) or any(map(_may_need_gradient, value))
     return isinstance(value, torch.Tensor) and internals.beneath_transforms(value).requires_grad

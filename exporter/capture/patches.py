@@ -1,90 +1,47 @@
-"""All that a capture changes in PyTorch for the whole process. Each patch lasts for one trace."""
+"""What a trace puts in place of the calls that no mode sees."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import logging
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.onnx._internal.exporter import _flags
 
 from exporter.capture.overrides.arrays import TracedArray
-from exporter.capture.overrides.symbolics import call_symbolic, ops_with_symbolics
-from exporter.capture.overrides.table import OVERRIDES
+from exporter.capture.overrides.symbolics import call_symbolic
 from exporter.capture.torchscript.interpreter import run_script
 from exporter.capture.tracer import active
+from exporter.isolation.patches import Replacement, step_counts_as_numbers, torch_patched
+from exporter.torch_internals import has_dispatch_mode
 
 
-class _TrueInThisThread:
-    """A flag that leaves other threads as they are. PyTorch skips some checks under a true one."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __bool__(self) -> bool:
-        return threading.get_ident() == self._thread
-
-    def __or__(self, other: bool) -> bool:
-        return bool(self) | other
-
-    def __and__(self, other: bool) -> bool:
-        return bool(self) & other
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self) == other
-
-    __ror__, __rand__ = __or__, __and__
-
-
-@contextlib.contextmanager
-def patched() -> Iterator[None]:
-    here = _TrueInThisThread()
-    with (
-        # Libraries read these three to choose a path that can be exported.
-        _compiling_and_exporting(here),
-        mock.patch.object(_flags, "_is_onnx_exporting", here),
-        # Compiled functions run as written, and `torch.cond` hands over its branches as they are.
-        torch.compiler.set_stance("force_eager"),
-        # A shape function logs the error that it raises. We try some at sizes where they must fail.
-        _silent_in_this_thread(logging.getLogger("torch._subclasses.fake_tensor")),
-        # No mode sees these calls.
-        mock.patch.object(torch, "from_numpy", _from_numpy),
+def patched(*, differentiates: bool = False) -> contextlib.AbstractContextManager[None]:
+    replacements = [
+        (torch, "from_numpy", _from_numpy),
         _diverted(torch.ScriptMethod),
         _diverted(torch.jit.ScriptFunction),
-        _symbolics_called(),
-        mock.patch.dict(OVERRIDES, ops_with_symbolics()),
-    ):
-        yield
-
-
-def _compiling_and_exporting(flag: _TrueInThisThread) -> contextlib.AbstractContextManager[object]:
-    compiler: Any = torch.compiler
-    if hasattr(compiler, "_session_flags"):  # newer releases keep these for each thread themselves
-        return compiler._session_flags(compiler._IS_COMPILING, compiler._IS_EXPORTING)
-    return mock.patch.multiple(compiler, _is_compiling_flag=flag, _is_exporting_flag=flag)
+    ]
+    return torch_patched([*replacements, *_symbolics_called(), *(step_counts_as_numbers() if differentiates else ())])
 
 
 def _is_tracing() -> bool:
     """Not in another thread, nor while the trace computes a value."""
-    return active.get() is not None and torch._C._len_torch_dispatch_stack() > 0
+    return active.get() is not None and has_dispatch_mode()
 
 
 def _from_numpy(array: Any, plain: Callable[[Any], torch.Tensor] = torch.from_numpy) -> torch.Tensor:
     return array.tensor.detach() if type(array) is TracedArray else plain(array)
 
 
-def _diverted(kind: type) -> contextlib.AbstractContextManager[object]:
+def _diverted(kind: type) -> Replacement:
     plain = kind.__call__
 
     def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         return (run_script if _is_tracing() and _has_graph(script) else plain)(script, *args, **kwargs)
 
-    return mock.patch.object(kind, "__call__", call)
+    return kind, "__call__", call
 
 
 def _has_graph(script: Any) -> bool:
@@ -94,15 +51,12 @@ def _has_graph(script: Any) -> bool:
         return False
 
 
-@contextlib.contextmanager
-def _symbolics_called() -> Iterator[None]:
+def _symbolics_called() -> Iterator[Replacement]:
     """By way of `forward`, as libraries take a Function's `apply` when they are imported."""
-    functions = {one: one.forward for one in _subclasses(torch.autograd.Function) if hasattr(one, "symbolic")}
-    with contextlib.ExitStack() as patches:
-        for function, forward in functions.items():
-            diverted = functools.wraps(forward)(functools.partial(_forward, function, forward))
-            patches.enter_context(mock.patch.object(function, "forward", staticmethod(diverted)))
-        yield
+    for function in dict.fromkeys(_subclasses(torch.autograd.Function)):
+        if hasattr(function, "symbolic"):
+            diverted = functools.wraps(function.forward)(functools.partial(_forward, function, function.forward))
+            yield function, "forward", staticmethod(diverted)
 
 
 def _subclasses(kind: type[object]) -> Iterator[Any]:
@@ -116,17 +70,3 @@ def _forward(function: Any, plain: Callable[..., Any], /, *args: Any) -> Any:
         return plain(*args)
     inputs = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args
     return call_symbolic(function.symbolic, function.apply, inputs, lambda: plain(*args))
-
-
-@contextlib.contextmanager
-def _silent_in_this_thread(logger: logging.Logger) -> Iterator[None]:
-    here = _TrueInThisThread()
-
-    def is_from_another(record: logging.LogRecord) -> bool:
-        return not here
-
-    logger.addFilter(is_from_another)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_from_another)

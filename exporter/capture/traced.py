@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
@@ -10,14 +11,16 @@ from exporter.program.statements import Block
 from exporter.program.tensors import Variable
 from exporter.torch_internals import NO_TORCH_FUNCTION
 
-if TYPE_CHECKING:
-    from exporter.capture.tracer import Tracer
+
+class _Tracer(Protocol):
+    def override(self, function: Callable[..., object], *args: object) -> Any: ...
+    def variable(self, tensor: torch.Tensor) -> Variable: ...
 
 
 class Traced(torch.Tensor):
     """It has a variable's dtype, device, sizes and strides, but no elements."""
 
-    tracer: Tracer
+    tracer: _Tracer
     variable: Variable
     block: Block  # where the variable is defined
 

@@ -117,7 +117,9 @@ class Tracer:
             if new not in tensors and may_change_geometry(target):
                 self.rebind(tensors[old], new, target)
                 tensors[new] = tensors[old]
-        return _mapped(lambda leaf: tensors[leaf] if leaf in tensors else self.wrapped(leaf), results)
+        return map_leaves(
+            lambda leaf: tensors[leaf] if leaf in tensors else self.wrapped(leaf), results, keep_tuples=True
+        )
 
     def emit(
         self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any, written: Sequence[Variable] = ()
@@ -220,7 +222,7 @@ class Tracer:
         self.send(Retrace())
 
     def give_up(self, site: Site, reason: str, safe_answer: bool | None = None) -> NoReturn:
-        """Trace again, and take the next best way at this branch or loop."""
+        """Trace again, and take the next fallback at this branch or loop."""
         if not self.is_lost:  # or the cause may be a guess
             earlier = self.plan.graph_breaks.get(site)
             self.plan.graph_breaks[site] = GraphBreak(reason, safe_answer, earlier.count + 1 if earlier else 1)
@@ -260,9 +262,3 @@ def _is_new(result: Any, first_new: int) -> bool:
     if isinstance(result, Expr):
         return any(symbol.serial >= first_new for symbol in result.symbols)
     return isinstance(result, Variable)
-
-
-def _mapped(function: Callable[[Any], Any], results: Any) -> Any:
-    if isinstance(results, (list, tuple)):
-        return (list if isinstance(results, list) else tuple)([_mapped(function, result) for result in results])
-    return function(results)

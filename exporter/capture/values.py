@@ -11,7 +11,7 @@ from exporter.capture.weights import Weights
 from exporter.isolation.randomness import private_randomness
 from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
-from exporter.program.statements import Block, Op, variables_in, walk
+from exporter.program.statements import Block, Op, Statement, blocks_of, variables_in, walk
 from exporter.program.tensors import Storage, Variable
 from exporter.torch_internals import storage_id, untraced
 from onnx_ops.core.arguments import leaves
@@ -135,12 +135,13 @@ def interpreter_over_copies(given: Mapping[Any, Any], body: Block) -> Interprete
     return interpreter
 
 
-def _may_be_written(statements: Iterable[Any]) -> set[Storage]:
+def _may_be_written(statements: Iterable[Statement]) -> set[Storage]:
     variables: list[Variable] = []
     for statement in statements:
         if isinstance(statement, Op):
             variables += statement.written if hasattr(statement.target, "tags") else variables_in(statement.args)
         else:
-            blocks = [block for block in vars(statement).values() if isinstance(block, Block)]
-            variables += variables_in([getattr(statement, "initial", ()), *(block.outputs for block in blocks)])
+            variables += variables_in(
+                [getattr(statement, "initial", ()), *(block.outputs for block in blocks_of(statement))]
+            )
     return {variable.storage for variable in variables}

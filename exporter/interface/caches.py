@@ -16,7 +16,7 @@ _NAMES = {"keys": "key", "values": "value"}
 _SIDES = {"self_attention_cache": "decoder", "cross_attention_cache": "encoder"}
 _SETTINGS = {"_sliding_window_tensor"}  # tensors that no step changes
 
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # the keys that lead to a member
 
 
 class CacheKey(str):

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from exporter.interface import caches
+from exporter.interface.caches import Path
 from exporter.interface.metadata import Tree
 from exporter.torch_internals import pytree
-
-Path = tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -76,9 +76,7 @@ class _Flow:
         self._written: list[tuple[int, Variable]] = []
         self._parents: dict[Variable, Variable] = {}  # of each view
         self._defined: dict[Variable, int] = {}
-        self._unsure: dict[
-            Storage, Storage
-        ] = {}  # whose layout is not known, with the merged storage that is the cause
+        self._unsure: dict[Storage, Storage] = {}  # of unknown layout, with the merged storage that is the cause
         self._time = 0
 
     def define(self, variables: Iterable[Variable]) -> None:
@@ -145,7 +143,7 @@ class _Flow:
         self._merge(loop.parameters, loop.initial)
         self.visit(loop.body)
         self._merge(loop.parameters, loop.body.outputs[1:], start)
-        for key, time in self.last_read.items():  # the next round reads these again
+        for key, time in self.last_read.items():  # the next iteration reads these again
             born = self.born[key] if isinstance(key, Storage) else self._defined[key]  # type: ignore[index]
             if born < start < time:
                 self.last_read[key] = self._time
@@ -166,16 +164,15 @@ class _Flow:
 
 
 def _targets(flow: _Flow) -> dict[Storage, set[tuple[Storage, int | None]]]:
-    """The memory that each storage may be. What an earlier round of a loop made is not what this round makes."""
+    """The memory that each storage may be. What an earlier iteration of a loop made is not what this one makes."""
     merged = {edge[0] for edge in flow.edges}
     targets: dict[Storage, set[tuple[Storage, int | None]]]
     targets = {one: set() if one in merged else {(one, None)} for edge in flow.edges for one in edge[:2]}
     size = -1
     while size != (size := sum(map(len, targets.values()))):
         for to, source, loop in flow.edges:
-            born = flow.born
             targets[to] |= {
-                (one, loop if loop is not None and born[one] > loop else made) for one, made in targets[source]
+                (one, loop if loop is not None and flow.born[one] > loop else made) for one, made in targets[source]
             }
     return targets
 

@@ -10,7 +10,7 @@ import torch
 from exporter.capture.shape_rules import views
 from exporter.capture.shape_rules.fake_kernels import FAKE_KERNELS
 from exporter.capture.symbolic import BY_SAMPLE, Environment, answered_by, unwrapped
-from exporter.capture.weights import dense
+from exporter.capture.weights import dense, type_of
 from exporter.isolation.silence import warnings_ignored
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
@@ -39,7 +39,7 @@ class Fakes(FakeTensorMode):
     def __init__(self, numbers: Environment) -> None:
         super().__init__(shape_env=numbers, allow_non_fake_inputs=True, allow_fallback_kernels=True)
         self.cache_enabled = False
-        self._numbers = numbers
+        self.numbers = numbers
         self._replaced: set[OpOverload] = set()  # a kernel that calls its own op gets PyTorch's
 
     def results(
@@ -56,11 +56,9 @@ class Fakes(FakeTensorMode):
             return given[-1][0]
 
         def variable(result: Any) -> Any:
-            if isinstance(result, (list, tuple)):
-                return (list if isinstance(result, list) else tuple)(map(variable, result))
             if not isinstance(result, torch.Tensor):
                 return unwrapped(result)
-            found = _type_of(result)
+            found = type_of(dense(result)).mapped(unwrapped)
             for tensor, _, argument in given:
                 if result is tensor and found == argument.type.mapped(lambda size: unwrapped(number(size))):
                     return argument
@@ -73,13 +71,13 @@ class Fakes(FakeTensorMode):
 
         with computing_fakes(self), warnings_ignored():
             fake_args, fake_kwargs = map_leaves(fake, [args, dict(kwargs)])
-            return variable(target(*fake_args, **fake_kwargs))
+            return map_leaves(variable, target(*fake_args, **fake_kwargs), keep_tuples=True)
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _INNER_VIEWS and isinstance(args[0], FakeTensor) and args[0].layout == torch.strided:
             self_, *others = bind(func, args, kwargs or {}).values()
-            view = views.RULES[func](Variable(_type_of(self_)), *map(unwrapped, others))
-            return self._over(self_, view.type, self._numbers.wrapped)
+            view = views.RULES[func](Variable(type_of(self_).mapped(unwrapped)), *map(unwrapped, others))
+            return self._over(self_, view.type, self.numbers.wrapped)
         if str(func) not in FAKE_KERNELS or func in self._replaced:
             return self._usual(func, types, args, kwargs or {})
         self._replaced.add(func)
@@ -103,11 +101,6 @@ class Fakes(FakeTensorMode):
             fake = fake_view(self, memory, *tensor.mapped(number)[:3], device=tensor.device)
         set_signs(fake, tensor.is_conj, tensor.is_neg)
         return fake
-
-
-def _type_of(fake: torch.Tensor) -> TensorType:
-    geometry = dense(fake).shape, fake.stride(), fake.storage_offset()
-    return TensorType(*geometry, fake.dtype, fake.device, fake.is_conj(), fake.is_neg()).mapped(unwrapped)  # type: ignore[arg-type]
 
 
 def _plain_strides(tensor: TensorType) -> TensorType:

@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from exporter.capture.conditions import Conditions
 from exporter.capture.shape_rules.concrete import correct_strides
 from exporter.capture.shape_rules.fakes import Fakes
 from exporter.capture.symbolic import BY_SAMPLE, Environment, Question, answered_by
+from exporter.capture.values import ExampleValues
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.samples import Sample, satisfying
@@ -22,10 +24,6 @@ from exporter.program.symbols import Symbols, decide, implies, sample
 from exporter.program.tensors import Variable
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload
-
-if TYPE_CHECKING:
-    from exporter.capture.conditions import Conditions
-    from exporter.capture.values import ExampleValues
 
 _MOST_TRIALS = 16  # for one question
 
@@ -155,7 +153,7 @@ class _Call:
 
     def run_at(self, values: Sample) -> Iterator[Any]:
         number = functools.partial(ex.evaluate, values=values)
-        symbols = self.fakes.shape_env.symbols  # type: ignore[union-attr]
+        symbols = self.fakes.numbers.symbols
         with symbols.within(symbols.scope.child()), answered_by(BY_SAMPLE):
             return _sizes(leaves(self.fakes.results(self.target, self.args, self.kwargs, number)))
 

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from exporter.capture.conditions import Conditions
 from exporter.capture.shape_rules import sizes, views
 from exporter.capture.shape_rules.generic import Generic
 from exporter.capture.symbolic import Environment, expect
+from exporter.capture.values import ExampleValues
 from exporter.program.expressions import equal, symbols_in
 from exporter.program.symbols import simplified
 from exporter.program.tensors import Variable
 from exporter.torch_internals import written_formals
-from onnx_ops.core.arguments import bind, formals_of, leaves
+from onnx_ops.core.arguments import bind, formals_of, leaves, map_leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
 
-if TYPE_CHECKING:
-    from exporter.capture.conditions import Conditions
-    from exporter.capture.values import ExampleValues
-
 aten = torch.ops.aten
-Template = Callable[[Sequence[Variable]], Any]  # makes the results, given the tensors among the arguments
+Template = Callable[[Sequence[Variable]], object]  # makes a result, given the tensors among the arguments
 
 
 class Inference:
@@ -35,16 +34,16 @@ class Inference:
     def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         symbols, tensors = self._numbers.symbols, list[Variable]()
         key = target, _key([*args, *kwargs.values()], tensors), tuple(kwargs), torch.get_default_dtype()
-        if (template := symbols.scope.memo.get(key)) is None:
+        if (templates := symbols.scope.memo.get(key)) is None:
             first_new = symbols.next_serial
             self._numbers.name_of_next = target.overloadpacket.__name__.strip("_")
             results = self._infer(target, args, kwargs, tensors)
-            template = _template(results, tensors)
+            templates = map_leaves(functools.partial(_template, tensors), results, keep_tuples=True)
             numbers = (n for leaf in leaves(results) for n in (leaf.shape if isinstance(leaf, Variable) else [leaf]))
             depends_on_data = any(symbol.serial >= first_new for symbol in symbols_in(numbers))
             if not depends_on_data and len({tensor.storage for tensor in tensors}) == len(tensors):
-                symbols.scope.memo[key] = template
-        return template(tensors)
+                symbols.scope.memo[key] = templates
+        return map_leaves(lambda template: template(tensors), templates, keep_tuples=True)
 
     def _infer(self, target: OpOverload, args: Any, kwargs: Any, tensors: Sequence[Variable]) -> Any:
         if target in (aten.item.default, aten._local_scalar_dense.default) and not args[0].dtype.is_complex:
@@ -92,15 +91,11 @@ def _key(nested: Sequence[Any], tensors: list[Variable]) -> Hashable:
     return tuple(parts)
 
 
-def _template(results: Any, tensors: Sequence[Variable]) -> Template:
-    if isinstance(results, (list, tuple)):
-        kind, parts = list if isinstance(results, list) else tuple, [_template(one, tensors) for one in results]
-        return lambda given: kind([part(given) for part in parts])
-    if not isinstance(results, Variable):
-        return lambda _: results
-    if results in tensors:
-        place = tensors.index(results)
-        return lambda given: given[place]
-    result = results.type.mapped(simplified)
-    source = next((at for at, tensor in enumerate(tensors) if tensor.storage is results.storage), None)
-    return (lambda _: Variable(result)) if source is None else lambda given: Variable(result, given[source].storage)
+def _template(tensors: Sequence[Variable], result: object) -> Template:
+    if not isinstance(result, Variable):
+        return lambda _: result
+    if result in tensors:
+        return operator.itemgetter(tensors.index(result))
+    plain = result.type.mapped(simplified)
+    source = next((at for at, tensor in enumerate(tensors) if tensor.storage is result.storage), None)
+    return (lambda _: Variable(plain)) if source is None else lambda given: Variable(plain, given[source].storage)

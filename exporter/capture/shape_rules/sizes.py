@@ -73,7 +73,7 @@ def _pointwise(named: Named) -> Shape:
 
 
 def _like_first(named: Named) -> Shape:
-    return next(iter(named.values())).shape
+    return _first(named).shape
 
 
 def _reduction(named: Named) -> Shape | None:
