@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the exporter uses. `capture/symbolic.py` and `isolation/patches.py` have the rest."""
+"""The private names of PyTorch that the exporter uses, but for `capture/symbolic.py` and `isolation/patches.py`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -67,17 +68,17 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def tensor_tables(module: torch.nn.Module) -> tuple[Mapping[str, Any], ...]:
+def tensor_tables(module: torch.nn.Module) -> tuple[Mapping[str, torch.Tensor | None], ...]:
     """Its own parameters and its own buffers, with the entries that are None."""
     return module._parameters, module._buffers
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: Callable[..., object]) -> Callable[..., Any]:
     """As it was before `torch.compile`."""
     return getattr(model, "_orig_mod", model)
 
 
-def module_call_code() -> Any:
+def module_call_code() -> CodeType:
     """The code whose frames have the running module as `self`."""
     return torch.nn.Module._call_impl.__code__
 
@@ -87,7 +88,7 @@ def written_formals(target: OpOverload) -> tuple[str, ...]:
     return tuple(formal.name for formal in formals_of(target) if formal.is_written)
 
 
-def written_by(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def written_by(target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
     """The arguments that a call updates in place, with the running statistics that a norm's schema leaves out."""
     names = written_formals(target)
     if not names and not _has_statistics(target):
@@ -119,7 +120,7 @@ def has_kernel(target: OpOverload, key: DispatchKey) -> bool:
 
 
 def eager_decomposition(target: OpOverload) -> Callable[..., Any] | None:
-    def decomposition(*args: Any, **kwargs: Any) -> Any:
+    def decomposition(*args: object, **kwargs: object) -> object:
         with without_torch_function():  # a function mode would start the op over
             return target._op_dk(COMPOSITE, *args, **kwargs)
 
@@ -178,12 +179,12 @@ def beneath_transforms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def lazy_signs_kept() -> contextlib.AbstractContextManager[Any]:
+def lazy_signs_kept() -> contextlib.AbstractContextManager[object]:
     """Ops get lazily conjugated or negated tensors as they are."""
     return torch._C._ExcludeDispatchKeyGuard(_LAZY_SIGNS)
 
 
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
+def without_autocast() -> contextlib.AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
@@ -231,14 +232,14 @@ def meta_memory(mode: FakeTensorMode, length: int, dtype: torch.dtype) -> torch.
         return torch.ops.aten.empty.memory_format([length], dtype=dtype, device=torch.device("meta"))
 
 
-def fake_view(mode: FakeTensorMode, memory: torch.Tensor, *geometry: Any, device: torch.device) -> FakeTensor:
+def fake_view(mode: FakeTensorMode, memory: torch.Tensor, *geometry: object, device: torch.device) -> FakeTensor:
     """A fake tensor with these sizes, strides and offset, over the storage of a meta or fake one."""
     with no_python_dispatcher(), in_kernel_invocation_manager(mode):
         meta = torch.ops.aten.as_strided.default(memory, *geometry)
     return FakeTensor(mode, meta, device)
 
 
-def new_wrapper(kind: type[Kind], *geometry: Any, dtype: torch.dtype, device: torch.device) -> Kind:
+def new_wrapper(kind: type[Kind], *geometry: object, dtype: torch.dtype, device: torch.device) -> Kind:
     """A tensor with these sizes, strides and offset, and no elements."""
     make: Any = torch.Tensor._make_wrapper_subclass
     return make(kind, *geometry, dtype=dtype, device=device, storage_size=0)
@@ -252,4 +253,4 @@ def set_signs(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Make one tensor object into another, for all who hold it."""
     tensor.__class__, tensor.__dict__ = other.__class__, {}
-    torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(tensor, other)

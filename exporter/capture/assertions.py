@@ -63,11 +63,11 @@ def _handlers(tree: ast.Module | None) -> list[tuple[range, set[str]]]:
 
 @functools.lru_cache(maxsize=256)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [one for one in dis.get_instructions(code) if one.opname not in _FILLERS]
+    return [instruction for instruction in dis.get_instructions(code) if instruction.opname not in _FILLERS]
 
 
 def _index(code: list[dis.Instruction], offset: int) -> int:
-    return bisect.bisect_left(code, offset, key=lambda one: one.offset)
+    return bisect.bisect_left(code, offset, key=lambda instruction: instruction.offset)
 
 
 def _raises(code: list[dis.Instruction], start: int) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ class Update:
     new: Variable
 
 
-def assignments(tracer: Tracer, now: Mapping[str, Any]) -> tuple[list[Update], list[str]]:
+def assignments(tracer: Tracer, now: Mapping[str, object]) -> tuple[list[Update], list[str]]:
     """The updates of state, and the names of the attributes for which the file behaves as on a first call."""
     updates, others = [], []
     for name, new in now.items():

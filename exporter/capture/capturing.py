@@ -31,7 +31,7 @@ from exporter.capture.training.step import state_lent, training_watched
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
 from exporter.interface.caches import PRESENT, CacheKey
 from exporter.interface.metadata import Tree
-from exporter.interface.pytree import PyTree
+from exporter.interface.pytree import Path, PyTree
 from exporter.isolation.interrupts import deferred
 from exporter.isolation.randomness import private_randomness
 from exporter.isolation.snapshot import Snapshot
@@ -68,12 +68,12 @@ class Captured:
 
 
 def capture(
-    model: Any,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
+    model: object,
+    args: object = (),
+    kwargs: Mapping[str, object] | None = None,
     *,
-    dynamic_shapes: Any = None,
-    dynamic_axes: Mapping[str, Any] | None = None,
+    dynamic_shapes: object = None,
+    dynamic_axes: Mapping[str, object] | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     fixed: Iterable[FixedAxis] = (),
@@ -109,7 +109,7 @@ def capture(
 
 
 def example_arguments(
-    model: Any, args: Any, kwargs: Mapping[str, Any] | None
+    model: object, args: Any, kwargs: Mapping[str, object] | None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise InvalidInputError(f"kwargs must be a dict of example inputs by name, not a {type(kwargs).__name__}")
@@ -120,7 +120,7 @@ def example_arguments(
 
 
 def _make_static(call: ExampleCall, axes: Iterable[FixedAxis]) -> None:
-    by_name = {one.name: one for one in call.inputs}
+    by_name = {given.name: given for given in call.inputs}
     for axis in axes:
         by_name[axis.input.name].axes.pop(axis.index, None)
 
@@ -132,10 +132,10 @@ class _Attempt:
         self._function, self._call, self._plan, self._root = function, call, plan, root
         self._tracer = Tracer(self._root, plan, OVERRIDES | ops_with_symbolics(), Symbols())
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
-        for operand, one in zip(self._symbols.operands, call.inputs, strict=True):
-            self._tracer.example.add_input(operand, one.example)
+        for operand, given in zip(self._symbols.operands, call.inputs, strict=True):
+            self._tracer.example.add_input(operand, given.example)
 
-    def run(self, output_names: Sequence[str], dynamic_axes: Mapping[str, Any]) -> Captured | None:
+    def run(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured | None:
         """None if the plan has changed."""
         tracer, patches = self._tracer, patched(differentiates=self._plan.differentiates)
         try:
@@ -153,9 +153,9 @@ class _Attempt:
 
     def _trace(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured:
         tracer, call = self._tracer, self._call
-        given = {one.path: tracer.wrapped(op) for one, op in zip(call.inputs, self._symbols.operands, strict=True)}
+        traced = {given.path: tracer.wrapped(op) for given, op in zip(call.inputs, self._symbols.operands, strict=True)}
         with training_watched(tracer, self._function, self._root):
-            results = PyTree.of(enter_model(self._function, *call.pytree.filled(given)))
+            results = PyTree.of(enter_model(self._function, *call.pytree.filled(traced)))
         outputs = {path: leaf for path, leaf in results.leaves() if isinstance(leaf, (torch.Tensor, *NUMBERS))}
         if any(map(is_traceable_wrapper_subclass, outputs.values())):
             raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
@@ -176,7 +176,7 @@ class _Attempt:
                 raise RuntimeError(reason)
             tracer.give_up(tracer.sites[storage], reason)
         self._check_still_dynamic()
-        input_names = [one.name for one in call.inputs]
+        input_names = [given.name for given in call.inputs]
         names = port_names(map(_output_name, outputs), output_names, "output_names", input_names)
         if unknown := [name for name in dynamic_axes if name not in input_names + names]:
             raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
@@ -190,7 +190,7 @@ class _Attempt:
             names,
             {name: dynamic_axes[name] for name in names if name in dynamic_axes},
             updates,
-            call.pytree.tree({one.path: one.name for one in call.inputs}),
+            call.pytree.tree({given.path: given.name for given in call.inputs}),
             results.tree(dict(zip(outputs, names, strict=True))),
             notes,
             tracer.conditions.stated,
@@ -202,9 +202,9 @@ class _Attempt:
     def _check_known_values(self, aliasing: Aliasing, updates: Sequence[Update]) -> None:
         """A weight whose value the trace has used must stay as it is."""
         tracer, replaced = self._tracer, {update.old for update in updates}
-        changed = [one for one in tracer.known.trusted if one.storage in aliasing.written or one in replaced]
+        changed = [used for used in tracer.known.trusted if used.storage in aliasing.written or used in replaced]
         if changed:
-            self._plan.mutable |= {storage_id(tracer.weights.by_variable[one].tensor) for one in changed}
+            self._plan.mutable |= {storage_id(tracer.weights.by_variable[weight].tensor) for weight in changed}
             tracer.retrace()
 
     def _check_still_dynamic(self) -> None:
@@ -229,7 +229,7 @@ class _Attempt:
                 self._tracer.make_real(tensor)
 
 
-def _output_name(path: Sequence[Any]) -> str:
+def _output_name(path: Path) -> str:
     if path and isinstance(path[-1], CacheKey):
         return PRESENT + path[-1]
     return "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))

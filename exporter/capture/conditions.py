@@ -18,7 +18,7 @@ from exporter.capture.symbolic import Question
 from exporter.capture.values import ExampleValues
 from exporter.graph.origin import Origin
 from exporter.program import expressions as ex
-from exporter.program.expressions import Condition, Expr
+from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.statements import Block, Guard
 from exporter.program.symbols import Symbols, decide, sample
 from exporter.torch_internals import running_backward
@@ -151,7 +151,7 @@ class Conditions:
             self.stated.setdefault(condition, self._tracer.locate()[0])
         self._tracer.symbols.assume(condition)
 
-    def _at_example(self, number: Any) -> Any:
+    def _at_example(self, number: Number) -> Any:
         tracer = self._tracer
         return sample(number) if tracer.is_lost else tracer.example.of(number, run=not tracer.is_decomposing)
 
@@ -159,7 +159,9 @@ class Conditions:
         """Code that needs a real int fails on a dynamic one without asking. Its converted form may not."""
         if (isinstance(error, TypeError) and "Sym" in str(error)) or "TracedArray" in str(error):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            for frame in [one for one in frames if not one.f_code.co_filename.startswith((TORCH, *_RELAYS))][-2:]:
+            for frame in [caller for caller in frames if not caller.f_code.co_filename.startswith((TORCH, *_RELAYS))][
+                -2:
+            ]:
                 self.can_convert(frame)
 
     def can_convert(self, frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,13 @@ class _OpMode(internals.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func.namespace == "profiler":
             return func(*args, **kwargs)
@@ -79,7 +85,7 @@ class _OpMode(internals.TorchDispatchMode):
             return self.tracer.call(func, args, kwargs)
 
 
-def _device_type(args: Any) -> str:
+def _device_type(args: object) -> str:
     return next((leaf.device.type for leaf in leaves(args) if isinstance(leaf, torch.Tensor)), "cpu")
 
 
@@ -94,7 +100,13 @@ class _FunctionMode(TorchFunctionMode):
     def __init__(self, tracer: Tracer, ops: _OpMode) -> None:
         self.tracer, self.ops = tracer, ops
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         tracer, kwargs = self.tracer, kwargs or {}
         self.ops.is_autocasting = internals.is_autocasting()
         if isinstance(func, internals.HigherOrderOperator) and func.name() in tracer.overrides:
@@ -117,7 +129,7 @@ class _FunctionMode(TorchFunctionMode):
                 return result  # a view is taken again, as a write to it may give its base a gradient
         return self._call(func, args, kwargs)
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         override = self.tracer.overrides.get(func)
         if override is not None:
             return override(func, *args, **kwargs)
@@ -136,7 +148,7 @@ def _is_plain_call(func: object, args: Sequence[object], kwargs: Mapping[str, ob
     return not (torch.is_grad_enabled() and _may_need_gradient([args, list(kwargs.values())]))
 
 
-def _is_new_view(tracer: Tracer, result: Any, args: Any) -> bool:
+def _is_new_view(tracer: Tracer, result: Any, args: Sequence[object]) -> bool:
     view = result[0] if type(result) in (list, tuple) and result else result
     if not isinstance(view, Traced) or not (view.is_floating_point() or view.is_complex()):
         return False

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -15,7 +14,7 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _OF_TRAINING = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.nn.Parameter)
 
 
-def modules_of(function: Any) -> torch.nn.Module:
+def modules_of(function: Callable[..., object]) -> torch.nn.Module:
     """The model; for a function, the modules and optimizers that it can reach, so that their tensors have names."""
     for candidate in (function, getattr(function, "__self__", None)):
         if isinstance(candidate, torch.nn.Module):
@@ -29,7 +28,7 @@ def modules_of(function: Any) -> torch.nn.Module:
     return holder
 
 
-def _reached_by(function: Any) -> dict[str, Any]:
+def _reached_by(function: Callable[..., object]) -> dict[str, object]:
     """Its variables, and the attributes of a trainer among them: an object that holds an optimizer."""
     members = {"self": getattr(function, "__self__", function)}
     with contextlib.suppress(TypeError, ValueError):
@@ -43,7 +42,7 @@ def _reached_by(function: Any) -> dict[str, Any]:
     return members
 
 
-def trained_outside(root: torch.nn.Module) -> dict[str, Any]:
+def trained_outside(root: torch.nn.Module) -> dict[str, object]:
     """The optimizers and models that a module does not hold, but uses through the variables of its functions."""
     functions = [root.forward, *filter(inspect.isroutine, vars(root).values())]
     found = {name: member for function in functions for name, member in _reached_by(function).items()}
@@ -53,15 +52,15 @@ def trained_outside(root: torch.nn.Module) -> dict[str, Any]:
     return {name: member for name, member in found.items() if isinstance(member, kinds) and id(member) not in own}
 
 
-def holds_optimizer(attributes: Mapping[str, Any]) -> bool:
+def holds_optimizer(attributes: Mapping[str, object]) -> bool:
     return any(isinstance(member, torch.optim.Optimizer) for member in attributes.values())
 
 
-def attributes_of(root: torch.nn.Module) -> dict[str, Any]:
+def attributes_of(root: torch.nn.Module) -> dict[str, object]:
     """What each module holds, the members of its lists and dicts, and what training adds to those."""
     found = trained_outside(root)
     roots = {"": root} | {name: member for name, member in found.items() if isinstance(member, torch.nn.Module)}
-    for path, module in (pair for name, one in roots.items() for pair in one.named_modules(prefix=name)):
+    for path, module in (pair for name, model in roots.items() for pair in model.named_modules(prefix=name)):
         prefix = f"{path}." if path else ""
         for table in tensor_tables(module):
             found |= {prefix + name: member for name, member in table.items()}
@@ -75,13 +74,15 @@ def attributes_of(root: torch.nn.Module) -> dict[str, Any]:
         return found | _training_state(found)
 
 
-def _training_state(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _training_state(attributes: Mapping[str, object]) -> dict[str, object]:
     trained = {
         member: name
         for name, member in reversed(list(attributes.items()))
         if isinstance(member, torch.Tensor) and member.requires_grad and member.is_leaf
     }
-    found = {f"{name}.grad": weight.grad for weight, name in trained.items() if weight.grad is not None}
+    found: dict[str, object] = {
+        f"{name}.grad": weight.grad for weight, name in trained.items() if weight.grad is not None
+    }
     for name, optimizer in attributes.items():
         if isinstance(optimizer, torch.optim.Optimizer):
             for number, group in enumerate(optimizer.param_groups):

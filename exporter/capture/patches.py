@@ -11,6 +11,7 @@ import torch
 
 from exporter.capture.overrides.arrays import TracedArray
 from exporter.capture.overrides.symbolics import call_symbolic
+from exporter.capture.overrides.torch_internals import Script
 from exporter.capture.torchscript.interpreter import run_script
 from exporter.capture.tracer import active
 from exporter.isolation.patches import Replacement, step_counts_as_numbers, torch_patched
@@ -31,20 +32,20 @@ def _is_tracing() -> bool:
     return active.get() is not None and has_dispatch_mode()
 
 
-def _from_numpy(array: Any, plain: Callable[[Any], torch.Tensor] = torch.from_numpy) -> torch.Tensor:
+def _from_numpy(array: object, plain: Callable[[object], torch.Tensor] = torch.from_numpy) -> torch.Tensor:
     return array.tensor.detach() if type(array) is TracedArray else plain(array)
 
 
 def _diverted(kind: type) -> Replacement:
     plain = kind.__call__
 
-    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(script: Script, /, *args: object, **kwargs: object) -> object:
         return (run_script if _is_tracing() and _has_graph(script) else plain)(script, *args, **kwargs)
 
     return kind, "__call__", call
 
 
-def _has_graph(script: Any) -> bool:
+def _has_graph(script: Script) -> bool:
     try:
         return script.graph is not None
     except RuntimeError:  # a method written in C++
@@ -65,7 +66,7 @@ def _subclasses(kind: type[object]) -> Iterator[Any]:
         yield from _subclasses(subclass)
 
 
-def _forward(function: Any, plain: Callable[..., Any], /, *args: Any) -> Any:
+def _forward(function: Any, plain: Callable[..., object], /, *args: object) -> object:
     if not _is_tracing():
         return plain(*args)
     inputs = args[1:] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else args

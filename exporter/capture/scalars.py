@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -22,7 +21,7 @@ def _quotient(dividend: Size, divisor: Size, rounding_mode: str | None = "floor"
     return dividend // divisor if is_floor and decide(divisor > 0) else None
 
 
-_FORMULAS: dict[Any, Callable[..., Size | None]] = {
+_FORMULAS: dict[Hashable, Callable[..., Size | None]] = {
     aten.full: lambda _, value: value,
     aten.scalar_tensor: lambda value: value,
     **dict.fromkeys((aten.to, aten._to_copy, aten.clone), lambda value, *_: value),
@@ -50,11 +49,15 @@ class Scalars:
         result = op.results
         if not (isinstance(result, Variable) and not result.rank and result.dtype == torch.int64) or op.written:
             return
-        formula = _FORMULAS.get(getattr(op.target, "overloadpacket", None))
+        formula = _FORMULAS.get(packet := getattr(op.target, "overloadpacket", None))
         operands = [self.of(arg) if isinstance(arg, Variable) else arg for arg in op.args]
-        if formula is None or "alpha" in op.kwargs or any(one is None or ex.kind_of(one) is float for one in operands):
+        if (
+            formula is None
+            or "alpha" in op.kwargs
+            or any(operand is None or ex.kind_of(operand) is float for operand in operands)
+        ):
             return
         options = {name: option for name, option in op.kwargs.items() if name == "rounding_mode"}
-        is_binary_with_more = len(operands) > 2 and op.target.overloadpacket not in (aten.to, aten._to_copy)  # type: ignore[attr-defined]
+        is_binary_with_more = len(operands) > 2 and packet not in (aten.to, aten._to_copy)
         if not is_binary_with_more and (value := formula(*operands, **options)) is not None:
             self._values[result.storage] = ex.add(value, 0)

@@ -9,10 +9,9 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 
@@ -30,7 +29,7 @@ Location = tuple[str, int]
 replayed: contextvars.ContextVar[tuple[str, str] | None] = contextvars.ContextVar("replayed", default=None)
 
 
-def enter_model(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def enter_model(function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     """The frames below this one are the model's."""
     return function(*args, **kwargs)
 
@@ -62,7 +61,7 @@ class SourceLocator:
         if (given := replayed.get()) is not None:
             return given
         modules = (frame.f_locals["self"] for frame in model_frames() if frame.f_code is self._call)
-        return current_source(), next((self._paths[id(one)] for one in modules if id(one) in self._paths), "")
+        return current_source(), next((self._paths[id(module)] for module in modules if id(module) in self._paths), "")
 
 
 def source_in_stack_trace(text: str) -> str:

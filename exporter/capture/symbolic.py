@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import contextvars
 import enum
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import sympy
@@ -68,7 +69,7 @@ def answered_by(oracle: Oracle) -> Iterator[None]:
 
 def ask(condition: Condition, question: Question) -> bool:
     known = decide(condition)
-    return _oracle.get().truth(condition, question) if known is None else known  # type: ignore[arg-type]
+    return _oracle.get().truth(condition, question) if known is None and isinstance(condition, Expr) else bool(known)
 
 
 def expect(condition: Condition, message: str) -> None:
@@ -112,7 +113,8 @@ def _channels_last(tensor: TensorType) -> list[int]:
 class Node(SymNode):
     """One for each number, so that results can be looked up by identity."""
 
-    shape_env: Any
+    shape_env: Environment
+    constant: Any
     fx_node = None
 
     def __init__(self, environment: Environment, value: Any) -> None:
@@ -120,7 +122,7 @@ class Node(SymNode):
         self.constant = None if isinstance(value, Expr) else value
 
     @functools.cached_property
-    def expr(self) -> Any:
+    def expr(self) -> sympy.Expr:
         """PyTorch looks at a number's sympy form only to see if it is constant, and to hand it back to us."""
         if self.constant is not None:
             return sympy.sympify(self.constant)
@@ -128,16 +130,16 @@ class Node(SymNode):
         self.shape_env.behind[symbol] = self.value
         return symbol
 
-    _expr = property(lambda self: self.expr)  # type: ignore[assignment]
-    hint = _hint = property(lambda self: sample(self.value))  # type: ignore[assignment]
+    _expr: sympy.Expr = property(lambda self: self.expr)
+    hint = _hint = property(lambda self: sample(self.value))
 
-    def str(self) -> Any:
+    def str(self) -> builtins.str:
         return self.shape_env.symbols.printer.text(self.value)
 
     __repr__ = str
 
     def maybe_as_int(self) -> int | None:
-        return self.constant  # type: ignore[return-value]
+        return self.constant
 
     def has_hint(self) -> bool:
         """Without one, PyTorch takes the ways that are right for any size."""
@@ -146,7 +148,7 @@ class Node(SymNode):
     def is_nested_int(self) -> bool:
         return False
 
-    def wrap_int(self, num: Any) -> Node:
+    def wrap_int(self, num: Number) -> Node:
         return self.shape_env.node(num)
 
     wrap_float = wrap_bool = wrap_int
@@ -154,32 +156,32 @@ class Node(SymNode):
     def bool_(self) -> bool:
         return ask(self.value, Question.PYTHON)
 
-    def guard_bool(self, file: Any, line: int) -> bool:
+    def guard_bool(self, file: builtins.str, line: int) -> bool:
         if _LAYOUT_CODE.search(file):
             return bool(sample(self.value))
         return ask(self.value, Question.NATIVE)
 
     guard_size_oblivious = guard_bool
 
-    def expect_true(self, file: Any, line: int) -> bool:
+    def expect_true(self, file: builtins.str, line: int) -> bool:
         return ask(self.value, Question.CHECK if file.endswith(".py") else Question.NATIVE_CHECK)
 
-    def guard_or_false(self, file: Any, line: int) -> bool:
+    def guard_or_false(self, file: builtins.str, line: int) -> bool:
         return ask(self.value, Question.OR_FALSE)
 
-    def guard_or_true(self, file: Any, line: int) -> bool:
+    def guard_or_true(self, file: builtins.str, line: int) -> bool:
         return ask(self.value, Question.OR_TRUE)
 
-    def statically_known_true(self, file: Any, line: int) -> bool:
+    def statically_known_true(self, file: builtins.str, line: int) -> bool:
         return bool(sample(self.value)) and decide(self.value) is True
 
-    def guard_int(self, file: Any, line: int) -> Any:
+    def guard_int(self, file: builtins.str, line: int) -> Any:
         value = self.shape_env.symbols.scope.facts.simplified(self.value)
         if isinstance(value, Expr) and value.kind is int and decide(ex.equal(value, sample(value))):
             return sample(value)
         return _oracle.get().value(value) if isinstance(value, Expr) else value
 
-    def guard_float(self, file: Any, line: int) -> float:
+    def guard_float(self, file: builtins.str, line: int) -> float:
         return float(self.guard_int(file, line))
 
     def sym_max(self, other: Any) -> Node:
@@ -236,7 +238,7 @@ class Environment(ShapeEnv):
     def __init__(self, symbols: Symbols) -> None:
         super().__init__()
         self.symbols = symbols
-        self.results: dict[tuple[Any, ...], Node] = {}
+        self.results: dict[Hashable, Node] = {}
         self.behind: dict[sympy.Symbol, Expr] = {}
         self.name_of_next = "size"  # for a symbol that depends on data
         self.var_to_range = _Unbounded()
@@ -248,13 +250,13 @@ class Environment(ShapeEnv):
             node = self._nodes[key] = Node(self, value)
         return node
 
-    def wrapped(self, number: Any) -> Any:
+    def wrapped(self, number: object) -> Any:
         return _WRAPPERS[number.kind](self.node(number)) if isinstance(number, Expr) else number
 
     def new_symbol(self, kind: type) -> Expr:
         return self.symbols.new(self.name_of_next, kind, _ANY_VALUE[kind])
 
-    def create_unbacked_symint(self, *_: Any, **__: Any) -> torch.SymInt:
+    def create_unbacked_symint(self, *_: object, **__: object) -> torch.SymInt:
         return self.wrapped(self.new_symbol(int))
 
     def create_unbacked_symfloat(self) -> torch.SymFloat:
@@ -263,28 +265,30 @@ class Environment(ShapeEnv):
     def create_unbacked_symbool(self) -> torch.SymBool:
         return self.wrapped(self.new_symbol(bool))
 
-    def evaluate_sym_node(self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None) -> Any:
+    def evaluate_sym_node(
+        self, sym_node: Any, size_oblivious: bool = False, fallback_value: bool | None = None
+    ) -> int | float:
         if sym_node.pytype is not bool:
             return sym_node.guard_int("", 0)
         questions = {None: Question.NATIVE, False: Question.OR_FALSE, True: Question.OR_TRUE}
         return ask(sym_node.value, questions[fallback_value])
 
-    def _maybe_evaluate_static(self, expr: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def _maybe_evaluate_static(self, expr: sympy.Basic, *_: object, **__: object) -> sympy.Basic | None:  # type: ignore[override]
         value = self.behind.get(expr)
         return expr if value is None else decide(value) if value.kind is bool else None
 
-    def _constrain_range(self, a: Any, min: Any, max: Any) -> None:
+    def _constrain_range(self, a: sympy.Expr, min: float | None, max: float | None) -> None:
         value = self.behind[a]
         for end, sign in ((min, 1), (max, -1)):
             if end is not None and math.isfinite(end) and abs(end) < 2**62:
                 ask(sign * (value - int(end)) >= 0, Question.CHECK)
 
-    def _constrain_range_for_size(self, a: Any, min: int | None = None, max: int | None = None) -> None:
+    def _constrain_range_for_size(self, a: sympy.Expr, min: int | None = None, max: int | None = None) -> None:
         self._constrain_range(a, min or 0, max)
 
 
-class _Unbounded(dict[Any, Any]):
-    def __missing__(self, symbol: Any) -> Any:
+class _Unbounded(dict[sympy.Symbol, ValueRanges[sympy.Expr]]):
+    def __missing__(self, symbol: sympy.Symbol) -> ValueRanges[sympy.Expr]:
         return ValueRanges.unknown_int()
 
     def __contains__(self, symbol: object) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from exporter.program.statements import Block
 from exporter.program.tensors import Variable
 from exporter.torch_internals import NO_TORCH_FUNCTION
+from onnx_ops.torch_internals import OpOverload
 
 
 class _Tracer(Protocol):
@@ -27,30 +28,32 @@ class Traced(torch.Tensor):
     __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Iterable[type], args: object = (), kwargs: object = None
+    ) -> bool:
         if "compatible_shallow_copy" in func.name():  # asked by an assignment to `.data`
             return True
         if any(kind is not cls for kind in types):
             return NotImplemented
         raise RuntimeError(f"{func} runs outside the trace, such as in another thread, on a tensor of the trace")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.detach().clone()
 
     # Inside PyTorch's own Python functions the function mode is off, so these do not rely on it.
     def __bool__(self) -> bool:
         return bool(self.item())
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
+    def __getitem__(self, index: object) -> torch.Tensor:
         return self.tracer.override(torch.Tensor.__getitem__, self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self.tracer.override(torch.Tensor.__setitem__, self, index, value)
 
     def tolist(self) -> Any:
@@ -61,7 +64,7 @@ class Traced(torch.Tensor):
             raise TypeError("len() of a 0-d tensor")
         return int(self.shape[0])
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[torch.Tensor]:
         return (self[index] for index in range(len(self)))
 
     def __int__(self) -> int:

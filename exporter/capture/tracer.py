@@ -86,14 +86,14 @@ class Tracer:
         """Whether another trace has to follow this one."""
         return bool(self.plan.to_convert) or isinstance(self.signal, Retrace)
 
-    def call(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """Record an op, and give the model its results."""
         checkpoint()
         if self.signal is not None:
             raise self.signal
         tensors: dict[Variable, torch.Tensor] = {}
 
-        def operand(leaf: Any) -> Any:
+        def operand(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 tensors[variable := self.variable(leaf)] = leaf
                 return variable
@@ -122,7 +122,12 @@ class Tracer:
         )
 
     def emit(
-        self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any, written: Sequence[Variable] = ()
+        self,
+        target: Callable[..., object],
+        args: Sequence[object],
+        kwargs: dict[str, Any],
+        results: object,
+        written: Sequence[Variable] = (),
     ) -> None:
         origin = self.origin(str(target), target.overloadpacket.__name__) if isinstance(target, OpOverload) else None
         op = Op(target, args, kwargs, results, written, origin or self.origin(target.__name__))
@@ -137,7 +142,7 @@ class Tracer:
         source, module = self.locate()
         return Origin(op, f"{name}_{count}" if count else name, module, source)
 
-    def override(self, function: Callable[..., Any], *args: Any) -> Any:
+    def override(self, function: Callable[..., object], *args: object) -> Any:
         return self.overrides[function](function, *args)
 
     def variable(self, tensor: torch.Tensor) -> Variable:
@@ -157,12 +162,12 @@ class Tracer:
             return self.weights.variable(value)
         return tensor.variable
 
-    def operand(self, leaf: Any) -> Any:
+    def operand(self, leaf: object) -> Any:
         if isinstance(leaf, torch.Tensor):
             return self.variable(leaf)
         return simplified(unwrapped(leaf)) if isinstance(leaf, SYMBOLIC) else leaf
 
-    def wrapped(self, operand: Any) -> Any:
+    def wrapped(self, operand: object) -> Any:
         """A variable or a number as the model handles it."""
         if not isinstance(operand, Variable):
             return self.numbers.wrapped(operand)
@@ -257,7 +262,7 @@ class Tracer:
         return tensor
 
 
-def _is_new(result: Any, first_new: int) -> bool:
+def _is_new(result: object, first_new: int) -> bool:
     """A result such as a size needs no op."""
     if isinstance(result, Expr):
         return any(symbol.serial >= first_new for symbol in result.symbols)

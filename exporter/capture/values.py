@@ -11,7 +11,8 @@ from exporter.capture.weights import Weights
 from exporter.isolation.randomness import private_randomness
 from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
-from exporter.program.statements import Block, Op, Statement, blocks_of, variables_in, walk
+from exporter.program.statements import Block, Op, Operand, Statement, blocks_of, variables_in, walk
+from exporter.program.symbols import sample
 from exporter.program.tensors import Storage, Variable
 from exporter.torch_internals import storage_id, untraced
 from onnx_ops.core.arguments import leaves
@@ -35,7 +36,7 @@ class KnownValues:
             return None
         ops, leaves = found
         weights = [self._weights.by_variable.get(leaf) for leaf in leaves]
-        written = {one.storage for op in ops for one in op.written}
+        written = {variable.storage for op in ops for variable in op.written}
         interpreter = Interpreter()
         with untraced():
             for weight in weights:
@@ -57,7 +58,7 @@ class KnownValues:
         op, block = history[place]
         if getattr(op.target, "overloadpacket", None) in _FILLED_LIKE and _is_repeatable(op):
             with untraced():
-                like = torch.empty(variable.shape, dtype=variable.dtype, device=variable.type.device)  # type: ignore[arg-type]
+                like = torch.empty(list(map(sample, variable.shape)), dtype=variable.dtype, device=variable.type.device)
                 return op.target(like, *op.args[1:], **op.kwargs)
         earlier = KnownValues(self._weights, set())
         earlier.history, earlier.shared = history[: place + 1], self.shared
@@ -92,11 +93,11 @@ class ExampleValues:
 
     def __init__(self, weights: Weights, body: Block) -> None:
         self._weights, self._body = weights, body
-        self._inputs: dict[Any, Any] = {}
+        self._inputs: dict[Operand, object] = {}
         self._latest = Interpreter()
         self._statements_run = 0
 
-    def add_input(self, operand: Any, example: Any) -> None:
+    def add_input(self, operand: Operand, example: object) -> None:
         self._inputs[operand] = example
         self._latest.bind(operand, example)
 
@@ -107,13 +108,13 @@ class ExampleValues:
     def is_input(self, variable: Variable) -> bool:
         return variable in self._inputs
 
-    def of(self, operand: Any, *, run: bool = True) -> Any:
+    def of(self, operand: object, *, run: bool = True) -> Any:
         """None for what exists only inside a block."""
         if not self._has(operand) and run and self._statements_run < len(self._body.statements):
             self._run()
         return self._latest.value(operand) if self._has(operand) else None
 
-    def _has(self, operand: Any) -> bool:
+    def _has(self, operand: object) -> bool:
         if isinstance(operand, Expr):
             return operand.symbols <= self._latest.numbers.keys()
         return not isinstance(operand, Variable) or operand in self._latest.tensors
@@ -141,7 +142,6 @@ def _may_be_written(statements: Iterable[Statement]) -> set[Storage]:
         if isinstance(statement, Op):
             variables += statement.written if hasattr(statement.target, "tags") else variables_in(statement.args)
         else:
-            variables += variables_in(
-                [getattr(statement, "initial", ()), *(block.outputs for block in blocks_of(statement))]
-            )
+            outputs = [block.outputs for block in blocks_of(statement)]
+            variables += variables_in([getattr(statement, "initial", ()), outputs])
     return {variable.storage for variable in variables}

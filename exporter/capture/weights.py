@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ class NotDense(TypeError):
 class Weights:
     """Tied weights are one variable, and overlapping ones share a storage."""
 
-    def __init__(self, attributes: Mapping[str, Any]) -> None:
+    def __init__(self, attributes: Mapping[str, object]) -> None:
         self.by_variable: dict[Variable, Weight] = {}
         self._names = {id(tensor): name for name, tensor in reversed(list(_plain_tensors(attributes)))}
         self._by_id: dict[int, tuple[torch.Tensor, Variable]] = {}
@@ -52,7 +51,7 @@ def type_of(tensor: torch.Tensor) -> TensorType:
     return TensorType(*geometry, tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg())  # type: ignore[arg-type]
 
 
-def _plain_tensors(attributes: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+def _plain_tensors(attributes: Mapping[str, object]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, member in attributes.items():
         if isinstance(member, torch.Tensor):
             if is_traceable_wrapper_subclass(member):

@@ -23,19 +23,19 @@ class CacheKey(str):
     """The name of a member of a cache, such as "0.key". Its input is `PAST + key` and its output `PRESENT + key`."""
 
 
-def is_cache(value: Any) -> bool:
+def is_cache(value: object) -> bool:
     module = sys.modules.get(_MODULE)
     return module is not None and isinstance(value, module.Cache)
 
 
-def members_of(cache: Any) -> dict[CacheKey, Any]:
+def members_of(cache: object) -> dict[CacheKey, Any]:
     """The tensors of a cache, and the counters that some layers keep as Python numbers."""
-    members: dict[CacheKey, Any] = {}
+    members: dict[CacheKey, object] = {}
     _copy(cache, (), lambda path, member: members.setdefault(_key(path), member))
     return members
 
 
-def with_members(cache: Any, members: Iterable[Any]) -> Any:
+def with_members(cache: object, members: Iterable[object]) -> object:
     """A cache like this one that holds other members, given in the order of `members_of`."""
     remaining = iter(members)
     return _copy(cache, (), lambda *_: next(remaining))
@@ -44,11 +44,13 @@ def with_members(cache: Any, members: Iterable[Any]) -> Any:
 def as_past(outputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The cache among the outputs of one step, as inputs of the next."""
     return {
-        PAST + name.removeprefix(PRESENT): one.contiguous() for name, one in outputs.items() if name.startswith(PRESENT)
+        PAST + name.removeprefix(PRESENT): tensor.contiguous()
+        for name, tensor in outputs.items()
+        if name.startswith(PRESENT)
     }
 
 
-def _copy(node: Any, path: Path, replace: Callable[[Path, Any], Any]) -> Any:
+def _copy(node: Any, path: Path, replace: Callable[[Path, object], Any]) -> object:
     if isinstance(node, torch.Tensor):
         return node if path[-1] in _SETTINGS else replace(path, node)
     if type(node) in (list, tuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +21,11 @@ class PyTree:
 
     value: Any
     members: Mapping[Any, PyTree] | None = None
-    build: Callable[[Sequence[Any]], Any] = list
+    build: Callable[[Sequence[object]], object] = list
     is_keyed: bool = False
 
     @classmethod
-    def of(cls, value: Any) -> PyTree:
+    def of(cls, value: object) -> PyTree:
         if isinstance(value, torch.Tensor):
             return cls(value)
         if caches.is_cache(value):
@@ -45,8 +45,8 @@ class PyTree:
         return cls(value)
 
     @classmethod
-    def _of_registered(cls, value: Any, members: list[Any], spec: Any) -> PyTree:
-        keys: Sequence[Any] = range(len(members))
+    def _of_registered(cls, value: object, members: list[object], spec: pytree.TreeSpec) -> PyTree:
+        keys: Sequence[Hashable] = range(len(members))
         if isinstance(value, Mapping) and len(value) == len(members):
             keys = list(value)
         elif dataclasses.is_dataclass(value):
@@ -61,7 +61,7 @@ class PyTree:
         for key, member in (self.members or {}).items():
             yield from member.leaves((*path, key))
 
-    def filled(self, replacements: Mapping[Path, Any], path: Path = ()) -> Any:
+    def filled(self, replacements: Mapping[Path, object], path: Path = ()) -> Any:
         """New containers of the same types, with other leaves at the given paths."""
         if self.members is None:
             return replacements.get(path, self.value)
@@ -82,14 +82,14 @@ def _is_other_than(value: object) -> Callable[[object], bool]:
     return lambda node: id(node) != identity
 
 
-def _with_fields(instance: Any, fields: Mapping[str, Any]) -> Any:
+def _with_fields(instance: object, fields: Mapping[str, object]) -> object:
     twin = copy.copy(instance)
     for name, member in fields.items():
         object.__setattr__(twin, name, member)  # it may be frozen
     return twin
 
 
-def _with_entries(mapping: Any, entries: Mapping[Any, Any]) -> Any:
+def _with_entries(mapping: object, entries: Mapping[Hashable, object]) -> object:
     if not hasattr(mapping, "update"):
         return dict(entries)
     twin = copy.copy(mapping)
@@ -97,7 +97,7 @@ def _with_entries(mapping: Any, entries: Mapping[Any, Any]) -> Any:
     return twin
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if isinstance(value, tuple):
         return list(map(_as_json, value))
     return value if value is None or isinstance(value, (bool, int, float, str)) else str(value)

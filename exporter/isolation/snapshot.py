@@ -20,7 +20,8 @@ _OPAQUE = (str, bytes, int, float, type(None), type, logging.Logger, torch.fx.Gr
 _HELPER_DEPTH = 2  # how far to follow objects that are not modules: a cache, then its layers
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # their entries read as attributes of the module
 
-Container = dict[Any, Any] | list[Any] | set[Any] | collections.deque[Any]
+Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
+_Generator = random.Random | np.random.Generator | np.random.RandomState
 
 
 class Assignment(NamedTuple):
@@ -60,7 +61,7 @@ class Snapshot:
         self._seen: dict[int, object] = {}
         self._contents: list[_Contents] = []
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
-        self._generators: list[tuple[Any, object]] = []
+        self._generators: list[tuple[_Generator, object]] = []
         for root in roots:
             self._visit(root, "", _HELPER_DEPTH)
 
@@ -75,7 +76,7 @@ class Snapshot:
 
     def drew(self) -> bool:
         """Whether a generator of Python's or NumPy's that the model holds has advanced."""
-        return any(pickle.dumps(_state_of(one)) != pickle.dumps(state) for one, state in self._generators)
+        return any(pickle.dumps(_state_of(generator)) != pickle.dumps(state) for generator, state in self._generators)
 
     def assignments(self) -> Iterator[Assignment]:
         """Each attribute, or entry of a dict or a list, that now holds another object. Names start below the root."""
@@ -130,13 +131,13 @@ def _entries(keys: list[object], members: list[object]) -> Iterable[tuple[object
     return zip(keys, members, strict=True) if keys else enumerate(members)
 
 
-def _state_of(generator: random.Random | np.random.Generator | np.random.RandomState) -> object:
+def _state_of(generator: _Generator) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
 
 
-def _rewind(generator: random.Random | np.random.Generator | np.random.RandomState, state: Any) -> None:
+def _rewind(generator: _Generator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

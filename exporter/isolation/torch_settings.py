@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,8 +19,12 @@ class AttentionAsWritten(torch.overrides.TorchFunctionMode):
     was_called = False
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         self.was_called |= func is torch.nn.functional.multi_head_attention_forward
         return func(*args, **(kwargs or {}))
 
@@ -40,7 +45,8 @@ def plain_eager(differentiates: bool = False) -> Iterator[None]:
 def full_float32() -> Iterator[None]:
     """Turn off TF32, and the bfloat16 shortcut of the CPU, for the length of the block."""
     cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
-    backends: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
+    backends = [torch.backends.cuda.matmul, *operator.attrgetter("conv", "rnn")(cudnn)]
+    backends += operator.attrgetter("matmul", "conv", "rnn")(mkldnn)
     precisions = [(backend, backend.fp32_precision) for backend in backends]
     with contextlib.ExitStack() as undo:
         undo.callback(_set_precisions, precisions)

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +18,12 @@ _LIBRARIES = ("exporter", "numpy", "random", "secrets", "torch")
 class Variables:
     """The closures, globals and class attributes that a model's code names. They are watched, and never restored."""
 
-    def __init__(self, model: Callable[..., Any], modules: torch.nn.Module) -> None:
+    def __init__(self, model: Callable[..., object], modules: torch.nn.Module) -> None:
         kinds = dict.fromkeys(map(type, (model, *modules.modules())))
         self._classes = [kind for kind in kinds if not is_library(kind.__module__)]
         functions = [model, *(getattr(kind, name, None) for kind in self._classes for name in ("forward", "__call__"))]
-        self._functions = [inspect.unwrap(one) for one in functions if inspect.isfunction(one) or inspect.ismethod(one)]
+        routines = [member for member in functions if inspect.isfunction(member) or inspect.ismethod(member)]
+        self._functions = list(map(inspect.unwrap, routines))
         self._before = self._values()
         self._snapshot = Snapshot(self._before)
 
@@ -46,7 +46,7 @@ class Variables:
 
 def changed_numbers(assignments: Iterable[Assignment]) -> list[str]:
     """Each as "'steps' from 0 to 1"."""
-    numbers = (one for one in assignments if all(isinstance(side, int | float | np.number) for side in one[1:]))
+    numbers = (entry for entry in assignments if all(isinstance(side, int | float | np.number) for side in entry[1:]))
     return [f"{name!r} from {before} to {after}" for name, before, after in numbers if str(before) != str(after)]
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from exporter.program import lists
 from exporter.program.statements import Block, If, Loop, Op, Program, operands_of, variables_in
@@ -48,12 +48,11 @@ def analyze(program: Program) -> Aliasing:
         group = members[groups[storage]] if storage in groups else []
         return [other for other in group if other is not storage and not targets[other].isdisjoint(targets[storage])]
 
-    hazards = {groups[one] for time, one in flow.writes if any(is_live(other, time) for other in others(one))}
+    hazards = {groups[home] for time, home in flow.writes if any(is_live(other, time) for other in others(home))}
     heaps = {storage: group for storage, group in groups.items() if group in hazards}
     written |= {other for storage in written for other in others(storage)}
     obstacle = None
-    for time, op, source, cause in flow.layout_dependent:
-        name, result = op.target.overloadpacket.__name__, variables_in(op.results)[0]  # type: ignore[attr-defined]
+    for time, name, source, result, cause in flow.layout_dependent:
         if name in _BY_ADDRESS or flow.can_tell_apart(source, result, time, is_shared=source.storage in heaps):
             obstacle = cause, f"its paths lay out a tensor differently, and `{name}` then depends on that"
     for source, result in flow.reinterpreted:
@@ -68,10 +67,10 @@ class _Flow:
 
     def __init__(self) -> None:
         self.born: dict[Storage, int] = {}
-        self.last_read: dict[Hashable, float] = {}  # of storages and of variables
+        self.last_read: dict[Storage | Variable, float] = {}
         self.writes: list[tuple[int, Storage]] = []
         self.edges: list[tuple[Storage, Storage, int | None]] = []  # to, from, and the start of the loop it goes round
-        self.layout_dependent: list[tuple[int, Op, Variable, Storage]] = []
+        self.layout_dependent: list[tuple[int, str, Variable, Variable, Storage]] = []
         self.reinterpreted: list[tuple[Variable, Variable]] = []
         self._written: list[tuple[int, Variable]] = []
         self._parents: dict[Variable, Variable] = {}  # of each view
@@ -89,7 +88,7 @@ class _Flow:
         ours = {result}
         for view, parent in self._parents.items():
             ours.update([view] if parent in ours else [])
-        theirs = {one for one in self._defined if one.storage is source.storage} - ours
+        theirs = {variable for variable in self._defined if variable.storage is source.storage} - ours
         is_shared |= self.last_read.get(source.storage) == math.inf
         for later, written in self._written:
             readers = theirs if written in ours else ours if written in theirs else ()
@@ -124,7 +123,7 @@ class _Flow:
                 self._merge(results, [operand])
         elif isinstance(op.target, OpOverload) and operands and results:
             name = op.target.overloadpacket.__name__
-            cause = next((self._unsure[one.storage] for one in operands if one.storage in self._unsure), None)
+            cause = next(filter(None, (self._unsure.get(operand.storage) for operand in operands)), None)
             is_view = results[0].storage is operands[0].storage
             self._parents |= {result: operands[0] for result in results if is_view and result is not operands[0]}
             if is_view and results[0].dtype != operands[0].dtype:
@@ -133,7 +132,7 @@ class _Flow:
                 cause = operands[0].storage
             may_copy = name in _ALIAS_OR_COPY or (name == "to" and op.kwargs.get("memory_format"))
             if cause and (name in _BY_ADDRESS or (may_copy and operands[0].storage in self._unsure)):
-                self.layout_dependent.append((self._time, op, operands[0], cause))
+                self.layout_dependent.append((self._time, name, operands[0], results[0], cause))
             if cause and not is_view and name not in ("contiguous", "reshape"):
                 self._unsure |= {result.storage: cause for result in results if result.rank > 1}
 
@@ -144,7 +143,7 @@ class _Flow:
         self.visit(loop.body)
         self._merge(loop.parameters, loop.body.outputs[1:], start)
         for key, time in self.last_read.items():  # the next iteration reads these again
-            born = self.born[key] if isinstance(key, Storage) else self._defined[key]  # type: ignore[index]
+            born = self.born[key] if isinstance(key, Storage) else self._defined[key]
             if born < start < time:
                 self.last_read[key] = self._time
         self._merge(loop.results, loop.initial)
@@ -155,24 +154,25 @@ class _Flow:
             self.last_read[variable] = self.last_read[variable.storage] = self._time
 
     def _merge(self, merged: Iterable[object], sources: Iterable[object], loop: int | None = None) -> None:
-        for one, source in zip(merged, sources, strict=True):
-            if isinstance(one, Variable) and isinstance(source, Variable):
-                self.define([one])
-                self.edges.append((one.storage, source.storage, loop))
-                if not one.storage.is_layout_known:
-                    self._unsure[one.storage] = one.storage
+        for result, source in zip(merged, sources, strict=True):
+            if isinstance(result, Variable) and isinstance(source, Variable):
+                self.define([result])
+                self.edges.append((result.storage, source.storage, loop))
+                if not result.storage.is_layout_known:
+                    self._unsure[result.storage] = result.storage
 
 
 def _targets(flow: _Flow) -> dict[Storage, set[tuple[Storage, int | None]]]:
     """The memory that each storage may be. What an earlier iteration of a loop made is not what this one makes."""
     merged = {edge[0] for edge in flow.edges}
     targets: dict[Storage, set[tuple[Storage, int | None]]]
-    targets = {one: set() if one in merged else {(one, None)} for edge in flow.edges for one in edge[:2]}
+    targets = {end: set() if end in merged else {(end, None)} for edge in flow.edges for end in edge[:2]}
     size = -1
     while size != (size := sum(map(len, targets.values()))):
         for to, source, loop in flow.edges:
             targets[to] |= {
-                (one, loop if loop is not None and flow.born[one] > loop else made) for one, made in targets[source]
+                (storage, loop if loop is not None and flow.born[storage] > loop else made)
+                for storage, made in targets[source]
             }
     return targets
 

@@ -11,7 +11,7 @@ from exporter.program.tensors import Variable
 
 def is_cache(body: Block, new: Variable, old: Variable, constants: Set[Variable], axes: Set[Expr]) -> bool:
     """Whether branches on the inputs' sizes either keep the old tensor, or make one from sizes and constants."""
-    written = {variable.storage for one in walk(body) if isinstance(one, Op) for variable in one.written}
+    written = {variable.storage for op in walk(body) if isinstance(op, Op) for variable in op.written}
     from_sizes = {constant.storage for constant in constants} - written
     branches = []
     for statement in walk(body):
@@ -19,7 +19,7 @@ def is_cache(body: Block, new: Variable, old: Variable, constants: Set[Variable]
             branches.append(statement)
         elif isinstance(statement, Op):
             operands = list(operands_of(statement))
-            if symbols_in(operands) <= axes and all(one.storage in from_sizes for one in variables_in(operands)):
+            if symbols_in(operands) <= axes and {tensor.storage for tensor in variables_in(operands)} <= from_sizes:
                 from_sizes.update(result.storage for result in variables_in(statement.results))
             else:
                 from_sizes.difference_update(variable.storage for variable in statement.written)
@@ -28,7 +28,7 @@ def is_cache(body: Block, new: Variable, old: Variable, constants: Set[Variable]
         for branch in branches:
             for result, *sides in zip(branch.results, branch.then.outputs, branch.otherwise.outputs, strict=True):
                 if isinstance(result, Variable) and all(
-                    one.storage in from_sizes or one in kept for one in variables_in(sides)
+                    variable.storage in from_sizes or variable in kept for variable in variables_in(sides)
                 ):
                     kept.add(result)
     return new is not old and new in kept

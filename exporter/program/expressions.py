@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+from typing import Any, TypeAlias, TypeVar, overload
 
 Result = TypeVar("Result")
 
@@ -20,14 +20,14 @@ class InternTable:
 
     def __init__(self) -> None:
         self.example_axes: dict[Expr, int] = {}  # the inputs' dynamic axes, with their sizes in the example
-        self.defaults: dict[Expr, Any] = {}  # a value for each symbol, where a sample has none
-        self._interned: dict[tuple[Any, ...], Expr] = {}
+        self.defaults: dict[Expr, float] = {}  # a value for each symbol, where a sample has none
+        self._interned: dict[Hashable, Expr] = {}
 
     @property
     def next_serial(self) -> int:
         return len(self._interned)
 
-    def intern(self, op: str, args: tuple[Any, ...], kind: type) -> Expr:
+    def intern(self, op: str, args: tuple[Hashable, ...], kind: type) -> Expr:
         key = op, args, tuple(map(type, args))
         if (found := self._interned.get(key)) is None:
             found = self._interned[key] = Expr(self, op, args, kind, self.next_serial)
@@ -45,37 +45,37 @@ class Expr:
         self.operands: tuple[Expr, ...] = tuple(dict.fromkeys(part for part in parts if isinstance(part, Expr)))
         self.symbols: frozenset[Expr] = frozenset([self] if op == "symbol" else symbols_in(self.operands))
 
-    def __add__(self, other: Number) -> Any:
+    def __add__(self, other: Number) -> Size:
         return add(self, other)
 
-    def __radd__(self, other: Number) -> Any:
+    def __radd__(self, other: Number) -> Size:
         return add(other, self)
 
-    def __sub__(self, other: Number) -> Any:
+    def __sub__(self, other: Number) -> Size:
         return subtract(self, other)
 
-    def __rsub__(self, other: Number) -> Any:
+    def __rsub__(self, other: Number) -> Size:
         return subtract(other, self)
 
-    def __mul__(self, other: Number) -> Any:
+    def __mul__(self, other: Number) -> Size:
         return multiply(self, other)
 
-    def __rmul__(self, other: Number) -> Any:
+    def __rmul__(self, other: Number) -> Size:
         return multiply(other, self)
 
-    def __floordiv__(self, other: Number) -> Any:
+    def __floordiv__(self, other: Number) -> Size:
         return floor_divide(self, other)
 
-    def __rfloordiv__(self, other: Number) -> Any:
+    def __rfloordiv__(self, other: Number) -> Size:
         return floor_divide(other, self)
 
-    def __mod__(self, other: Number) -> Any:
+    def __mod__(self, other: Number) -> Size:
         return remainder(self, other)
 
-    def __rmod__(self, other: Number) -> Any:
+    def __rmod__(self, other: Number) -> Size:
         return remainder(other, self)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Size:
         return multiply(-1, self)
 
     def __ge__(self, other: Number) -> Condition:
@@ -143,7 +143,7 @@ def call(op: str, *operands: Number) -> Any:
     return symbolic.table.intern(op, operands, _KINDS.get(op) or _widest_kind(operands[op == "where" :]))
 
 
-def terms_of(number: Any) -> Terms:
+def terms_of(number: Number) -> Terms:
     if not isinstance(number, Expr):
         return {(): int(number)} if number else {}
     if number.kind is bool:
@@ -151,7 +151,7 @@ def terms_of(number: Any) -> Terms:
     return dict(number.args) if number.op == "sum" else {(number,): 1}
 
 
-def from_terms(terms: Terms) -> Any:
+def from_terms(terms: Terms) -> Size:
     ordered = sorted((term for term in terms.items() if term[1]), key=lambda term: _rank(term[0]), reverse=True)
     if not ordered or not ordered[0][0]:
         return terms.get((), 0)
@@ -166,10 +166,12 @@ def primitive(number: Expr) -> tuple[int, Expr, int]:
     terms = terms_of(number)
     constant = terms.pop((), 0)
     factor = math.gcd(*terms.values()) * (1 if next(iter(terms.values())) > 0 else -1)
-    return factor, from_terms({monomial: c // factor for monomial, c in terms.items()}), constant
+    rest = from_terms({monomial: c // factor for monomial, c in terms.items()})
+    assert isinstance(rest, Expr)
+    return factor, rest, constant
 
 
-def add(first: Any, second: Any) -> Any:
+def add(first: Any, second: Number) -> Any:
     if _has_float(first, second):
         return call("add", first, second)
     terms = terms_of(first)
@@ -178,11 +180,11 @@ def add(first: Any, second: Any) -> Any:
     return from_terms(terms)
 
 
-def subtract(first: Any, second: Any) -> Any:
+def subtract(first: Any, second: Number) -> Any:
     return call("sub", first, second) if _has_float(first, second) else add(first, multiply(-1, second))
 
 
-def multiply(first: Any, second: Any) -> Any:
+def multiply(first: Number, second: Number) -> Any:
     if _has_float(first, second):
         return call("mul", first, second)
     terms: Terms = {}
@@ -225,13 +227,13 @@ def remainder(dividend: Any, divisor: Any) -> Any:
     return dividend - divisor * floor_divide(dividend, divisor)
 
 
-def power(base: Any, exponent: Any) -> Any:
+def power(base: Number, exponent: Number) -> Any:
     if kind_of(base) is int and type(exponent) is int and 0 <= exponent <= 8:
-        return math.prod([base] * exponent)
+        return functools.reduce(multiply, [base] * exponent, 1)
     return call("pow", base, exponent)
 
 
-def rounded(op: str, number: Any) -> Any:
+def rounded(op: str, number: Number) -> Any:
     """`floor`, `ceil`, `trunc` or `round`."""
     if kind_of(number) is not float:
         return add(number, 0)
@@ -248,6 +250,10 @@ def rounded(op: str, number: Any) -> Any:
 
 def to_float(number: Any) -> Any:
     return number if kind_of(number) is float else call("float", add(number, 0))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def broadcast(*sizes: Size) -> Size:
@@ -272,7 +278,7 @@ def where(condition: Condition, first: Any, second: Any) -> Any:
     return call("where", condition, first, second)
 
 
-def equal(first: Any, second: Any) -> Condition:
+def equal(first: Number, second: Number) -> Condition:
     if _has_float(first, second):
         return call("eq", first, second)
     difference = subtract(first, second)
@@ -282,7 +288,7 @@ def equal(first: Any, second: Any) -> Condition:
     return constant % factor == 0 and _compared("zero", rest, constant // factor)
 
 
-def at_most(first: Any, second: Any) -> Condition:
+def at_most(first: Number, second: Number) -> Condition:
     if _has_float(first, second):
         return call("le", first, second)
     difference = subtract(second, first)
@@ -294,7 +300,7 @@ def at_most(first: Any, second: Any) -> Condition:
     return _compared("nonnegative", rest, constant // factor)
 
 
-def less(first: Any, second: Any) -> Condition:
+def less(first: Number, second: Number) -> Condition:
     return call("lt", first, second) if _has_float(first, second) else at_most(add(first, 1), second)
 
 
@@ -302,12 +308,18 @@ def truth(number: Any) -> Condition:
     return number if kind_of(number) is bool else negate(equal(number, 0))
 
 
+@overload
+def negate(condition: Expr) -> Expr: ...
+@overload
+def negate(condition: Condition) -> Condition: ...
 def negate(condition: Condition) -> Condition:
     return condition.args[0] if isinstance(condition, Expr) and condition.op == "not" else call("not", condition)
 
 
 def both(*conditions: Condition) -> Condition:
-    parts = dict.fromkeys(part for one in conditions for part in _operands_of("and", one) if part is not True)
+    parts = dict.fromkeys(
+        part for condition in conditions for part in _operands_of("and", condition) if part is not True
+    )
     if any(part is False or negate(part) in parts for part in parts):
         return False
     return call("and", *by_age(parts)) if len(parts) > 1 else next(iter(parts), True)
@@ -317,7 +329,7 @@ def either(*conditions: Condition) -> Condition:
     return negate(both(*map(negate, conditions)))
 
 
-def fold(root: Any, combine: Callable[[Expr], Result], memo: MutableMapping[Expr, Result]) -> Result:
+def fold(root: Expr, combine: Callable[[Expr], Result], memo: MutableMapping[Expr, Result]) -> Result:
     """`combine` for each expression that is not in `memo` yet, after its operands. Chains are too deep to recurse."""
     pending = [root]
     while root not in memo:
@@ -328,7 +340,7 @@ def fold(root: Any, combine: Callable[[Expr], Result], memo: MutableMapping[Expr
     return memo[root]
 
 
-def evaluate(number: Any, values: MutableMapping[Expr, Any]) -> Any:
+def evaluate(number: object, values: MutableMapping[Expr, Any]) -> Any:
     """`values` has those of the symbols, and gains the others. What Python would raise on comes out as NaN."""
 
     def combine(expression: Expr) -> Any:
@@ -358,7 +370,7 @@ def rebuilt(expression: Expr, operands: MutableMapping[Expr, Any]) -> Any:
         return expression
 
 
-_BUILDERS: dict[str, Callable[..., Any]] = {
+_BUILDERS: dict[str, Callable[..., Number]] = {
     "zero": lambda number: equal(number, 0),
     "nonnegative": lambda number: at_most(0, number),
     "not": negate,
@@ -383,14 +395,14 @@ def _widest_kind(numbers: Sequence[Number]) -> type:
     return float if float in map(kind_of, numbers) else int
 
 
-def _whole(number: Any) -> Any:
+def _whole(number: Number) -> Number:
     """A float as the int that it holds, if it plainly holds one."""
     if isinstance(number, Expr):
         return number.args[0] if number.op == "float" else number
     return int(number) if float(number).is_integer() and abs(number) < 2**31 else number
 
 
-def _operands_of(op: str, number: Any) -> Sequence[Any]:
+def _operands_of(op: str, number: Number) -> Sequence[Any]:
     return number.args if isinstance(number, Expr) and number.op == op else [number]
 
 
@@ -400,8 +412,9 @@ def _compared(op: str, rest: Expr, constant: int) -> Condition:
     return call(op, rest + constant)
 
 
-def _exact_quotient(dividend: Any, divisor: Expr) -> Size | None:
-    quotient, (leading, factor) = 0, next(iter(terms_of(divisor).items()))
+def _exact_quotient(dividend: Size, divisor: Expr) -> Size | None:
+    quotient: Size = 0
+    leading, factor = next(iter(terms_of(divisor).items()))
     while dividend != 0:
         monomial, coefficient = next(iter(terms_of(dividend).items()))
         if coefficient % factor or any(monomial.count(atom) < leading.count(atom) for atom in leading):

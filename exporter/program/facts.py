@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from exporter.program import expressions as ex
-from exporter.program.expressions import Condition, Expr, Size
+from exporter.program.expressions import Condition, Expr, Number, Size
 
 Range = tuple[float, float]
 ANY: Range = (-math.inf, math.inf)
@@ -27,7 +27,7 @@ class Facts:
         self._truths: dict[Expr, bool] = {}
         self._ranges: dict[Expr, Range] = {}  # by `primitive` part
         self._relations: list[Expr] = []  # sums of several atoms that are not negative
-        self._simplified: dict[Expr, Any] = {}
+        self._simplified: dict[Expr, Number] = {}
         self._intervals: dict[Expr, Range] = {}
         self._least: dict[tuple[Expr, int], float] = {}
 
@@ -85,7 +85,7 @@ class Facts:
     def _learn(self, stated: Condition) -> None:
         for form in (stated, condition := self.simplified(stated)):
             if isinstance(form, Expr):
-                self._truths[form], self._truths[ex.negate(form)] = True, False  # type: ignore[index]
+                self._truths[form], self._truths[ex.negate(form)] = True, False
         if not isinstance(condition, Expr):
             return
         holds = condition.op != "not"
@@ -135,9 +135,8 @@ class Facts:
         negative = [term for term in terms.items() if term[0] and term[1] < 0]
         if len(terms) > 2 and len(negative) == 1 and number.symbols <= number.table.example_axes.keys():
             monomial, coefficient = negative[0]  # `total = past + new` is simpler than `past = total - new`
-        atom, others = monomial[0], number - coefficient * math.prod(monomial)
-        is_solved = len(monomial) == 1 and abs(coefficient) == 1 and isinstance(others, Expr)
-        if is_solved and not _mentions(others, atom):
+        atom, others = monomial[0], number - coefficient * ex.product(monomial)
+        if len(monomial) == 1 and abs(coefficient) == 1 and isinstance(others, Expr) and not _mentions(others, atom):
             self._replace(atom, -coefficient * others)
         else:
             self._not_negative(number)
@@ -163,7 +162,7 @@ class Facts:
             if atom.symbols <= condition.symbols:
                 self._learn(condition)
 
-    def _replaced(self, expression: Expr) -> Any:
+    def _replaced(self, expression: Expr) -> Number:
         if expression in self._replacing:  # two replacements may lead to each other
             return expression
         if expression in self.replacements:
@@ -192,7 +191,7 @@ class Facts:
                 if (theirs := ex.terms_of(relation).get((atom,), 0)) * factor > 0:
                     yield abs(theirs), [abs(theirs) * number - abs(factor) * relation]
 
-    def _interval(self, number: Any) -> Range:
+    def _interval(self, number: Number) -> Range:
         if not isinstance(number, Expr):
             return number, number
         low, high = ex.fold(number, self._combined, self._intervals)

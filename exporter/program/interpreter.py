@@ -24,7 +24,7 @@ class Interpreter:
         self.tensors: dict[Variable, Any] = {}
         self.numbers: dict[Expr, Any] = {}  # the symbols
 
-    def bind(self, defined: Any, value: Any) -> None:
+    def bind(self, defined: object, value: Any) -> None:
         """Give a value to a variable or a number, and so to the symbols that it is the first to hold."""
         if isinstance(defined, Variable):
             self.tensors[defined] = value
@@ -36,7 +36,7 @@ class Interpreter:
             if rest.op == "symbol":
                 self.numbers[rest] = (value - constant) // factor if defined.op == "sum" else value
 
-    def value(self, operand: Any) -> Any:
+    def value(self, operand: object) -> Any:
         if isinstance(operand, Expr):
             return ex.evaluate(operand, {symbol: self.numbers[symbol] for symbol in operand.symbols})
         return self.tensors[operand] if isinstance(operand, Variable) else operand
@@ -67,13 +67,13 @@ class Interpreter:
                 proceed, *carried = self._outputs(statement.body, parameters, [index, *carried])
             self._bind_all(statement.results, carried)
 
-    def _outputs(self, block: Block, parameters: Sequence[Any] = (), values: Sequence[Any] = ()) -> list[Any]:
+    def _outputs(self, block: Block, parameters: Sequence[object] = (), values: Sequence[object] = ()) -> list[object]:
         outer = dict(self.numbers)  # a block's symbols are new each time that it runs
         self._bind_all(parameters, values)
         self.run(block.statements)
         outputs, self.numbers = list(map(self.value, block.outputs)), outer
         return outputs
 
-    def _bind_all(self, defined: Iterable[Any], values: Iterable[Any]) -> None:
-        for one, value in zip(defined, values, strict=False):
-            self.bind(one, value)
+    def _bind_all(self, defined: Iterable[object], values: Iterable[object]) -> None:
+        for operand, value in zip(defined, values, strict=False):
+            self.bind(operand, value)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from exporter.program import expressions as ex
-from exporter.program.expressions import Expr
+from exporter.program.expressions import Expr, Number
 
 Text = tuple[str, int]  # with how tightly it binds
 
@@ -32,15 +31,15 @@ class Printer:
     def name(self, expression: Expr, name: str) -> None:
         self._texts[expression] = name, _ATOM if name.isidentifier() else _CHOICE
 
-    def text(self, number: Any) -> str:
+    def text(self, number: Number) -> str:
         return self._text(number)[0]
 
-    def _text(self, number: Any) -> Text:
+    def _text(self, number: Number) -> Text:
         if not isinstance(number, Expr):
             return repr(number), _SUM if number < 0 else _ATOM
         return ex.fold(number, self._shortened, self._texts)
 
-    def _within(self, number: Any, binding: int) -> str:
+    def _within(self, number: Number, binding: int) -> str:
         text, own = self._text(number)
         return text if own >= binding else f"({text})"
 

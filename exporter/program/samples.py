@@ -29,14 +29,14 @@ def satisfying(condition: Expr, start: Sample, facts: Facts) -> Iterator[Sample]
                 yield sample
 
 
-def _moved(base: Sample, changes: Mapping[Expr, Any], facts: Facts) -> Sample:
+def _moved(base: Sample, changes: Mapping[Expr, float], facts: Facts) -> Sample:
     sample = base | dict(changes)
     followers = [atom for atom in facts.replacements if atom.op == "symbol"]
     scratch = dict(sample)
     return sample | {symbol: ex.evaluate(facts.simplified(symbol), scratch) for symbol in followers}
 
 
-def _moves(condition: Expr, base: Sample, facts: Facts) -> Iterator[dict[Expr, Any]]:
+def _moves(condition: Expr, base: Sample, facts: Facts) -> Iterator[Sample]:
     simpler = facts.simplified(condition)
     symbols = ex.by_age(ex.symbols_in([simpler]))[::-1]
     sizes = [symbol for symbol in symbols if symbol.kind is int]
@@ -63,7 +63,7 @@ def _sign_change(number: Expr, symbol: Expr, base: Sample) -> list[int]:
     """Where a number that grows or falls with the symbol reaches zero, and where it leaves it."""
     if symbol not in number.symbols:
         return []
-    others = {one: base[one] for one in number.symbols}
+    others = {other: base[other] for other in number.symbols}
 
     def at(value: int) -> float:
         return ex.evaluate(number, others | {symbol: value})

@@ -113,5 +113,5 @@ def operands_of(statement: Statement) -> Iterator[Any]:
         yield from block.outputs
 
 
-def variables_in(nested: Any) -> list[Variable]:
+def variables_in(nested: object) -> list[Variable]:
     return [leaf for leaf in leaves(nested) if isinstance(leaf, Variable)]

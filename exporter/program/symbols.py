@@ -98,16 +98,16 @@ def bounds(size: Size) -> Range:
     return _scope_of(size).facts.bounds(simplified(size)) if isinstance(size, Expr) else (size, size)
 
 
-def choose(condition: Condition, first: Any, second: Any) -> Any:
+def choose(condition: Condition, first: Number, second: Number) -> Any:
     known = decide(condition)
     return ex.where(condition if known is None else known, first, second)
 
 
-def maximum(first: Any, second: Any) -> Any:
+def maximum(first: Number, second: Number) -> Any:
     return _extreme("max", first, second, first >= second, first <= second)
 
 
-def minimum(first: Any, second: Any) -> Any:
+def minimum(first: Number, second: Number) -> Any:
     return _extreme("min", first, second, first <= second, first >= second)
 
 
@@ -120,8 +120,8 @@ def _extreme(op: str, first: Number, second: Number, first_wins: Condition, seco
 
 
 def implies(premise: Condition, conclusion: Condition) -> bool:
-    if (known := decide(premise)) is not None:
+    if (known := decide(premise)) is not None or not isinstance(premise, Expr):
         return not known or decide(conclusion) is True
-    facts = _scope_of(premise).facts.copy()  # type: ignore[arg-type]
+    facts = _scope_of(premise).facts.copy()
     facts.assume(premise)
     return facts.decide(conclusion) is True

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from exporter.program.expressions import Expr, Size
+from exporter.program.expressions import Expr, Size, product
 from exporter.program.symbols import same, sample
 
 
@@ -35,7 +34,7 @@ class TensorType(NamedTuple):
 
     @property
     def numel(self) -> Size:
-        return math.prod(self.shape)  # type: ignore[type-var, return-value]
+        return product(self.shape)
 
     @property
     def numbers(self) -> tuple[Size, ...]:

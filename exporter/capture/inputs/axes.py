@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,13 +20,14 @@ class DynamicAxis:
     max: int | None = None
     may_be_fixed: bool = False  # Dim.AUTO
     root: DynamicAxis | None = None  # for a size such as `2 * root + 1`
-    from_root: Callable[[Any], Any] | None = None
+    from_root: Callable[[int], int] | None = None
 
 
+Key = TypeVar("Key")
 AxesOf = dict[int, DynamicAxis]  # an int argument counts as having the one axis 0
 
 
-def from_dynamic_shapes(spec: Any, pytree: PyTree, path: Path, where: str) -> Iterator[tuple[Path, AxesOf]]:
+def from_dynamic_shapes(spec: object, pytree: PyTree, path: Path, where: str) -> Iterator[tuple[Path, AxesOf]]:
     """The dynamic axes of each leaf of one argument."""
     if spec is None:
         return
@@ -46,10 +47,10 @@ def from_dynamic_shapes(spec: Any, pytree: PyTree, path: Path, where: str) -> It
             yield from from_dynamic_shapes(member_spec, pytree.members[key], (*path, key), f"{where}[{key!r}]")
 
 
-def specs_by_key(spec: Any, keys: Sequence[Any], where: str) -> Mapping[Any, Any]:
+def specs_by_key(spec: object, keys: Sequence[Key], where: str) -> Mapping[Key, object]:
     """The entries of a spec that is given by key or by position."""
     if dataclasses.is_dataclass(spec) and all(hasattr(spec, str(key)) for key in keys):
-        return {key: getattr(spec, key) for key in keys}
+        return {key: getattr(spec, str(key)) for key in keys}
     if isinstance(spec, Mapping):
         if unknown := [key for key in spec if key not in keys]:
             raise InvalidInputError(f"{where} has an entry for {unknown[0]!r}, which is not among {list(keys)}")
@@ -60,7 +61,7 @@ def specs_by_key(spec: Any, keys: Sequence[Any], where: str) -> Mapping[Any, Any
     return dict(zip(keys, spec, strict=True))
 
 
-def from_dynamic_axes(name: str, spec: Any, rank: int) -> dict[int, str]:
+def from_dynamic_axes(name: str, spec: object, rank: int) -> dict[int, str]:
     """The names that one entry of `dynamic_axes` gives to axes."""
     where = f"dynamic_axes[{name!r}]"
     if not isinstance(spec, (Mapping, list, tuple)):
@@ -70,7 +71,7 @@ def from_dynamic_axes(name: str, spec: Any, rank: int) -> dict[int, str]:
     return {axis: str(label or f"{name}_dim{axis}") for axis, label in axes.items()}
 
 
-def _axes_of_tensor(spec: Any, tensor: torch.Tensor, where: str) -> AxesOf:
+def _axes_of_tensor(spec: object, tensor: torch.Tensor, where: str) -> AxesOf:
     if isinstance(spec, (list, tuple)):
         spec = specs_by_key(spec, range(tensor.ndim), where)
     if not isinstance(spec, Mapping):
@@ -80,13 +81,13 @@ def _axes_of_tensor(spec: Any, tensor: torch.Tensor, where: str) -> AxesOf:
     return {index: axis for index, axis in axes.items() if axis}
 
 
-def _index(axis: Any, rank: int, where: str) -> int:
+def _index(axis: object, rank: int, where: str) -> int:
     if type(axis) is not int or not -rank <= axis < rank:
         raise InvalidInputError(f"{where} names the axis {axis!r}, but the tensor has {rank} axes")
     return axis % rank
 
 
-def _axis(dim: Any, size: int, where: str) -> DynamicAxis | None:
+def _axis(dim: object, size: int, where: str) -> DynamicAxis | None:
     if isinstance(dim, int) and dim != size:
         raise InvalidInputError(f"{where} is {dim}, but the example has size {size} there")
     if dim is None or isinstance(dim, int):

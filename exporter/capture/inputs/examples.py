@@ -17,6 +17,7 @@ from exporter.interface.caches import PAST, CacheKey
 from exporter.interface.pytree import Path, PyTree
 
 _ARGS, _KWARGS = 0, 1
+Parameters = Mapping[str, Path | list[Path]]  # the path of each one's argument, or the paths of `*args`
 
 
 @dataclasses.dataclass
@@ -30,7 +31,7 @@ class Input:
         return sizes_of(self.example)[axis]
 
 
-def sizes_of(example: Any) -> Sequence[Any]:
+def sizes_of(example: torch.Tensor | int) -> Sequence[int]:
     return example.shape if isinstance(example, torch.Tensor) else [example]
 
 
@@ -42,12 +43,12 @@ class ExampleCall:
     @classmethod
     def of(
         cls,
-        forward: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        forward: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
         *,
-        dynamic_shapes: Any,
-        dynamic_axes: Mapping[str, Any],
+        dynamic_shapes: object,
+        dynamic_axes: Mapping[str, object],
         input_names: Sequence[str],
     ) -> ExampleCall:
         pytree = PyTree.of((tuple(args), dict(kwargs)))
@@ -64,11 +65,11 @@ class ExampleCall:
         inputs = [
             Input(name, path, leaves[path], dynamic.get(path, {})) for name, path in zip(names, leaves, strict=True)
         ]
-        for one in inputs:
-            _check_dense(one)
-            if one.name in dynamic_axes:
-                labels = axes.from_dynamic_axes(one.name, dynamic_axes[one.name], len(sizes_of(one.example)))
-                one.axes |= {axis: DynamicAxis(label) for axis, label in labels.items()}
+        for given in inputs:
+            _check_dense(given)
+            if given.name in dynamic_axes:
+                labels = axes.from_dynamic_axes(given.name, dynamic_axes[given.name], len(sizes_of(given.example)))
+                given.axes |= {axis: DynamicAxis(label) for axis, label in labels.items()}
         _check_shared_names(inputs, sizes_must_agree=not dynamic_axes)
         return cls(pytree, inputs)
 
@@ -92,19 +93,18 @@ def port_names(defaults: Iterable[str], given: Sequence[str], what: str, taken: 
     return names
 
 
-def _parameters(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """For each parameter that the call fills: the path of its argument, or a list or dict of paths if variadic."""
+def _parameters(forward: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> Parameters:
     positional = [(_ARGS, index) for index in range(len(args))]
     keywords = {name: (_KWARGS, name) for name in kwargs}
     try:
         signature = inspect.signature(forward)
     except (TypeError, ValueError):  # a builtin
-        return {f"args_{index}": path for index, path in enumerate(positional)} | keywords
+        return {**{f"args_{index}": path for index, path in enumerate(positional)}, **keywords}
     try:
         bound = signature.bind(*positional, **keywords).arguments
     except TypeError as error:
         raise InvalidInputError(f"the example inputs do not fit the model's parameters {signature}: {error}") from None
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Path | list[Path]] = {}
     for name, paths in bound.items():
         kind = signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_KEYWORD:
@@ -114,7 +114,7 @@ def _parameters(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mappin
     return parameters
 
 
-def _dynamic_leaves(spec: Any, parameters: Mapping[str, Any], pytree: PyTree) -> Iterator[tuple[Path, AxesOf]]:
+def _dynamic_leaves(spec: object, parameters: Parameters, pytree: PyTree) -> Iterator[tuple[Path, AxesOf]]:
     if spec is None:
         return
     spread = [name for name, paths in parameters.items() if isinstance(paths, list)]
@@ -133,7 +133,7 @@ def _dynamic_leaves(spec: Any, parameters: Mapping[str, Any], pytree: PyTree) ->
                 )
 
 
-def _is_grouped(spec: Sequence[Any], parameters: Mapping[str, Any]) -> bool:
+def _is_grouped(spec: Sequence[object], parameters: Parameters) -> bool:
     """Whether the entries for `*args` come as one sequence, as `torch.export` wants, or each on its own."""
     return len(spec) == len(parameters) and all(
         entry is None or (isinstance(entry, (list, tuple)) and len(entry) == len(paths) and not _holds_dim(entry))
@@ -142,11 +142,11 @@ def _is_grouped(spec: Sequence[Any], parameters: Mapping[str, Any]) -> bool:
     )
 
 
-def _holds_dim(entry: Sequence[Any]) -> bool:
+def _holds_dim(entry: Sequence[object]) -> bool:
     return any(isinstance(item, (str, torch.export.Dim)) for item in entry)
 
 
-def _spread_out(parameters: Mapping[str, Any]) -> dict[str, Path]:
+def _spread_out(parameters: Parameters) -> dict[str, Path]:
     spread: dict[str, Path] = {}
     for name, paths in parameters.items():
         spread |= {f"{name}_{at}": path for at, path in enumerate(paths)} if isinstance(paths, list) else {name: paths}
@@ -157,33 +157,35 @@ def _member(pytree: PyTree, path: Path) -> PyTree:
     return _member((pytree.members or {})[path[0]], path[1:]) if path else pytree
 
 
-def _default_name(path: Path, parameters: Mapping[str, Any]) -> str:
+def _default_name(path: Path, parameters: Parameters) -> str:
     if isinstance(path[-1], CacheKey):
         return PAST + path[-1]
     name = next(name for name, start in _spread_out(parameters).items() if start == path[:2])
     return "_".join(map(str, (name, *path[2:])))
 
 
-def _check_dense(one: Input) -> None:
-    example = one.example
+def _check_dense(given: Input) -> None:
+    example = given.example
     if isinstance(example, torch.Tensor) and (
         example.layout != torch.strided
         or example.is_nested
         or example.is_quantized
         or hasattr(example, "__tensor_flatten__")
     ):
-        raise InvalidInputError(f"input {one.name!r} must be a plain dense tensor, as the inputs of an ONNX model are")
+        raise InvalidInputError(
+            f"input {given.name!r} must be a plain dense tensor, as the inputs of an ONNX model are"
+        )
 
 
 def _check_shared_names(inputs: Sequence[Input], *, sizes_must_agree: bool) -> None:
     """Axes of one name are equal. In `dynamic_axes` a name is a mere label, so unequal ones get another."""
     first: dict[str, tuple[int, str]] = {}
-    for one in inputs:
-        for index, axis in one.axes.items():
-            size, owner = first.setdefault(axis.name or "", (one.size(index), one.name))
-            if axis.name and size != one.size(index):
+    for given in inputs:
+        for index, axis in given.axes.items():
+            size, owner = first.setdefault(axis.name or "", (given.size(index), given.name))
+            if axis.name and size != given.size(index):
                 if sizes_must_agree:
                     raise InvalidInputError(
-                        f"the axis {axis.name!r} has size {size} in {owner!r} but {one.size(index)} in {one.name!r}"
+                        f"the axis {axis.name!r} has size {size} in {owner!r} but {given.size(index)} in {given.name!r}"
                     )
-                one.axes[index] = DynamicAxis(f"{one.name}_{axis.name}_{index}")
+                given.axes[index] = DynamicAxis(f"{given.name}_{axis.name}_{index}")

@@ -15,7 +15,7 @@ from exporter.errors import InvalidInputError
 from exporter.torch_internals import uncompiled
 
 
-def function_of(model: Any) -> Callable[..., Any]:
+def function_of(model: object) -> Callable[..., object]:
     if isinstance(model, torch.export.ExportedProgram):
         return programs.Replay(model)
     script = getattr(model, "forward", None) if isinstance(model, torch.jit.ScriptModule) else model
@@ -45,5 +45,5 @@ class _Script:
             ]
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.__self__(*args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,14 +22,14 @@ class Replay:
         self.__self__ = program.module()
         self.__signature__ = inspect.signature(self.__self__.forward)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         interpreter = _Locating(self.__self__)
         interpreter.extra_traceback = False
         return interpreter.run(*self.__signature__.bind(*args, **kwargs).args)
 
 
 class _Locating(torch.fx.Interpreter):
-    def run_node(self, n: torch.fx.Node) -> Any:
+    def run_node(self, n: torch.fx.Node) -> object:
         module = next((path for path, _ in reversed(n.meta.get("nn_module_stack", {}).values())), "")
         token = replayed.set((source_in_stack_trace(n.stack_trace or ""), module))
         try:
@@ -39,8 +39,8 @@ class _Locating(torch.fx.Interpreter):
 
 
 def example_inputs(
-    program: torch.export.ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    program: torch.export.ExportedProgram, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Sequence[object], Mapping[str, object]]:
     if args or kwargs:
         return args, kwargs
     if program.example_inputs is None:
@@ -55,18 +55,18 @@ def inherit_dynamic_axes(program: torch.export.ExportedProgram, call: ExampleCal
     fakes = [
         node.meta["val"] for node, spec in zip(placeholders, specs, strict=True) if spec.kind == InputKind.USER_INPUT
     ]
-    tensors = [one for one in call.inputs if isinstance(one.example, torch.Tensor)]
-    names: dict[Any, str] = {}
-    for one, fake in zip(tensors, (fake for fake in fakes if isinstance(fake, torch.Tensor)), strict=False):
+    tensors = [port for port in call.inputs if isinstance(port.example, torch.Tensor)]
+    names: dict[Hashable, str] = {}
+    for port, fake in zip(tensors, (fake for fake in fakes if isinstance(fake, torch.Tensor)), strict=False):
         sizes: Sequence[Any] = fake.shape
         dynamic = {index: size.node.expr for index, size in enumerate(sizes) if isinstance(size, torch.SymInt)}
         for index, size in dynamic.items():
-            if size.is_Symbol and index < len(sizes_of(one.example)):
-                given = one.axes.get(index, DynamicAxis()).name
+            if size.is_Symbol and index < len(sizes_of(port.example)):
+                given = port.axes.get(index, DynamicAxis()).name
                 bounds = program.range_constraints[size]
                 low, high = int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
-                name = given or names.get(size) or f"{one.name}_dim{index}"
-                one.axes[index] = DynamicAxis(name, low if low > 2 else 0, high)
+                name = given or names.get(size) or f"{port.name}_dim{index}"
+                port.axes[index] = DynamicAxis(name, low if low > 2 else 0, high)
                 names.setdefault(size, name)
             elif not size.is_number:
-                one.axes.setdefault(index, DynamicAxis())
+                port.axes.setdefault(index, DynamicAxis())

@@ -36,36 +36,37 @@ class InputSymbols:
         self._symbols, self._inputs = symbols, inputs
         self._by_name: dict[str, Expr] = {}
         self.axes: list[Axis] = []
-        self._sizes = [[self._size(one, index) for index in range(len(sizes_of(one.example)))] for one in inputs]
-        self.operands = [_operand(one, sizes) for one, sizes in zip(inputs, self._sizes, strict=True)]
+        self._sizes = [[self._size(given, index) for index in range(len(sizes_of(given.example)))] for given in inputs]
+        self.operands = [_operand(given, sizes) for given, sizes in zip(inputs, self._sizes, strict=True)]
 
     def fixed_axes(self, stated: Mapping[Expr, str]) -> list[FixedAxis]:
         """The dynamic axes that these conditions leave just one size."""
         facts, fixed = Facts(self._symbols.scope.facts.declared), dict[tuple[str, int], FixedAxis]()
         for condition, source in stated.items():
             facts.assume(condition)
-            for one, index, size in self._dynamic() if condition.op in ("zero", "eq") or facts.replacements else ():
-                if not isinstance(facts.simplified(size), Expr) or _pins(condition, size, one.size(index), facts):
-                    fixed.setdefault((one.name, index), FixedAxis(one, index, source))
+            for given, index, size in self._dynamic() if condition.op in ("zero", "eq") or facts.replacements else ():
+                if not isinstance(facts.simplified(size), Expr) or _pins(condition, size, given.size(index), facts):
+                    fixed.setdefault((given.name, index), FixedAxis(given, index, source))
         return list(fixed.values())
 
     def optional_axes_in(self, numbers: Iterable[object]) -> list[FixedAxis]:
         symbols = ex.symbols_in(numbers)
-        found = ((one, index) for one, index, size in self._dynamic() if not symbols.isdisjoint(size.symbols))
-        return [FixedAxis(one, index, "") for one, index in found if one.axes[index].may_be_fixed]
+        found = ((given, index) for given, index, size in self._dynamic() if not symbols.isdisjoint(size.symbols))
+        return [FixedAxis(given, index, "") for given, index in found if given.axes[index].may_be_fixed]
 
     def _dynamic(self) -> Iterator[tuple[Input, int, Expr]]:
-        for one, sizes in zip(self._inputs, self._sizes, strict=True):
-            yield from ((one, index, size) for index, size in enumerate(sizes) if isinstance(size, Expr))
+        for given, sizes in zip(self._inputs, self._sizes, strict=True):
+            yield from ((given, index, size) for index, size in enumerate(sizes) if isinstance(size, Expr))
 
-    def _size(self, one: Input, index: int) -> Size:
-        example = one.size(index)
-        if (axis := one.axes.get(index)) is None:
+    def _size(self, given: Input, index: int) -> Size:
+        example = given.size(index)
+        if (axis := given.axes.get(index)) is None:
             return example
         if not (axis.root and axis.from_root):
-            return self._symbol(axis.name or f"{one.name}_dim{index}", axis, example)
+            return self._symbol(axis.name or f"{given.name}_dim{index}", axis, example)
         start, step = axis.from_root(0), axis.from_root(1) - axis.from_root(0)
         size = start + step * self._symbol(str(axis.root.name), axis.root, (example - start) // step)
+        assert isinstance(size, Expr)
         self._symbols.printer.name(size, str(axis.name))
         return size
 
@@ -87,19 +88,19 @@ def _pins(condition: Expr, size: Expr, example: int, facts: Facts) -> bool:
     return condition.op == "eq" or facts.bounds(size)[1] < 2 * example <= facts.declared[size][1]
 
 
-def _operand(one: Input, sizes: Sequence[Size]) -> Variable | Size:
-    if not isinstance(one.example, torch.Tensor):
+def _operand(given: Input, sizes: Sequence[Size]) -> Variable | Size:
+    if not isinstance(given.example, torch.Tensor):
         return sizes[0]
-    example = type_of(one.example)._replace(is_conj=False, is_neg=False)
-    if not one.axes:
+    example = type_of(given.example)._replace(is_conj=False, is_neg=False)
+    if not given.axes:
         return Variable(example)
     # The example's order in memory, with its gaps and repeats.
     strides: list[Size] = [0] * example.rank
     step: Size = 1
     expected = 1
-    for axis in reversed(range(example.rank) if one.example.is_contiguous() else example.memory_order()):
-        size, stride = one.example.shape[axis], one.example.stride(axis)
+    for axis in reversed(range(example.rank) if given.example.is_contiguous() else example.memory_order()):
+        size, stride = given.example.shape[axis], given.example.stride(axis)
         if stride or size < 2:
-            strides[axis] = step if stride == expected or size < 2 or one.example.is_contiguous() else 2 * step
+            strides[axis] = step if stride == expected or size < 2 or given.example.is_contiguous() else 2 * step
             step, expected = strides[axis] * sizes[axis], stride * size if size > 1 else expected
     return Variable(example._replace(shape=tuple(sizes), strides=tuple(strides)))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -33,15 +32,13 @@ def _can_be_run(target: OpOverload, *, at_other_sizes: bool) -> bool:
     return target.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in target.tags
 
 
-def _run_concrete(
-    target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], number: Callable[..., Any]
-) -> Any:
+def _run_concrete(target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     """The leaves of the results, with a type for each tensor. Raises what the op raises."""
 
-    def real(leaf: Any) -> Any:
+    def real(leaf: object) -> object:
         if not isinstance(leaf, Variable):
-            return number(leaf)
-        shape, strides = ([max(number(n), 0) for n in numbers] for numbers in (leaf.shape, leaf.type.strides))
+            return sample(leaf)
+        shape, strides = ([max(sample(n), 0) for n in numbers] for numbers in (leaf.shape, leaf.type.strides))
         extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         fill = int(leaf.dtype.is_floating_point)  # a valid index, and a valid divisor
         return torch.full([extent], fill, dtype=leaf.dtype, device=leaf.type.device).as_strided(shape, strides)
@@ -53,11 +50,7 @@ def _run_concrete(
         return [type_of(result) if isinstance(result, torch.Tensor) else result for result in results]
 
 
-def _largest(nested: Any, number: Callable[..., Any]) -> int:
-    return max((math.prod(map(number, variable.shape)) for variable in variables_in(nested)), default=0)
-
-
-def correct_strides(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> None:
+def correct_strides(target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], results: object) -> None:
     """Fake tensors lay out a few results unlike eager, such as those of `roll` on a transposed input.
 
     That decides whether a later `reshape` aliases, and what `as_strided` reads.
@@ -69,10 +62,14 @@ def correct_strides(target: OpOverload, args: Sequence[Any], kwargs: Mapping[str
     fresh = [result for result in variables_in(results) if result.storage not in storages]
     is_safe = _can_be_run(target, at_other_sizes=not all(operand.type.is_static for operand in operands))
     is_pure = is_safe and not schema_of(target).is_mutable and _NOT_REPEATABLE.isdisjoint(target.tags)
-    if not fresh or not is_pure or _largest([operands, fresh], sample) > _LARGEST_PROBE:
+    if (
+        not fresh
+        or not is_pure
+        or max(math.prod(map(sample, tensor.shape)) for tensor in operands + fresh) > _LARGEST_PROBE
+    ):
         return
     try:
-        probed = _run_concrete(target, args, kwargs, sample)
+        probed = _run_concrete(target, args, kwargs)
     except Exception:  # these elements are not valid for the op, so the fake strides have to do
         return
     for result, real in zip(leaves(results), probed, strict=False):

@@ -1,17 +1,18 @@
 """The shapes of indexing and counting ops, for which PyTorch's fake implementations are missing or too strict."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from onnx_ops.core.arguments import bind
+from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
 
 
-def _embedding_bag(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+def _embedding_bag(*args: object, **kwargs: object) -> tuple[torch.Tensor, ...]:
     """In PyTorch's version, those of the last three results depend on which kernel would run."""
     named = bind(aten._embedding_bag.default, args, kwargs)
     weight, indices = named["weight"], named["indices"]
@@ -20,14 +21,16 @@ def _embedding_bag(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
     return weight.new_empty(shape), *(indices.new_empty(extra, dtype=torch.int64) for extra in extras)
 
 
-def _histogramdd(self: torch.Tensor, bins: Any, *_: Any, **__: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def _histogramdd(
+    self: torch.Tensor, bins: int | Sequence[int | torch.Tensor], *_: object, **__: object
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """PyTorch has no fake implementation."""
     each = [bins] * int(self.shape[-1]) if isinstance(bins, int) else bins
     counts = [count if isinstance(count, int) else count.shape[0] - 1 for count in each]
     return self.new_empty(counts), [self.new_empty(count + 1) for count in counts]
 
 
-def _histogram(self: torch.Tensor, bins: Any = 100, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _histogram(self: torch.Tensor, bins: int | torch.Tensor = 100, **_: object) -> tuple[torch.Tensor, torch.Tensor]:
     totals, (edges,) = _histogramdd(self, [bins])
     return totals, edges
 
@@ -47,7 +50,7 @@ def _one_hot(self: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return self.new_empty((*self.shape, count))
 
 
-def _unique_consecutive(*args: Any, **kwargs: Any) -> Any:
+def _unique_consecutive(*args: object, **kwargs: object) -> tuple[torch.Tensor, ...]:
     """The shapes are those of `unique`. PyTorch's version gets the rank wrong for a dim of -1."""
     self, inverse, counts, dim = bind(aten.unique_consecutive.default, args, kwargs).values()
     if dim is None or not self.ndim:
@@ -55,7 +58,7 @@ def _unique_consecutive(*args: Any, **kwargs: Any) -> Any:
     return _unique(aten.unique_dim.default, self, dim % self.ndim, True, True, True)
 
 
-def _unique(target: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+def _unique(target: OpOverload, *args: object, **kwargs: object) -> tuple[torch.Tensor, ...]:
     """torch 2.11 gives the places and the counts the dtype of the values."""
     values, *others = target(*args, **kwargs)
     return values, *(other.long() for other in others)
@@ -67,13 +70,15 @@ def _bincount(self: torch.Tensor, weights: torch.Tensor | None = None, minlength
     return counts.long() if weights is None else counts.float() if weights.dtype == torch.float32 else counts.double()
 
 
-def _quantile(self: torch.Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **_: Any) -> torch.Tensor:
+def _quantile(
+    self: torch.Tensor, q: torch.Tensor | float, dim: int | None = None, keepdim: bool = False, **_: object
+) -> torch.Tensor:
     """torch 2.11 takes only static sizes."""
     fractions = q.shape if isinstance(q, torch.Tensor) else ()
     return self.new_empty((*fractions, *self.sum(dim, keepdim).shape))
 
 
-INDEX_SHAPES: dict[Any, Callable[..., Any]] = {
+INDEX_SHAPES: dict[OpOverload, Callable[..., object]] = {
     **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _embedding_bag),
     **dict.fromkeys((aten._embedding_bag.default, aten._embedding_bag_forward_only.default), _embedding_bag),
     **dict.fromkeys((aten.histogram.bin_ct, aten.histogram.bins_tensor), _histogram),

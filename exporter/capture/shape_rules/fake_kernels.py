@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -30,7 +29,9 @@ def _parameters_per_token(input: torch.Tensor, dtype: torch.dtype) -> tuple[torc
     return scales, torch.empty_like(scales)
 
 
-def _svd(A: torch.Tensor, full_matrices: bool = False, compute_uv: bool = True, **_: Any) -> tuple[torch.Tensor, ...]:
+def _svd(
+    A: torch.Tensor, full_matrices: bool = False, compute_uv: bool = True, **_: object
+) -> tuple[torch.Tensor, ...]:
     """torch 2.11 settles on the shorter of the two sides."""
     *batch, rows, columns = A.shape
     rank = torch.sym_min(rows, columns)
@@ -41,7 +42,7 @@ def _svd(A: torch.Tensor, full_matrices: bool = False, compute_uv: bool = True, 
     return A.new_empty((*batch, left, rows)).mT, values, A.new_empty((*batch, columns, right)).mT
 
 
-def _istft(*args: Any, **kwargs: Any) -> torch.Tensor:
+def _istft(*args: object, **kwargs: object) -> torch.Tensor:
     """Shapes alone. PyTorch's version loops over a frame's samples, for half a minute, and fails on an odd `n_fft`."""
     spectra, n_fft, hop, _, _, center, _, _, length, return_complex = bind(aten.istft.default, args, kwargs).values()
     if not spectra.is_complex() or spectra.ndim not in (2, 3) or spectra.shape[-2] not in (n_fft, n_fft // 2 + 1):
@@ -52,17 +53,13 @@ def _istft(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 # By the op's name, as some exist only once their library is imported.
-FAKE_KERNELS: dict[str, Callable[..., Any]] = {
-    str(target): kernel
-    for target, kernel in {
-        **INDEX_SHAPES,
-        **LAYER_SHAPES,
-        **dict.fromkeys(_LIKE_THEIR_INPUT, lambda self, *_, **__: torch.empty_like(self)),
-        aten.dropout.default: _dropout,
-        aten._linalg_svd.default: _svd,
-        aten.istft.default: _istft,
-        aten.mean.default: aten.sum.default,  # that of a complex tensor would fix its size
-        aten.mean.dim: aten.sum.dim_IntList,
-        "quantized_decomposed.choose_qparams_per_token.default": _parameters_per_token,
-    }.items()
+FAKE_KERNELS: dict[str, Callable[..., object]] = {
+    **{str(target): kernel for target, kernel in (INDEX_SHAPES | LAYER_SHAPES).items()},
+    **dict.fromkeys(map(str, _LIKE_THEIR_INPUT), lambda self, *_, **__: torch.empty_like(self)),
+    "aten.dropout.default": _dropout,
+    "aten._linalg_svd.default": _svd,
+    "aten.istft.default": _istft,
+    "aten.mean.default": aten.sum.default,  # that of a complex tensor would fix its size
+    "aten.mean.dim": aten.sum.dim_IntList,
+    "quantized_decomposed.choose_qparams_per_token.default": _parameters_per_token,
 }

@@ -13,7 +13,7 @@ from exporter.capture.symbolic import BY_SAMPLE, Environment, answered_by, unwra
 from exporter.capture.weights import dense, type_of
 from exporter.isolation.silence import warnings_ignored
 from exporter.program import expressions as ex
-from exporter.program.expressions import Expr
+from exporter.program.expressions import Expr, Size
 from exporter.program.symbols import sample
 from exporter.program.tensors import TensorType, Variable, dense_strides
 from exporter.torch_internals import (
@@ -43,19 +43,19 @@ class Fakes(FakeTensorMode):
         self._replaced: set[OpOverload] = set()  # a kernel that calls its own op gets PyTorch's
 
     def results(
-        self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], number: Callable[..., Any]
-    ) -> Any:
+        self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], number: Callable[[Size], object]
+    ) -> object:
         """The results as variables and numbers. `number` turns each of the arguments' into one for PyTorch."""
         given: list[tuple[FakeTensor, torch.Tensor, Variable]] = []
 
-        def fake(leaf: Any) -> Any:
+        def fake(leaf: Any) -> object:
             if not isinstance(leaf, Variable):
                 return number(leaf)
             memory = meta_memory(self, _MEMORY, leaf.dtype)
             given.append((self._over(memory, leaf.type, number), memory, leaf))
             return given[-1][0]
 
-        def variable(result: Any) -> Any:
+        def variable(result: object) -> object:
             if not isinstance(result, torch.Tensor):
                 return unwrapped(result)
             found = type_of(dense(result)).mapped(unwrapped)
@@ -73,7 +73,13 @@ class Fakes(FakeTensorMode):
             fake_args, fake_kwargs = map_leaves(fake, [args, dict(kwargs)])
             return map_leaves(variable, target(*fake_args, **fake_kwargs), keep_tuples=True)
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func in _INNER_VIEWS and isinstance(args[0], FakeTensor) and args[0].layout == torch.strided:
             self_, *others = bind(func, args, kwargs or {}).values()
             view = views.RULES[func](Variable(type_of(self_).mapped(unwrapped)), *map(unwrapped, others))
@@ -87,7 +93,9 @@ class Fakes(FakeTensorMode):
         finally:
             self._replaced.remove(func)
 
-    def _usual(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+    def _usual(
+        self, func: OpOverload, types: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
         try:
             return super().dispatch(func, types, args, kwargs)
         except (ValueError, TypeError):  # the Python version of a composite op may take other arguments than the op
@@ -96,7 +104,7 @@ class Fakes(FakeTensorMode):
         with self:
             return parts(*args, **kwargs)
 
-    def _over(self, memory: torch.Tensor, tensor: TensorType, number: Callable[..., Any]) -> FakeTensor:
+    def _over(self, memory: torch.Tensor, tensor: TensorType, number: Callable[[Size], object]) -> FakeTensor:
         with answered_by(BY_SAMPLE):
             fake = fake_view(self, memory, *tensor.mapped(number)[:3], device=tensor.device)
         set_signs(fake, tensor.is_conj, tensor.is_neg)
@@ -112,9 +120,9 @@ def _plain_strides(tensor: TensorType) -> TensorType:
 
 def _without_floors(tensor: TensorType) -> TensorType:
     """PyTorch multiplies strides by `max(size, 1)`, which matters only where there are no elements."""
-    memo: dict[Expr, Any] = {}
+    memo: dict[Expr, Size] = {}
 
-    def combine(expression: Expr) -> Any:
+    def combine(expression: Expr) -> Size:
         is_floor = expression.op == "max" and expression.args[1] == 1 and expression not in tensor.shape
         return memo[expression.args[0]] if is_floor else ex.rebuilt(expression, memo)
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from exporter.capture.conditions import Conditions
 from exporter.capture.shape_rules.concrete import correct_strides
@@ -17,7 +16,7 @@ from exporter.capture.shape_rules.fakes import Fakes
 from exporter.capture.symbolic import BY_SAMPLE, Environment, Question, answered_by
 from exporter.capture.values import ExampleValues
 from exporter.program import expressions as ex
-from exporter.program.expressions import Expr
+from exporter.program.expressions import Condition, Expr
 from exporter.program.samples import Sample, satisfying
 from exporter.program.statements import variables_in
 from exporter.program.symbols import Symbols, decide, implies, sample
@@ -31,7 +30,7 @@ _MOST_TRIALS = 16  # for one question
 class _Questions:
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
-        self.answers: dict[Any, bool] = {}  # each condition that was taken to hold, and whether it was a check
+        self.answers: dict[Condition, bool] = {}  # each condition that was taken to hold, and whether it was a check
 
     def truth(self, condition: Expr, question: Question) -> bool:
         if question in (Question.CHECK, Question.NATIVE_CHECK):
@@ -48,6 +47,8 @@ class _Questions:
 
 
 class Generic:
+    """Infers the results of an op that has no rule of our own."""
+
     def __init__(self, numbers: Environment, conditions: Conditions, example: ExampleValues) -> None:
         self._numbers, self._conditions, self._example = numbers, conditions, example
 
@@ -55,7 +56,7 @@ class Generic:
     def _fakes(self) -> Fakes:
         return Fakes(self._numbers)
 
-    def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         call = _Call(self._fakes, target, args, kwargs)
         try:
             results, assumed, required = self._attempt(call, self._general_sample(call))
@@ -82,7 +83,11 @@ class Generic:
         for size in (size for variable in variables_in([call.args, call.kwargs]) for size in variable.shape):
             if isinstance(is_general := size >= 2, Expr) and not ex.evaluate(is_general, values):
                 values = values if decide(size < 2) else next(satisfying(is_general, values, scope.facts), values)
-        return {} if values is scope.sample else {one: value for one, value in values.items() if one.op == "symbol"}
+        return (
+            {}
+            if values is scope.sample
+            else {symbol: value for symbol, value in values.items() if symbol.op == "symbol"}
+        )
 
     def _known_samples(self, call: _Call, usual: Sample) -> list[Sample]:
         """The usual one and the example, for a condition that the search cannot turn."""
@@ -90,7 +95,7 @@ class Generic:
         example = {symbol: self._example.of(symbol, run=False) for symbol in call.symbols}
         return [usual] if None in example.values() else [usual, usual | example]
 
-    def _attempt(self, call: _Call, values: Sample) -> tuple[Any, list[Expr], list[Expr]]:
+    def _attempt(self, call: _Call, values: Sample) -> tuple[object, list[Expr], list[Expr]]:
         """The results, the conditions without which eager raises, and those without which the results are others."""
         symbols = self._numbers.symbols
         outer, first_new, questions = symbols.scope, symbols.next_serial, _Questions(symbols)
@@ -99,7 +104,11 @@ class Generic:
             inner.sample = {symbol: value for symbol, value in inner.sample.items() if symbol.op == "symbol"} | values
         with symbols.within(inner), answered_by(questions):
             results = self._fakes.results(call.target, call.args, call.kwargs, self._numbers.wrapped)
-        born = {one: value for one, value in inner.sample.items() if one.op == "symbol" and one.serial >= first_new}
+        born = {
+            symbol: value
+            for symbol, value in inner.sample.items()
+            if symbol.op == "symbol" and symbol.serial >= first_new
+        }
         outer.sample |= born
         assumed, required = [], []
         for condition, is_check in questions.answers.items():
@@ -108,7 +117,7 @@ class Generic:
             if not condition.symbols.isdisjoint(born):  # a bound on a size that depends on data
                 assumed += [condition] * is_check
                 continue
-            opposite: Any = ex.negate(condition)
+            opposite = ex.negate(condition)
             verdicts: set[bool | None] = set()
             for facts in (outer.facts, symbols.declared_facts):  # the search may find nothing that meets every fact
                 others = itertools.islice(satisfying(opposite, inner.sample, facts), _MOST_TRIALS)
@@ -123,14 +132,14 @@ class Generic:
 
 
 class _Call:
-    def __init__(self, fakes: Fakes, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, fakes: Fakes, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.fakes, self.target, self.args, self.kwargs = fakes, target, args, kwargs
         operands = leaves([args, dict(kwargs)])
         numbers = (n for leaf in operands for n in (leaf.type.numbers if isinstance(leaf, Variable) else [leaf]))
         self.symbols = ex.by_age(ex.symbols_in(numbers))
-        self._outcomes: dict[tuple[Any, ...], list[Any] | None] = {}
+        self._outcomes: dict[Hashable, list[object] | None] = {}
 
-    def agrees(self, results: Any, values: Sample, born: Mapping[Expr, Any]) -> bool | None:
+    def agrees(self, results: object, values: Sample, born: Sample) -> bool | None:
         """Whether the results' sizes are right at these values too. None if the op raises there."""
         key = tuple(ex.evaluate(symbol, values) for symbol in self.symbols)
         if key not in self._outcomes:
@@ -151,14 +160,14 @@ class _Call:
         sizes = [size for variable in variables_in([self.args, self.kwargs]) for size in variable.shape]
         return implies(ex.both(*(size >= 1 for size in sizes)), condition)
 
-    def run_at(self, values: Sample) -> Iterator[Any]:
+    def run_at(self, values: Sample) -> Iterator[object]:
         number = functools.partial(ex.evaluate, values=values)
         symbols = self.fakes.numbers.symbols
         with symbols.within(symbols.scope.child()), answered_by(BY_SAMPLE):
             return _sizes(leaves(self.fakes.results(self.target, self.args, self.kwargs, number)))
 
 
-def _sizes(results: Iterable[Any]) -> Iterator[Any]:
+def _sizes(results: Iterable[object]) -> Iterator[object]:
     """The rank and the sizes of each tensor, and each other result."""
     for result in results:
         yield from (result.rank, *result.shape) if isinstance(result, Variable) else [result]

@@ -31,7 +31,7 @@ class Inference:
     def __init__(self, numbers: Environment, conditions: Conditions, example: ExampleValues) -> None:
         self._numbers, self._generic = numbers, Generic(numbers, conditions, example)
 
-    def __call__(self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         symbols, tensors = self._numbers.symbols, list[Variable]()
         key = target, _key([*args, *kwargs.values()], tensors), tuple(kwargs), torch.get_default_dtype()
         if (templates := symbols.scope.memo.get(key)) is None:
@@ -45,14 +45,16 @@ class Inference:
                 symbols.scope.memo[key] = templates
         return map_leaves(lambda template: template(tensors), templates, keep_tuples=True)
 
-    def _infer(self, target: OpOverload, args: Any, kwargs: Any, tensors: Sequence[Variable]) -> Any:
+    def _infer(
+        self, target: OpOverload, args: Sequence[Any], kwargs: Mapping[str, object], tensors: Sequence[Variable]
+    ) -> object:
         if target in (aten.item.default, aten._local_scalar_dense.default) and not args[0].dtype.is_complex:
             expect(equal(args[0].type.numel, 1), "only a tensor with one element can be converted to a number")
             dtype = args[0].dtype
             return self._numbers.new_symbol(bool if dtype == torch.bool else float if dtype.is_floating_point else int)
         is_ordinary = not any(0 in tensor.shape or tensor.type.is_conj or tensor.type.is_neg for tensor in tensors)
         named = bind(target, args, kwargs)
-        results: Any = NotImplemented
+        results: object = NotImplemented
         if target in views.RULES and (is_ordinary or not all(tensor.type.is_static for tensor in tensors)):
             results = views.RULES[target](*named.values())
         elif target is aten.broadcast_tensors.default and not all(tensor.type.is_static for tensor in tensors):
@@ -78,8 +80,8 @@ def _returns_self(target: OpOverload) -> bool:
     return is_in_place and not may_change_geometry(target)
 
 
-def _key(nested: Sequence[Any], tensors: list[Variable]) -> Hashable:
-    parts: list[Any] = []
+def _key(nested: Sequence[object], tensors: list[Variable]) -> Hashable:
+    parts: list[Hashable] = []
     for item in nested:
         if isinstance(item, Variable):
             tensors.append(item)

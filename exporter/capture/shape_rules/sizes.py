@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ Named = dict[str, Any]
 Rule = Callable[[Named], Shape | None]  # it may put arguments that suit tiny tensors in place of the given ones
 
 
-def results_of(target: OpOverload, named: Named) -> Any:
+def results_of(target: OpOverload, named: Named) -> Variable | tuple[Variable, ...]:
     rule = _rule_for(target)
     shape = rule(named := dict(named)) if rule else None
     return NotImplemented if shape is None else run_tiny(target, named, shape)
@@ -127,7 +127,7 @@ def _attention(named: Named) -> Shape | None:
         return None
     _agreed((query[-1], key[-1]), "queries and keys must have the same width")
     _agreed((key[-2], value[-2]), "there must be as many keys as values")
-    others = ((*one[:-3], 1) if named["enable_gqa"] else one[:-2] for one in (key, value))
+    others = ((*shape[:-3], 1) if named["enable_gqa"] else shape[:-2] for shape in (key, value))
     return *broadcast_shapes([query[:-2], *others]), query[-2], value[-1]
 
 
@@ -318,11 +318,11 @@ def _repeat(named: Named) -> Shape | None:
     return [size * count for size, count in zip((1,) * (len(repeats) - self.rank) + self.shape, repeats, strict=True)]
 
 
-def _for(rule: Rule, *targets: Any) -> dict[Any, Rule]:
+def _for(rule: Rule, *targets: Hashable) -> dict[Hashable, Rule]:
     return dict.fromkeys(targets, rule)
 
 
-_RULES: dict[Any, Rule] = {
+_RULES: dict[Hashable, Rule] = {
     **_for(_pointwise, aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar, aten.isclose),
     **_for(_pointwise, aten.masked_fill, aten.__and__, aten.__or__, aten.__xor__, aten.rsub, aten.floor_divide),
     **_for(_pointwise, aten.max.other, aten.min.other, aten.gelu, aten.hardswish, aten.leaky_relu, aten.hardtanh),

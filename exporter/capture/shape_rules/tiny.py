@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -18,19 +17,19 @@ from onnx_ops.core.arguments import map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
 
 
-def run_tiny(target: OpOverload, named: Mapping[str, Any], shape: Sequence[Size]) -> Any:
+def run_tiny(target: OpOverload, named: Mapping[str, object], shape: Sequence[Size]) -> Variable | tuple[Variable, ...]:
     """The op's results, all of this shape. NotImplemented if the run tells nothing."""
     given: list[tuple[torch.Tensor, Variable]] = []
 
     is_indexing = "index" in named or "indices" in named  # 0 is a valid index, and 1 a valid divisor
 
-    def shrunk(leaf: Any) -> Any:
+    def shrunk(leaf: object) -> object:
         if not isinstance(leaf, Variable):
             return sample(leaf)
         given.append((_tiny(leaf.type, is_indexing), leaf))
         return given[-1][0]
 
-    def enlarged(result: Any) -> Any:
+    def enlarged(result: object) -> Variable:
         if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.ndim != len(shape):
             return NotImplemented
         for tensor, variable in given:

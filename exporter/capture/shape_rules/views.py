@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.symbols import choose, decide, implies, maximum, minimum, same, sample
 from exporter.program.tensors import Variable, dense_strides
+from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
 _PAST_ANY_AXIS = 2**62
@@ -66,7 +66,7 @@ def _unsqueeze(self: Variable, dim: int) -> Variable:
 def _squeeze(self: Variable, dim: int | Sequence[int] | None = None) -> Variable:
     """A graph's ranks are fixed, so whether a dynamic axis is dropped becomes a condition."""
     dims = range(self.rank) if dim is None else [dim] if isinstance(dim, int) else dim
-    named = {axis_of(one, self.rank) for one in dims}
+    named = {axis_of(index, self.rank) for index in dims}
     dropped = [axis in named and ask(ex.equal(size, 1), Question.NATIVE) for axis, size in enumerate(self.shape)]
     return _with_axes(self, [axis for axis in range(self.rank) if not dropped[axis]])
 
@@ -131,14 +131,14 @@ def _split_with_sizes(self: Variable, split_sizes: Sequence[Size], dim: int) -> 
     return [_stretch(self, axis, start, size) for start, size in zip(starts, split_sizes, strict=False)]
 
 
-def _split(self: Variable, split_size: Size, dim: int) -> Any:
+def _split(self: Variable, split_size: Size, dim: int) -> list[Variable]:
     size = self.shape[axis_of(dim, self.rank)] if self.rank else None
     if not (isinstance(size, int) and isinstance(split_size, int) and size > 0 < split_size):
         return NotImplemented
     return _split_with_sizes(self, [min(split_size, size - start) for start in range(0, size, split_size)], dim)
 
 
-def _chunk(self: Variable, chunks: int, dim: int) -> Any:
+def _chunk(self: Variable, chunks: int, dim: int) -> list[Variable]:
     return _split(self, -(-self.shape[dim] // chunks), dim) if self.rank and chunks > 0 else NotImplemented
 
 
@@ -165,10 +165,10 @@ def _resolved(self: Variable, size: Sequence[Size]) -> list[Size]:
     given = [length for length in size if length != -1]
     for condition in (len(size) - len(given) <= 1, *(length >= 0 for length in given)):
         expect(condition, message)
-    numel, product = self.type.numel, math.prod(given)  # type: ignore[type-var]
+    numel, product = self.type.numel, ex.product(given)
     expect(len(given) == len(size) or product != 0, message)
     shape = [numel // product if length == -1 else length for length in size]
-    expect(ex.equal(math.prod(shape), numel), message)  # type: ignore[type-var]
+    expect(ex.equal(ex.product(shape), numel), message)
     return shape
 
 
@@ -211,7 +211,7 @@ def _flatten(self: Variable, start_dim: int, end_dim: int) -> Variable:
     expect(first <= last, "flatten() needs start_dim before end_dim")
     if self.rank and first == last:
         return self
-    return _reshape(self, [*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]])  # type: ignore[type-var]
+    return _reshape(self, [*shape[:first], ex.product(shape[first : last + 1]), *shape[last + 1 :]])
 
 
 def _unflatten(self: Variable, dim: int, sizes: Sequence[Size]) -> Variable:
@@ -237,7 +237,7 @@ def _as_strided(self: Variable, size: Sequence[Size], stride: Sequence[Size], st
     return self.viewed(size, stride, 0 if storage_offset is None else storage_offset - self.type.offset)
 
 
-def _as_strided_scatter(self: Variable, *_: Any) -> Variable:
+def _as_strided_scatter(self: Variable, *_: object) -> Variable:
     """Eager copies the whole storage, unless the tensor is expanded."""
     is_expanded = any(same(stride, 0) and size != 1 for size, stride in zip(self.shape, self.type.strides, strict=True))
     return self.new(self.shape) if is_expanded else Variable(self.type)
@@ -247,11 +247,11 @@ def _alias(self: Variable) -> Variable:
     return Variable(self.type, self.storage)
 
 
-def _dropout(input: Variable, p: float, train: bool) -> Any:
+def _dropout(input: Variable, p: float, train: bool) -> Variable:
     return NotImplemented if train and (isinstance(p, Expr) or p) else input
 
 
-RULES: dict[Any, Callable[..., Any]] = {
+RULES: dict[OpOverload, Callable[..., Any]] = {
     aten.alias.default: _alias,
     aten.detach.default: _alias,
     aten.as_strided.default: _as_strided,
