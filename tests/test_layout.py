@@ -27,10 +27,13 @@ MODULES = {
 }
 
 
-def imports_of(name, *, at_run_time=False):
-    tree = ast.parse(MODULES[name])
-    for node in tree.body if at_run_time else ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
+def imports_of(name):
+    """Those in functions and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(MODULES[name])):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{name} has a relative import"
             for alias in node.names:
                 member = f"{node.module}.{alias.name}"
                 yield member if member in MODULES else node.module
@@ -49,7 +52,7 @@ def test_packages_import_one_way():
 
 
 def test_no_files_import_each_other():
-    graph = {name: set(imports_of(name, at_run_time=True)) & MODULES.keys() - {name} for name in MODULES}
+    graph = {name: set(imports_of(name)) & MODULES.keys() - {name} for name in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
