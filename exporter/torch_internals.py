@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, TypeVar
@@ -159,18 +158,6 @@ def compiling_and_exporting(flag: object) -> contextlib.AbstractContextManager[o
 def is_transformed() -> bool:
     """Whether `vmap`, `grad` or `functionalize` is running."""
     return torch._C._functorch.peek_interpreter_stack() is not None
-
-
-@contextlib.contextmanager
-def step_counts_as_numbers() -> Iterator[None]:
-    """As in eager. In an export, optimizers would compute their bias correction in float32."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("torch.optim.")]
-    with contextlib.ExitStack() as undo:
-        for module in modules:
-            if "_get_value" in vars(module):
-                undo.callback(setattr, module, "_get_value", module._get_value)
-                vars(module)["_get_value"] = lambda x: x.item() if isinstance(x, torch.Tensor) else x
-        yield
 
 
 def beneath_transforms(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer, active
 from exporter.capture.training.gradients import Gradients
 from exporter.errors import CaptureError
-from exporter.torch_internals import step_counts_as_numbers, storage_id, untraced
+from exporter.torch_internals import storage_id, untraced
 
 _FORMS = ("foreach", "fused", "capturable")  # they choose among kernels for one formula
 _STARTED = "has_stepped"  # state of our own, on the first parameter of a group with dampening
@@ -34,7 +34,6 @@ class Optimizers:
         with (
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
-            step_counts_as_numbers(),
             self._in_step,
         ):
             yield
