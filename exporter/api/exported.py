@@ -9,23 +9,27 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from exporter.errors import InvalidInputError
+from exporter.files.checksums import Checksums
 from exporter.files.saving import Destination, save_model
 from exporter.files.weight_inputs import with_weights_as_inputs
 from exporter.reports.export_report import ExportReport
 from exporter.runtime.runner import Runner
+from exporter.runtime.signature import listed
 
 
 class ExportedModel:
-    """An ONNX model in memory. Its weights are views of the PyTorch model's, so save it before training on."""
+    """An ONNX model in memory. Its weights are views of the PyTorch model's, and it refuses to go on if they change."""
 
     def __init__(self, model: ir.Model, report: ExportReport, weights: Collection[str] = ()) -> None:
         self.model = model
         self.report = report
         self._weights = weights
+        self._checksums = Checksums(model)
 
     @property
     def model_proto(self) -> onnx.ModelProto:
-        return ir.to_proto(self.model)
+        return ir.to_proto(self._as_validated())
 
     def save(
         self,
@@ -36,7 +40,7 @@ class ExportedModel:
         keep_initializers_as_inputs: bool = False,
     ) -> None:
         """Write to a path, atomically, or to a binary file. The last two options make inputs of the weights."""
-        model = self.model
+        model = self._as_validated()
         if keep_initializers_as_inputs or not include_initializers:
             model = with_weights_as_inputs(model, self._weights, keep_values=include_initializers)
         save_model(model, f, external_data)
@@ -62,7 +66,16 @@ class ExportedModel:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        return Runner(self.model)
+        return Runner(self._as_validated())
+
+    def _as_validated(self) -> ir.Model:
+        """Some weights are copies, such as a folded batch norm, so going on would mix old ones with new."""
+        if changed := self._checksums.changed():
+            raise InvalidInputError(
+                f"the model's weights have changed since the export ({listed(changed, 3)}); "
+                "export it again, or save before training on"
+            )
+        return self.model
 
     def __repr__(self) -> str:
         return f"<ExportedModel with {len(self.model.graph)} nodes>"

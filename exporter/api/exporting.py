@@ -13,9 +13,9 @@ from exporter.api.compiling import capture_and_lower, progress
 from exporter.api.exported import ExportedModel
 from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
-from exporter.api.publishing import publish
+from exporter.api.publishing import drafted
 from exporter.api.torch_onnx_arguments import TorchOnnxArguments, with_trailing_keywords
-from exporter.api.validating import Findings, validate_export
+from exporter.api.validating import validate_export
 from exporter.capture.capturing import example_arguments
 from exporter.files import atomic
 from exporter.files.saving import Destination
@@ -25,7 +25,6 @@ from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.passes.pipeline import Example, Job, Settings, passes_for, run_passes
 from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
-from exporter.runtime.session import Source
 from exporter.targets.table import target_named
 
 
@@ -50,7 +49,7 @@ def export(
     calibration: Iterable[object] | None = None,
     more_inputs: Sequence[object] = (),
     guards: bool = True,
-    source_metadata: bool = True,
+    source_metadata: bool | None = None,
     **others: object,
 ) -> ExportedModel:
     """Export a module, a function or an ExportedProgram to ONNX. Arguments mean what they do in `torch.onnx.export`.
@@ -75,14 +74,14 @@ def export(
         calibration: Typical inputs for `quantize`, each a tensor, a tuple of arguments, or a dict by input name.
         more_inputs: Further examples to validate on, each in the form of `args`, of `kwargs`, or the pair of them.
         guards: Whether the file checks the conditions that it relies on. Its metadata lists those on sizes either way.
-        source_metadata: Whether the file holds the source line and file name behind each node.
+        source_metadata: By default a node has its file's name and line number. True adds the text; False keeps none.
         **others: The other arguments of `torch.onnx.export`; each is accepted or refused by name.
 
     Raises:
         InvalidInputError, ModelFileError: An argument or the destination is not usable.
         CaptureError: PyTorch cannot trace the model with these dynamic axes.
         UnsupportedError: Some ops cannot be exported exactly; it lists them all.
-        ValidationError: The result departs from eager. It is saved for inspection, but never over an existing file.
+        ValidationError: The result departs from eager. It is saved for inspection, as NAME.rejected.onnx.
     """
     torch_onnx = TorchOnnxArguments.of(others)
     options = Options(
@@ -127,13 +126,11 @@ def _export(example: Example, options: Options) -> ExportedModel:
     job = run_passes(Job(lowered.model, options.passes, example, [*captured.notes]), passes_for(options.passes))
     weights, seconds = job.model.graph.initializers.keys() & captured.attribute_names, time.perf_counter() - started
 
-    findings: list[Findings] = []
+    with drafted(job.model, weights, options) as draft:
+        findings = validate_export(job, draft.source, captured, options)
+        size = draft.publish(findings.validation)
 
-    def validate(saved: Source) -> None:
-        findings.append(validate_export(job, saved, captured, options))
-
-    size = publish(job.model, weights, options, approve=validate)
-    validation, quantization = findings[0].validation, findings[0].quantization
+    validation, quantization = findings.validation, findings.quantization
     target = options.passes.target.name
     report = ExportReport(
         job.model, target, size, seconds, lowered.dropped, job.notes, validation, quantization, captured.listing()

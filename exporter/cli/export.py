@@ -45,7 +45,11 @@ def add_parser(commands: Commands) -> None:
         action="store_true",
         help="leave out the checks by which the file refuses inputs that it cannot serve",
     )
-    add("--no-source-metadata", action="store_true", help="leave your source lines and paths out of the file")
+    add(
+        "--source-metadata",
+        action=argparse.BooleanOptionalAction,
+        help="keep your source lines and string arguments in the file, or not even file names and line numbers",
+    )
     parser.set_defaults(run=run)
 
 
@@ -108,7 +112,7 @@ def _export(part: Part, path: Path | None, options: argparse.Namespace, samples:
         verify=not options.no_verify,
         more_inputs=part.more_inputs,
         guards=not options.no_guards,
-        source_metadata=not options.no_source_metadata,
+        source_metadata=options.source_metadata,
         target=options.target,
         serving=options.serving,
         quantize=options.quantize,

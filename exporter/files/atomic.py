@@ -7,37 +7,61 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from exporter.errors import ModelFileError
+from exporter.isolation.interrupts import termination_unwinds
+
+if sys.platform != "win32":
+    import fcntl
 
 _DESCRIPTORS = "/proc/self/fd"
+_DRAFT_SUFFIX = ".onnx-ops.tmp"
 
 
 @contextlib.contextmanager
-def replacing(path: Path, approve: Callable[[Path], None] | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once the block has ended, and `approve` has seen it, without an error."""
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once the block has ended without an error."""
     with writing_errors(path):
         check_writable(path)
         if is_stream(path):
             with path.open("wb") as file:
                 yield file
             return
-        draft = path.with_name(f".{secrets.token_hex(8)}.onnx-ops.tmp")
-        try:
-            with creating(draft, mode_of(path)) as file:
+        with termination_unwinds(), contextlib.ExitStack() as owner:
+            with drafting(path.parent, mode_of(path), owner) as (draft, file):
                 yield file
-            if approve:
-                approve(draft)
             os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def creating(path: Path, mode: int | None = None) -> Iterator[IO[bytes]]:
+def drafting(folder: Path, mode: int | None, owner: contextlib.ExitStack) -> Iterator[tuple[Path, IO[bytes]]]:
+    """A hidden file that lasts until `owner` closes. Its lock tells it from one whose process was killed."""
+    _remove_abandoned_drafts(folder)
+    draft = folder / f".{secrets.token_hex(8)}{_DRAFT_SUFFIX}"
+    owner.callback(draft.unlink, missing_ok=True)
+    with _creating(draft, mode) as file:
+        if sys.platform != "win32":
+            owner.callback(os.close, descriptor := os.dup(file.fileno()))
+            with contextlib.suppress(OSError):  # where there are no locks, no draft is taken for abandoned either
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield draft, file
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    if sys.platform != "win32":
+        for draft in folder.glob(f".{'[0-9a-f]' * 16}{_DRAFT_SUFFIX}"):
+            with contextlib.suppress(OSError), draft.open("r+b") as file:
+                if draft.stat().st_size:  # an empty one may be about to get its lock
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    draft.unlink()
+
+
+@contextlib.contextmanager
+def _creating(path: Path, mode: int | None) -> Iterator[IO[bytes]]:
     """A new file. Where the system allows, it gets its name only when complete, so that a kill leaves no litter."""
     nameless = _open_nameless(path.parent)
     with nameless or path.open("xb") as file:

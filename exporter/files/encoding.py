@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
+from exporter.errors import ModelFileError
 from exporter.files import wire
 
 Piece = bytes | ir.TensorProtocol
@@ -58,9 +59,17 @@ class Encoding:
             offset += size_of([tensor, _padding(tensor)])
         return self._model(initializers)
 
-    @property
-    def has_weights(self) -> bool:
-        return bool(self._weights)
+    def takes_data_file(self, external_data: bool | None) -> bool:
+        """With None, only if one file cannot hold the model."""
+        size = size_of(self.as_one_file())
+        if size <= wire.MAX_MESSAGE_BYTES:
+            return bool(external_data and self._weights)
+        if external_data is False:
+            raise ModelFileError(
+                f"the model takes {size / 1e9:.1f} GB and one ONNX file holds 2 GB; "
+                "save it to a path with external data allowed"
+            )
+        return True
 
     def _model(self, initializers: list[Piece]) -> list[Piece]:
         return [self._header, *_field(wire.GRAPH, [self._graph, *initializers])]
@@ -119,20 +128,20 @@ def _blocks(piece: Piece) -> Iterator[memoryview]:
         yield memoryview(piece.tobytes())  # packs them
     else:
         array = piece.numpy()
-        for block in _contiguous_blocks(array.astype(array.dtype.newbyteorder("<"), copy=False)):
+        for block in contiguous_blocks(array.astype(array.dtype.newbyteorder("<"), copy=False)):
             yield block.reshape(-1).view(np.uint8).data
 
 
-def _contiguous_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+def contiguous_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
     """The array in row-major order. A transposed or expanded one is copied a bounded block at a time."""
     if array.nbytes <= _BLOCK_BYTES:
         yield _contiguous(array)
     elif len(array) == 1:
-        yield from _contiguous_blocks(array[0])
+        yield from contiguous_blocks(array[0])
     else:
         rows = max(1, _BLOCK_BYTES // array[0].nbytes)
         for start in range(0, len(array), rows):
-            yield from _contiguous_blocks(array[start : start + rows])
+            yield from contiguous_blocks(array[start : start + rows])
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files import limits, protos, wire
 from exporter.files.limits import Defect
+from exporter.files.source_metadata import SourceText
 
 _MIN_MAPPED_BYTES = 4096
 _LOOKALIKES = {
@@ -31,18 +32,33 @@ _LOOKALIKES = {
 }
 
 
+class ModelFile(os.PathLike[str]):
+    """The path of a model that was just saved. Read from here, it has the source text that the file leaves out."""
+
+    def __init__(self, path: Path, model: ir.Model) -> None:
+        self._path, self.source_text = path, SourceText.of(model)
+
+    def __fspath__(self) -> str:
+        return str(self._path)
+
+    __str__ = __fspath__
+
+
 def read_model(path: str | os.PathLike[str]) -> ir.Model:
     """The model in a file. Raises ModelFileError for one that is missing, damaged or beyond the limits."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidInputError(f"expected the path of an ONNX file, not {type(path).__name__}")
     try:
-        return _read(Path(path))
+        model = _read(Path(path))
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror or error}") from error
     except Defect as error:
         raise ModelFileError(f"cannot read {path}: {error}") from None
     except (ValueError, ir.serde.SerdeError) as error:
         raise ModelFileError(f"cannot read {path}: it is not a valid ONNX model ({_root_cause(error)})") from error
+    if isinstance(path, ModelFile):
+        path.source_text.restore(model)
+    return model
 
 
 def data_files_of(path: Path) -> set[str]:
@@ -53,6 +69,16 @@ def data_files_of(path: Path) -> set[str]:
         return set()
     tensors = itertools.chain(proto.graph.initializer, protos.inner_tensors(proto))
     return {protos.external_entries(tensor).get("location", "") for tensor in filter(protos.is_external, tensors)}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """The model's own entries; none if there is no readable model at `path`."""
+    try:
+        fields = wire.fields(_map(path))
+        header = b"".join(field.encoded for field in fields if field.number == wire.METADATA)
+        return {entry.key: entry.value for entry in onnx.ModelProto.FromString(header).metadata_props}
+    except (OSError, Defect, DecodeError):
+        return {}
 
 
 def real_path(path: Path) -> Path:

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 MAX_MESSAGE_BYTES = 2**31 - 1
 
 GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
+METADATA = onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER
 INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 

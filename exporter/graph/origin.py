@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from exporter.errors import Problem
 
-_PREFIX = "onnx_ops."
+PREFIX = "onnx_ops."
+SOURCE = "onnx_ops.source"  # a node's `meta`, which is never saved, has the whole of it once its metadata is cut
+_FIELDS = ("op", "step", "module", "source")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +23,11 @@ class Origin:
     @classmethod
     def of(cls, node: ir.Node) -> Origin:
         """The origin of a node; its fields are empty for a node that another exporter wrote."""
-        return cls(*(node.metadata_props.get(_PREFIX + field.name, "") for field in dataclasses.fields(cls)))
+        op, step, module, source = (node.metadata_props.get(PREFIX + name, "") for name in _FIELDS)
+        return cls(op, step, module, node.meta.get(SOURCE, source))
 
     def as_metadata(self) -> dict[str, str]:
-        return {_PREFIX + name: text for name, text in vars(self).items() if text}
+        return {PREFIX + name: text for name, text in vars(self).items() if text}
 
 
 def problem_at(node: ir.Node, cause: str) -> Problem:

@@ -12,6 +12,7 @@ from exporter.errors import ModelFileError
 
 FORMAT_VERSION = 1
 METADATA_KEY = "onnx_ops.interface"
+SOURCE_LINES = "onnx_ops.source_lines"  # of the assumptions, in the graph's `meta`, which is never saved
 UPDATED = ".updated"
 
 # The nesting of arguments or results, as JSON. Each node is one of {"port": name}, {"constant": value},
@@ -61,6 +62,13 @@ class Interface:
 
     @classmethod
     def of(cls, model: ir.Model) -> Interface:
+        """As stored, with the source lines that only the export's own model has."""
+        stored, lines = cls.stored_in(model), model.graph.meta.get(SOURCE_LINES, {})
+        whole = (Assumption(cut.condition, lines.get(cut.condition, cut.source)) for cut in stored.assumptions)
+        return dataclasses.replace(stored, assumptions=tuple(whole))
+
+    @classmethod
+    def stored_in(cls, model: ir.Model) -> Interface:
         """The stored interface, or the plain reading of a graph that another exporter wrote."""
         if METADATA_KEY not in model.metadata_props:
             inputs = tuple(Port(value.name or "") for value in model.graph.inputs if not value.is_initializer())

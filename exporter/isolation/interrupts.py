@@ -1,10 +1,11 @@
-"""Ctrl-C at a moment of our choosing, so that it never lands between a change to PyTorch and its undoing."""
+"""Ctrl-C and SIGTERM at a moment of our choosing, so that neither lands between a change and its undoing."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 
+_FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _pending: list[int] = []
 
 
@@ -26,6 +27,32 @@ def deferred() -> Iterator[None]:
         if _pending:
             _pending.clear()
             raise KeyboardInterrupt from None
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def termination_unwinds() -> Iterator[None]:
+    """A signal that would end the process at once first unwinds the block, so that it removes its drafts."""
+    fatal = [number for number in _FATAL if _is_main_thread() and signal.getsignal(number) is signal.SIG_DFL]
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # `timeout` sends two, and the second must not cut the unwinding short
+            raise _Terminated
+
+    try:
+        for number in fatal:
+            signal.signal(number, unwind)
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def checkpoint() -> None:

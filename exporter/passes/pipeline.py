@@ -32,7 +32,7 @@ class Settings:
     serving: bool = False
     quantize: QuantizationRequest | None = None
     custom_opsets: Mapping[str, int] | None = None
-    source_metadata: bool = True
+    source_metadata: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ def passes_for(settings: Settings) -> list[Pass]:
         Pass("versions", _state_versions),
         Pass("older opset", _convert, settings.opset_version in OLDER_OPSETS, "opset_version=18"),
         Pass("quantize", _quantize, settings.quantize is not None, "quantize=None", is_lossy=True),
-        Pass("strip source", lambda job: remove_source_metadata(job.model), not settings.source_metadata),
+        Pass("strip source", _strip_source, not settings.source_metadata),
     ]
     return [entry for entry in every if entry.is_wanted]
 
@@ -127,6 +127,10 @@ def _state_versions(job: Job) -> None:
 def _convert(job: Job) -> None:
     assert job.settings.opset_version is not None
     convert_to_opset(job.model, job.settings.opset_version)
+
+
+def _strip_source(job: Job) -> None:
+    remove_source_metadata(job.model, keep_locations=job.settings.source_metadata is None)
 
 
 def _quantize(job: Job) -> None:

@@ -71,7 +71,7 @@ class Runner:
         device = self._device_for_results(feeds)
         results = {port.name: _from_port(port, outputs[port.name].to(device)) for port in self.interface.outputs}
         if self.interface.results is not None:
-            return build_results(self.interface.results, results)
+            return build_results(self.interface.results, results, (args, kwargs))
         in_order = tuple(results[port.name] for port in self.interface.outputs)
         return in_order[0] if len(in_order) == 1 else in_order
 

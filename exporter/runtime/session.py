@@ -78,7 +78,7 @@ def start_session(source: Source, provider: str, options: ort.SessionOptions) ->
     device = device_of(provider)
     providers = [(ORT_NAMES[device.type], provider_options(device, model))]
     with as_file(source) as path, _running("load", device):
-        session = ort.InferenceSession(path, options, providers, enable_fallback=0)
+        session = ort.InferenceSession(os.fspath(path), options, providers, enable_fallback=0)
     if ORT_NAMES[device.type] not in session.get_providers():
         raise ProviderError(f"ONNX Runtime did not start its {device.type.upper()} provider for this model")
     return session

@@ -11,6 +11,7 @@ import torch
 
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.interface import caches
+from exporter.interface.digests import digest_of, is_digest, texts_of, with_texts
 from exporter.interface.metadata import METADATA_KEY, Interface, Tree
 from exporter.runtime.signature import listed
 from exporter.torch_internals import pytree
@@ -46,12 +47,13 @@ def bind_arguments(interface: Interface, args: Sequence[object], kwargs: Mapping
     return _bind_flat([port.name for port in interface.inputs], args, kwargs)
 
 
-def build_results(tree: Tree, outputs: Mapping[str, object]) -> object:
+def build_results(tree: Tree, outputs: Mapping[str, object], arguments: object = None) -> object:
+    """A text that the model took from its `arguments` is not in the file, and is taken from them again."""
     if "port" in tree:
         return outputs[tree["port"]]
     if "constant" in tree:
-        return tree["constant"]
-    children = {key: build_results(child, outputs) for key, child in _children(tree).items()}
+        return with_texts(tree["constant"], arguments)
+    children = {key: build_results(child, outputs, arguments) for key, child in _children(tree).items()}
     return children if "dict" in tree else (tuple if "tuple" in tree else list)(children.values())
 
 
@@ -86,15 +88,12 @@ def _match(tree: Tree, value: object, where: str) -> Iterator[tuple[str, object]
 
 
 def _check_constant(constant: object, value: object, where: str) -> None:
-    fixed = f"{where} was fixed to {constant!r} by the export"
+    fixed = f"{where} was fixed to {'another value' if is_digest(constant) else repr(constant)} by the export"
     if isinstance(value, torch.Tensor | np.ndarray):
         raise _OtherStructure(f"{fixed}, and cannot be a tensor")
+    texts = [] if isinstance(value, _FLAT) and not isinstance(value, str) else texts_of(value)
     # JSON has no NaN that equals itself, and holds a dtype or a device as its text.
-    if (
-        value != constant
-        and repr(value) != repr(constant)
-        and (isinstance(value, _FLAT) or constant not in (str(value), repr(value)))
-    ):
+    if value != constant and repr(value) != repr(constant) and constant not in (*texts, *map(digest_of, texts)):
         raise InvalidInputError(f"{fixed}, but this call has {value!r}; export again to change it")
 
 

@@ -86,7 +86,7 @@ def helpers_of(main: Path) -> list[Path]:
 
 def _is_helper(graph: Path) -> bool:
     in_folder = any(re.fullmatch(_STEMS[role] + _SUFFIX, graph.stem) for role in _MAIN_OF)
-    is_rejected = re.search(r"\.rejected\d*$", graph.stem)  # left by an export that failed validation
+    is_rejected = re.search(r"\.(rejected|unvalidated)\d*$", graph.stem)  # set aside by an export
     return (
         in_folder
         or bool(is_rejected)

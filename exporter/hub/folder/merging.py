@@ -18,7 +18,7 @@ _LARGEST_COPIED = 256  # elements; smaller constants stay in their branch, where
 
 def merge_steps(cached: ir.Model, first: ir.Model) -> ir.Model:
     """Takes both models apart. The inputs are those of `cached` and the switch; the outputs are those of `first`."""
-    interface = Interface.of(cached)
+    interface = Interface.stored_in(cached)
     inputs, outputs = _in_order(cached.graph.inputs), _in_order(first.graph.outputs)
     inputs[USE_CACHE] = ir.val(USE_CACHE, ir.DataType.BOOL, [1])
     weights: dict[object, ir.Value] = {}
@@ -34,6 +34,7 @@ def merge_steps(cached: ir.Model, first: ir.Model) -> ir.Model:
         opset_imports=first.opset_imports | cached.opset_imports,
         name=cached.graph.name,
     )
+    graph.meta.update(cached.graph.meta)
     merged = ir.Model(
         graph,
         ir_version=max(cached.ir_version, first.ir_version),

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.files import atomic, encoding, saving, wire
+from exporter.files import atomic, drafts, encoding, saving, wire
 from exporter.files.reading import read_model
 from exporter.files.saving import save_model
 from tests.onnx_files import adder, holder
@@ -195,7 +195,7 @@ def test_a_kill_at_any_line_leaves_the_old_model_or_the_new_one(tmp_path, old_ex
     save_model(adder(1, size=2048), path, old_external)
 
     def snapshot(frame, *_):
-        if frame.f_code.co_filename in (atomic.__file__, saving.__file__, encoding.__file__):
+        if frame.f_code.co_filename in (atomic.__file__, drafts.__file__, saving.__file__, encoding.__file__):
             states.append(contents(path.parent))
             return snapshot
         return None

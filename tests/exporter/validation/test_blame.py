@@ -42,7 +42,7 @@ def test_a_wrong_lowering_is_named_and_reproduced(monkeypatch, tmp_path):
     assert blame.source.endswith("return self.layers(x * 2).sum(-1)")
     assert "first op that departs: aten.layer_norm.default in layers.2" in str(report)
     assert ops_of_the_reproduction(blame) == ["LayerNormalization"]
-    assert (tmp_path / "net.onnx").exists()
+    assert (tmp_path / "net.rejected.onnx").exists()
 
 
 @pytest.mark.parametrize(
