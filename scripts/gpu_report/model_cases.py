@@ -148,5 +148,8 @@ class _TrainingStep(torch.nn.Module):
 
 def _training_step(name: str, provider: str) -> Figures:
     example = example_on(provider, name)
+    for module in example.model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):  # with the statistics of random weights, the first step diverges
+            module.train()
     exported = exporter.export(_TrainingStep(example.model), kwargs={"inputs": example.kwargs}, target=provider)
     return validated(exported, provider)
