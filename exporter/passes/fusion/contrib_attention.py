@@ -27,17 +27,20 @@ class _AttentionCall:
     attention: Attention
     provider: Provider
     dtype: T | None
+    narrowed: bool  # whether a later pass will make it half precision
     causal_keys: ir.Value | None  # the number of keys, if no query sees a later one
     only_causal: bool
 
 
 @rule(*LAST_OPS)
-def fused_attention(build: Builder, node: ir.Node, *_: ir.Value, provider: Provider) -> ir.Value | None:
+def fused_attention(
+    build: Builder, node: ir.Node, *_: ir.Value, provider: Provider, narrowed: bool = False
+) -> ir.Value | None:
     given = attention_ending_at(node)
     if given is None or given.dtype != T.FLOAT or not given.scale > 0:  # to these ops, a scale of 0 means the default
         return None
     attention = given.without_idle_mask()
-    call = _AttentionCall(attention, provider, _dtype_for(attention, provider), *_causality(attention))
+    call = _AttentionCall(attention, provider, _dtype_for(attention, provider), narrowed, *_causality(attention))
     fused = _grouped_query(build, call) or _multi_head(build, call)
     if fused is None:
         return None
@@ -69,7 +72,11 @@ def _causality(attention: Attention) -> tuple[ir.Value | None, bool]:
 def _grouped_query(build: Builder, call: _AttentionCall) -> tuple[ir.Value, ir.Value | None] | None:
     attention, dtype = call.attention.with_shared_heads(), call.dtype
     (batch, heads, length, width), groups = attention.query.dims, attention.key.dims[1]
-    if width % 8 or width != attention.dims[3] or (call.provider == "cuda" and dtype not in HALVES):
+    if (
+        width % 8
+        or width != attention.dims[3]
+        or (call.provider == "cuda" and dtype not in HALVES and not call.narrowed)
+    ):
         return None
     caches = map(attention.cache_update, (attention.key, attention.value))
     updates = [(past, new) for past, new in filter(None, caches) if past.dtype == dtype]
