@@ -23,9 +23,10 @@ class Scope:
     facts: Facts
     sample: Sample  # a general case: it meets the facts, with no size of 0 or 1 where that can be avoided
     memo: dict[Hashable, Any]  # whatever was worked out from these facts
+    is_outermost: bool = True
 
     def child(self) -> Scope:
-        return Scope(self.facts.copy(), dict(self.sample), dict(self.memo))
+        return Scope(self.facts.copy(), dict(self.sample), dict(self.memo), is_outermost=False)
 
 
 class Symbols(ex.InternTable):
@@ -70,6 +71,11 @@ class Symbols(ex.InternTable):
 
 def _scope_of(expression: Expr) -> Scope:
     return expression.table.scope  # type: ignore[attr-defined]
+
+
+def is_outermost(expression: Expr) -> bool:
+    """Whether what is assumed of it now holds for the whole program."""
+    return _scope_of(expression).is_outermost
 
 
 def sample(number: Any) -> Any:

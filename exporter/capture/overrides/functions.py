@@ -15,7 +15,8 @@ from exporter.capture.overrides.data import is_dynamic
 from exporter.capture.overrides.signatures import Function, Overrides, ToTensor, ToTensors
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import current_tracer
-from exporter.program.symbols import sample
+from exporter.program import expressions as ex
+from exporter.program.symbols import decide, sample
 from exporter.torch_internals import UPSAMPLERS, check
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
@@ -130,7 +131,19 @@ def _attention(function: ToTensor, *args: Tensor, scale: Any = None, **kwargs: o
     return function(*args, scale=scale, **kwargs)
 
 
+def _equal(_: object, input: Tensor, other: Tensor) -> object:
+    """Compares the part that both have, so that nothing depends on whether their sizes agree."""
+    pairs = list(zip(input.shape, other.shape, strict=False))
+    agree = ex.both(input.ndim == other.ndim, *(ex.equal(*map(unwrapped, pair)) for pair in pairs))
+    if (known := decide(agree)) is False:
+        return False
+    for axis, pair in enumerate(() if known else pairs):
+        input, other = (tensor.narrow(axis, 0, torch.sym_min(*pair)) for tensor in (input, other))
+    return current_tracer().wrapped(ex.both(known or agree, unwrapped((input == other).all().item())))
+
+
 FUNCTIONS: Overrides = {
+    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),
     torch.logspace: _taking_sizes(aten.logspace.default, lambda steps, **_: [steps]),
     torch.fft.fftfreq: _taking_sizes(aten.fft_fftfreq.default, lambda n, **_: [n]),

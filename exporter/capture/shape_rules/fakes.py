@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from exporter.capture.shape_rules import views
+from exporter.capture.shape_rules import sizes, views
 from exporter.capture.shape_rules.fake_kernels import FAKE_KERNELS
 from exporter.capture.symbolic import BY_SAMPLE, Environment, answered_by, unwrapped
 from exporter.capture.weights import dense, type_of
@@ -25,12 +26,18 @@ from exporter.torch_internals import (
     meta_memory,
     set_signs,
     share_storage,
+    written_formals,
 )
-from onnx_ops.core.arguments import bind, map_leaves
+from onnx_ops.core.arguments import bind, leaves, map_leaves
 from onnx_ops.torch_internals import OpOverload
 
 _MEMORY = 2**48  # elements: enough for any view
-_INNER_VIEWS = (torch.ops.aten.slice.Tensor, torch.ops.aten.diagonal.default)
+aten = torch.ops.aten
+_INNER_VIEWS = (aten.slice.Tensor, aten.diagonal.default)
+_ALSO_BROADCASTING = {
+    *(aten.broadcast_tensors, aten.complex, aten.polar, aten.dist, aten.floor_divide, aten.linalg_cross, aten.rsub),
+    *(aten.mse_loss, aten.huber_loss, aten.smooth_l1_loss, aten.binary_cross_entropy_with_logits),
+}
 
 
 class Fakes(FakeTensorMode):
@@ -84,6 +91,8 @@ class Fakes(FakeTensorMode):
             self_, *others = bind(func, args, kwargs or {}).values()
             view = views.RULES[func](Variable(type_of(self_).mapped(unwrapped)), *map(unwrapped, others))
             return self._over(self_, view.type, self.numbers.wrapped)
+        if _broadcasts(func):
+            args = self._stretched(args)
         if str(func) not in FAKE_KERNELS or func in self._replaced:
             return self._usual(func, types, args, kwargs or {})
         self._replaced.add(func)
@@ -92,6 +101,23 @@ class Fakes(FakeTensorMode):
                 return FAKE_KERNELS[str(func)](*args, **(kwargs or {}))
         finally:
             self._replaced.remove(func)
+
+    def _stretched(self, args: Sequence[Any]) -> Sequence[Any]:
+        """With one size on each axis. PyTorch takes two dynamic sizes for equal, though one of them may be 1."""
+        strided = (leaf for leaf in leaves(args) if isinstance(leaf, FakeTensor) and leaf.layout == torch.strided)
+        given = {id(tensor): Variable(type_of(tensor).mapped(unwrapped)) for tensor in strided if tensor.ndim}
+        if len({variable.shape for variable in given.values()}) < 2 or all(v.type.is_static for v in given.values()):
+            return args
+        shape = sizes.broadcast_shapes(variable.shape for variable in given.values())
+
+        def stretched(leaf: Any) -> object:
+            if id(leaf) not in given:
+                return leaf
+            own = given[id(leaf)]
+            wanted = [1 if size == 1 else whole for size, whole in zip(own.shape, shape[-own.rank :], strict=True)]
+            return self._over(leaf, own.type._replace(shape=tuple(wanted)), self.numbers.wrapped)
+
+        return map_leaves(stretched, args)
 
     def _usual(
         self, func: OpOverload, types: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]
@@ -109,6 +135,12 @@ class Fakes(FakeTensorMode):
             fake = fake_view(self, memory, *tensor.mapped(number)[:3], device=tensor.device)
         set_signs(fake, tensor.is_conj, tensor.is_neg)
         return fake
+
+
+@functools.cache
+def _broadcasts(target: OpOverload) -> bool:
+    is_pointwise = torch.Tag.pointwise in target.tags or target.overloadpacket in _ALSO_BROADCASTING
+    return is_pointwise and not written_formals(target)
 
 
 def _plain_strides(tensor: TensorType) -> TensorType:

@@ -2,6 +2,7 @@
 
 That function asks about sizes. Most questions only concern strides or a quicker way, so they are answered as for a
 general size. Each is then tried at sizes that give the other answer, and becomes a condition if the result differs.
+Sizes are taken as equal only if the op also raises where one of them is 1.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from exporter.capture.symbolic import BY_SAMPLE, Environment, Question, answered
 from exporter.capture.values import ExampleValues
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr
+from exporter.program.facts import Facts
 from exporter.program.samples import Sample, satisfying
 from exporter.program.statements import variables_in
 from exporter.program.symbols import Symbols, decide, implies, sample
@@ -24,7 +26,7 @@ from exporter.program.tensors import Variable
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload
 
-_MOST_TRIALS = 16  # for one question
+_MOST_TRIALS = 16  # for one question, before those at which a size is 1
 
 
 class _Questions:
@@ -124,6 +126,8 @@ class Generic:
                 verdicts = verdicts or {call.agrees(results, other, born) for other in others}
             for other in () if verdicts else self._known_samples(call, outer.sample):
                 verdicts |= {call.agrees(results, other, born)} if ex.evaluate(opposite, other) else set()
+            if False not in verdicts:
+                verdicts |= call.verdicts_at_size_one(opposite, results, inner.sample, born, outer.facts)
             if False in verdicts or not (verdicts or is_check):
                 required.append(condition)
             elif is_check and verdicts == {None} and not call.only_rules_out_zero(condition):
@@ -154,6 +158,24 @@ class _Call:
             (isinstance(ours, Expr) and not ours.symbols.isdisjoint(born)) or ex.evaluate(ours, values) == theirs
             for ours, theirs in zip(expected, actual, strict=True)
         )
+
+    def verdicts_at_size_one(
+        self, condition: Expr, results: object, start: Sample, born: Sample, facts: Facts
+    ) -> set[bool | None]:
+        """Where the condition holds and one of its sizes broadcasts. False if that can be and is not found."""
+        verdicts: set[bool | None] = set()
+        sizes = (size for variable in variables_in([self.args, self.kwargs]) for size in variable.shape)
+        is_inequality = condition.op == "not" and condition.args[0].op == "zero"
+        for size in dict.fromkeys(size for size in sizes if isinstance(size, Expr)):
+            simpler = facts.simplified(size)
+            if not isinstance(simpler, Expr) or condition.symbols.isdisjoint(size.symbols | simpler.symbols):
+                continue
+            if isinstance(wanted := ex.both(ex.equal(simpler, 1), condition), Expr):
+                if (values := next(satisfying(wanted, start, facts), None)) is not None:
+                    verdicts.add(self.agrees(results, values, born))
+                elif is_inequality and not implies(ex.equal(size, 1), ex.negate(condition)):
+                    verdicts.add(False)
+        return verdicts
 
     def only_rules_out_zero(self, condition: Expr) -> bool:
         """A shape function may refuse an empty tensor that eager takes, so that is not relied on."""

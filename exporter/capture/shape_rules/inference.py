@@ -14,11 +14,11 @@ from exporter.capture.shape_rules import sizes, views
 from exporter.capture.shape_rules.generic import Generic
 from exporter.capture.symbolic import Environment, expect
 from exporter.capture.values import ExampleValues
-from exporter.program.expressions import equal, symbols_in
-from exporter.program.symbols import simplified
+from exporter.program.expressions import Expr, equal, symbols_in
+from exporter.program.symbols import decide, same, simplified
 from exporter.program.tensors import Variable
 from exporter.torch_internals import written_formals
-from onnx_ops.core.arguments import bind, formals_of, leaves, map_leaves
+from onnx_ops.core.arguments import Named, bind, formals_of, leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ class Inference:
     """A model's layers all ask the same. What an answer needed was assumed or required the first time."""
 
     def __init__(self, numbers: Environment, conditions: Conditions, example: ExampleValues) -> None:
-        self._numbers, self._generic = numbers, Generic(numbers, conditions, example)
+        self._numbers, self._conditions, self._generic = numbers, conditions, Generic(numbers, conditions, example)
 
     def __call__(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         symbols, tensors = self._numbers.symbols, list[Variable]()
@@ -55,6 +55,8 @@ class Inference:
         is_ordinary = not any(0 in tensor.shape or tensor.type.is_conj or tensor.type.is_neg for tensor in tensors)
         named = bind(target, args, kwargs)
         results: object = NotImplemented
+        if target in views.RULES:
+            self._rule_out_minus_one(target, named)
         if target in views.RULES and (is_ordinary or not all(tensor.type.is_static for tensor in tensors)):
             results = views.RULES[target](*named.values())
         elif target is aten.broadcast_tensors.default and not all(tensor.type.is_static for tensor in tensors):
@@ -64,7 +66,31 @@ class Inference:
             results = sizes.results_of(target, named)
         if results is NotImplemented and _returns_self(target) and not all(t.type.is_static for t in tensors):
             return args[0]
+        if results is NotImplemented and self._fits_out(target, named):
+            return named["out"]
         return self._generic(target, args, kwargs) if results is NotImplemented else results
+
+    def _rule_out_minus_one(self, target: OpOverload, named: Named) -> None:
+        """Eager raises on any other negative size, but infers that one."""
+        sizes = named.get("size") or named.get("shape") or named.get("sizes") or ()
+        if -1 not in sizes or target.overloadpacket is aten.expand:
+            for size in sizes:
+                if isinstance(size, Expr) and decide(size >= 0) is None:
+                    self._conditions.require(size >= 0)
+
+    def _fits_out(self, target: OpOverload, named: Named) -> bool:
+        """Whether `out=` has the result's sizes. PyTorch's shape function would ask about each of them."""
+        out = named.get("out")
+        if written_formals(target) != ("out",) or not isinstance(out, Variable) or out.type.is_static:
+            return False
+        others = {name: argument for name, argument in named.items() if name != "out"}
+        overloads = (getattr(target.overloadpacket, name) for name in target.overloadpacket.overloads())
+        types = [formal.type for formal in schema_of(target).arguments if formal.name != "out"]
+        plain = next((op for op in overloads if [formal.type for formal in schema_of(op).arguments] == types), None)
+        if plain is None or [formal.name for formal in formals_of(plain)] != list(others):
+            return False
+        result = self(plain, *unbind(plain, others))
+        return isinstance(result, Variable) and result.rank == out.rank and all(map(same, result.shape, out.shape))
 
 
 @functools.cache

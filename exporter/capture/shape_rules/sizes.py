@@ -17,7 +17,7 @@ from exporter.capture.symbolic import expect
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.statements import variables_in
-from exporter.program.symbols import minimum, same, sample, simplified
+from exporter.program.symbols import is_outermost, minimum, same, sample, simplified
 from exporter.program.tensors import Variable
 from exporter.torch_internals import UPSAMPLERS
 from onnx_ops.torch_internals import OpOverload
@@ -50,9 +50,10 @@ def _broadcast(first: Size, second: Size) -> Size:
     if first == 1 or second == 1 or same(first, second):
         return second if first == 1 or (second != 1 and isinstance(second, int)) else first
     message = f"the sizes {sample(first)} and {sample(second)} cannot be broadcast together"
-    # An input's axis that meets a fixed size of its own is no more dynamic than that size.
+    # An input's axis that meets a fixed size of its own is no more dynamic than that size. The export then says so,
+    # or makes the axis static. It can do neither for one side of a branch.
     for axis, fixed in ((first, second), (second, first)):
-        if isinstance(axis, Expr) and axis.table.example_axes.get(axis) == fixed:
+        if isinstance(axis, Expr) and axis.table.example_axes.get(axis) == fixed and is_outermost(axis):
             expect(ex.equal(axis, fixed), message)
     stretches = may_stretch(first, second), may_stretch(second, first)
     if not any(stretches):
