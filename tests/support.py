@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import re
 
 import onnx
 import torch
@@ -55,3 +56,9 @@ def assert_same(actual, expected, tolerance=None):
 
 def op_counts(exported):
     return collections.Counter(node.op_type for node in exported.model.graph.all_nodes())
+
+
+def requirements(exported):
+    """The file's guards, but for those on Python's own arithmetic: 64 bits, a divisor of 0, an int made of NaN."""
+    names = (node.name for node in exported.model.graph.all_nodes() if node.name.startswith("requires "))
+    return [name for name in names if not re.search(r"64 bits|isnan\(|== inf\b|!= 0( \(\d+\))?$", name)]
