@@ -6,9 +6,14 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from exporter.text import printable
+
 
 class OnnxOpsError(Exception):
-    """The base of every exception raised on purpose."""
+    """The base of every exception raised on purpose. Its text quotes the user's, and so shows control characters."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InvalidInputError(OnnxOpsError, ValueError):
@@ -44,7 +49,7 @@ class Problem:
     source: str = ""
 
     def __str__(self) -> str:
-        return f"{self.op}: {self.cause}" + (f"\n    at {self.source}" if self.source else "")
+        return printable(f"{self.op}: {self.cause}" + (f"\n    at {self.source}" if self.source else ""))
 
 
 class UnsupportedError(OnnxOpsError):

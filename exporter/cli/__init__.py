@@ -21,7 +21,9 @@ from typing import Any, NoReturn, TypeAlias
 import exporter
 from exporter.cli.console import FORMAT_VERSION, Console, add_console_options, reserved_stdout
 from exporter.errors import OnnxOpsError, UnsupportedError, ValidationError
+from exporter.isolation.interrupts import stopping_native_calls
 from exporter.runtime import PROVIDER  # and with it, no telemetry
+from exporter.text import printable
 
 COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -50,14 +52,14 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         return build_parser().parse_args(argv)
     except _UsageError as error:
         Console(sys.stdout, json="--json" in argv).data(_error_data("UsageError", error.message))
-        argparse.ArgumentParser.error(error.parser, error.message)
+        argparse.ArgumentParser.error(error.parser, printable(error.message))
 
 
 def _run(options: argparse.Namespace) -> int:
     if options.quiet:
         os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")  # read when those are imported
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), stopping_native_calls():
             warnings.showwarning = _show_warning
             status = options.run(options) or 0
         sys.stdout.flush()
@@ -146,7 +148,7 @@ def _message(error: Exception) -> str:
     if isinstance(error, OnnxOpsError):
         return str(error)
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}\n`onnx-ops --traceback ...` shows where this came from."
+    return f"{type(error).__name__}: {printable(first_line)}\n`onnx-ops --traceback ...` shows where this came from."
 
 
 def _kind(error: Exception) -> str:
@@ -167,4 +169,4 @@ def _details(error: Exception) -> dict[str, object]:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"onnx-ops: warning: {message}", file=sys.stderr)
+    print(f"onnx-ops: warning: {printable(str(message))}", file=sys.stderr)

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from exporter.text import printable
+
 FORMAT_VERSION = 1
 
 
@@ -28,15 +30,21 @@ class Console:
 
     def progress(self, text: str) -> None:
         if not self.quiet:
-            print(text, file=sys.stderr, flush=True)
+            print(printable(text), file=sys.stderr, flush=True)
 
     def summary(self, text: str) -> None:
         if not self.quiet:
             self.result(text)
 
-    def result(self, text: str, end: str = "\n") -> None:
+    def result(self, text: str) -> None:
         if not self.json:
-            print(text, end=end, file=self.out, flush=True)
+            print(printable(text), file=self.out, flush=True)
+
+    def generated(self, text: str, end: str = "\n") -> None:
+        """A model's own text is data to a file or a pipe, and must not steer a terminal."""
+        if not self.json:
+            shown = "\t".join(map(printable, text.split("\t"))) if self.out.isatty() else text
+            print(shown, end=end, file=self.out, flush=True)
 
     def data(self, data: object) -> None:
         if self.json:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exporter.cli import Commands, add_target_options
-from exporter.cli.source import add_source_options, load_source
+from exporter.cli.source import add_source_options, check_not_an_input, load_source
 from exporter.errors import InvalidInputError
 from exporter.hub.sources.unsupported import KINDS
 
@@ -59,7 +59,10 @@ def run(options: argparse.Namespace) -> int:
     if options.k:
         raise InvalidInputError("-k narrows the op library's matrix, and does not go with a model")
     with contextlib.redirect_stdout(sys.stderr):  # what the model's code prints is no part of the report
-        report = _coverage_of(load_source(options), options)
+        source = load_source(options)
+        if options.output:
+            check_not_an_input(options.output, options, source)
+        report = _coverage_of(source, options)
     _deliver(report, format, options)
     return 0 if report.complete else 1
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import logging
+import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exporter.cli import Commands, add_target_options
 from exporter.cli.console import FORMAT_VERSION, Console
-from exporter.cli.source import add_source_options, load_source
+from exporter.cli.source import add_source_options, check_not_an_input, load_source
 from exporter.errors import CaptureError
 from exporter.hub.sources.unsupported import KINDS
 
@@ -54,18 +54,15 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from exporter.files.atomic import check_not_among
     from exporter.hub.calibration import read_calibration
     from exporter.hub.folder.graph_files import hub_suffix
-    from exporter.hub.folder.writing import Destination, write_graphs, write_sidecar_files
+    from exporter.hub.folder.writing import Destination, write_source
 
     console, is_hub = options.console, options.layout == "hub"
-    given = [options.source, options.source.rpartition(":")[0], *options.inputs, options.weights or ""]
-    given.append(options.calibration or "")
-    check_not_among(options.output, given)
+    check_not_an_input(options.output, options)
     destination = Destination.of(options.output, hub_suffix(options.dtype, options.quantize) if is_hub else None)
 
-    def export(part: Part, path: Path | None) -> ExportedModel:
+    def export(part: Part, path: os.PathLike[str]) -> ExportedModel:
         if len(source.traced_parts) > 1:
             console.progress(f"The {part.role}")
         return _export(part, path, options, samples.get(id(part)))
@@ -73,32 +70,38 @@ def run(options: argparse.Namespace) -> None:
     with destination.prepared():
         console.progress(f"Loading {options.source}")
         source = load_source(options, hub_layout=is_hub)
+        check_not_an_input(options.output, options, source)
         samples = read_calibration(options.calibration, source) if options.calibration is not None else {}
         console.progress(f"Exporting {source.description}")
         try:
             with _showing_stages(console):
-                reports = write_graphs(source, destination, export, options.external_data or None)
+                written = write_source(source, destination, export, options.external_data or None)
         except CaptureError as error:
             advice = "--static fixes the axes, at the sizes in --size; --dynamic frees some again."
             raise CaptureError(f"{error}\n{advice}") from error
+    reports, folder, names = written.reports, written.sidecars.folder, written.sidecars.names
     console.summary("\n\n".join(f"Saved {path}\n{report.summary()}" for path, report in reports.items()))
-    folder, names = write_sidecar_files(source, destination, reports)
+    for path, report in reports.items():
+        if report.validation is not None and not report.validation.passed:
+            warnings.warn(f"{path} is not validated; validation was {report.validation.summary()}", stacklevel=1)
     if folder != destination.folder:
-        console.summary(f"Saved {', '.join(map(str, names))} in {folder}, as other files have those names beside it")
+        console.summary(f"Saved {', '.join(names)} in {folder}, as other files have those names beside it")
         warnings.warn(
             f"other programs would take the config and the tokenizer in {destination.folder} for this model's; "
             "export it to a folder of its own for them",
             stacklevel=1,
         )
     elif names:
-        console.summary(f"Saved {', '.join(map(str, names))} beside it")
+        console.summary(f"Saved {', '.join(names)} beside it")
     if console.json:
         graphs = [{"file": str(path), **report.to_dict()} for path, report in reports.items()]
         files = [str(folder / name) for name in names]
         console.data({"format_version": FORMAT_VERSION, "source": source.description, "graphs": graphs, "files": files})
 
 
-def _export(part: Part, path: Path | None, options: argparse.Namespace, samples: list[Sample] | None) -> ExportedModel:
+def _export(
+    part: Part, path: os.PathLike[str], options: argparse.Namespace, samples: list[Sample] | None
+) -> ExportedModel:
     from exporter.api.exporting import export
 
     return export(

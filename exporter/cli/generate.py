@@ -63,14 +63,14 @@ def run(options: argparse.Namespace) -> None:
     console = options.console
     generator = TextGenerator(options.model, options.provider, trust_remote_code=options.trust_remote_code)
     started = time.perf_counter()
-    results = generator.generate(request, None if request.timestamps else lambda text: console.result(text, end=""))
+    results = generator.generate(request, None if request.timestamps else lambda text: console.generated(text, end=""))
     seconds, provider = time.perf_counter() - started, generator.graphs.decoder.provider
     if len(results) == 1 and not request.timestamps:
         console.result("")  # it was streamed
     else:
         for number, result in enumerate(results, 1):
             for line in _timed_lines(result) if request.timestamps else [result.text]:
-                console.result(f"[{number}] {line}" if len(results) > 1 else line)
+                console.generated(f"[{number}] {line}" if len(results) > 1 else line)
     count = sum(len(result.tokens) for result in results)
     console.progress(
         f"{counted(count, 'token')} in {seconds:.1f} s on {provider.upper()}: {count / seconds:.1f} a second"

@@ -32,14 +32,17 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from exporter.files.atomic import check_not_among
+    from exporter.files.reading import data_files_of
     from exporter.files.tensors import check_tensor_destination, write_tensors
     from exporter.hub.input_files import read_feeds
     from exporter.runtime.runner import load
 
+    graph = _only_graph(Path(options.model))
     if options.output:
         check_tensor_destination(options.output)
-        check_not_among(options.output, options.inputs)
-    runner = load(_only_graph(Path(options.model)), options.provider)
+        weights = (graph.parent / name for name in data_files_of(graph))
+        check_not_among(options.output, [*options.inputs, graph, *weights])
+    runner = load(graph, options.provider)
     feeds = read_feeds(options.inputs, [port.name for port in runner.interface.inputs], runner.signature.slots)
     outputs = runner.run(feeds)
     if options.output:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import inspect
+import os
 import re
+import sys
 from typing import TYPE_CHECKING
 
 from exporter.hub.sources.tasks import TASKS
@@ -65,6 +68,22 @@ def load_source(options: argparse.Namespace, *, hub_layout: bool = False) -> Sou
         hub_layout=hub_layout,
     )
     return resolve(options.source, choices)
+
+
+def check_not_an_input(output: str, options: argparse.Namespace, source: Source | None = None) -> None:
+    """Without a `source`, only the files on the command line are known."""
+    from exporter.files.atomic import check_not_among
+    from exporter.hub.sources.file_names import CHECKPOINT_FILES
+
+    name = options.source or ""
+    given = [name, name.rpartition(":")[0], *options.inputs, options.weights, getattr(options, "calibration", None)]
+    if source is not None and os.path.isfile(output):
+        given += [vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)]
+        for folder in source.checkpoints:
+            given += [
+                path for pattern in CHECKPOINT_FILES for depth in ("", "*/") for path in folder.glob(depth + pattern)
+            ]
+    check_not_among(output, filter(None, given))
 
 
 def _size(text: str) -> tuple[str, int]:

@@ -38,7 +38,6 @@ def add_parser(commands: Commands) -> None:
 def run(options: argparse.Namespace) -> int:
     from exporter.files.reading import read_model
     from exporter.hub.folder.graph_files import find_main_graph, graph_beside, is_merged
-    from exporter.text import printable
 
     main = find_main_graph(Path(options.model))
     read_model(main)  # refuse a bad file before any download
@@ -48,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     reports = [(path, _report(part, path, options)) for path, part in parts]
     statuses = {report.status for _, report in reports}
     show = options.console.summary if statuses == {"passed"} else options.console.result
-    show(printable("\n".join(f"{path}: {report}" for path, report in reports)))
+    show("\n".join(f"{path}: {report}" for path, report in reports))
     options.console.data([{"file": str(path), **report.to_dict()} for path, report in reports])
     return next(code for status, code in _EXIT_STATUS.items() if status in statuses)
 

@@ -81,6 +81,22 @@ def _creating(path: Path, mode: int | None) -> Iterator[IO[bytes]]:
             os.link(f"{_DESCRIPTORS}/{file.fileno()}", path, src_dir_fd=file.fileno())
 
 
+@contextlib.contextmanager
+def folder_for(file: Path) -> Iterator[None]:
+    """A failure leaves no empty folder."""
+    created = [folder for folder in file.parents if not os.path.lexists(folder)]
+    try:
+        with writing_errors(file):
+            if created:
+                file.parent.mkdir(parents=True)
+        check_writable(file)
+        yield
+    finally:
+        for folder in created:
+            with contextlib.suppress(OSError):  # it is not empty
+                folder.rmdir()
+
+
 def mode_of(path: Path) -> int | None:
     return stat.S_IMODE(path.stat().st_mode) if path.is_file() else None
 
@@ -104,7 +120,7 @@ def check_writable(path: Path) -> None:
             raise PermissionError(errno.EACCES, "its folder is read-only")
 
 
-def check_not_among(output: str | os.PathLike[str], inputs: Iterable[str]) -> None:
+def check_not_among(output: str | os.PathLike[str], inputs: Iterable[str | Path]) -> None:
     for path in inputs:
         if os.path.isfile(path) and os.path.isfile(output) and os.path.samefile(path, output):
             raise ModelFileError(f"cannot write {output}: it is an input of this command, and would be lost")

@@ -71,6 +71,14 @@ def data_files_of(path: Path) -> set[str]:
     return {protos.external_entries(tensor).get("location", "") for tensor in filter(protos.is_external, tensors)}
 
 
+def is_model(path: Path) -> bool:
+    try:
+        _parse(_map(path))
+    except (OSError, Defect):
+        return False
+    return True
+
+
 def read_metadata(path: Path) -> dict[str, str]:
     """The model's own entries; none if there is no readable model at `path`."""
     try:

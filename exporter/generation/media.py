@@ -40,8 +40,21 @@ def read_image(path: File) -> Image.Image:
 
     try:
         with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
+            if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+                raise OSError("its pixels have 32 bits, and no known range; save it with 8 or 16")
+            upright = _in_8_bits(ImageOps.exif_transpose(image)).convert("RGBA")
     except (OSError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ModelFileError(f"cannot read {os.fspath(path)} as an image: {cause}") from error
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip 16-bit grey at 255, which is nearly black."""
+    from PIL import Image
+
+    if not image.mode.startswith("I"):
+        return image
+    grey = np.asarray(image)
+    alpha = np.where(grey == image.info.get("transparency", -1), 0, 255)
+    return Image.fromarray(np.stack([np.rint(grey / 257), alpha], -1).astype(np.uint8))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+from typing import Any
 
 import torch
 import transformers
@@ -10,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from exporter.generation.decoding import Generator, GraphCache, Tensors
+from exporter.hub.graphs.layouts import cache_restart_length
 
 
 class SessionModel(transformers.PreTrainedModel, transformers.GenerationMixin):
@@ -23,7 +25,7 @@ class SessionModel(transformers.PreTrainedModel, transformers.GenerationMixin):
         self.config, self.graphs = config, graphs
         self.config.is_encoder_decoder = graphs.encoder is not None
         self.generation_config = transformers.GenerationConfig(use_cache=graphs.has_cache)
-        self._encoder = None
+        self._encoder, self._restarts_after = None, cache_restart_length(config)
         if graphs.encoder is not None:
             self._encoder = _Encoder(graphs)
             self.main_input_name = graphs.encoder.interface.inputs[0].name
@@ -37,6 +39,12 @@ class SessionModel(transformers.PreTrainedModel, transformers.GenerationMixin):
 
     def get_encoder(self, *_: object) -> _Encoder | None:
         return self._encoder
+
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
+        cache, limit = kwargs.get("cache"), self._restarts_after
+        if cache is not None and limit is not None and cache.length <= limit < input_ids.shape[1]:
+            kwargs |= {"cache": None, "next_sequence_length": None}
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
     def forward(
         self,

@@ -23,7 +23,7 @@ from exporter.generation.streaming import TextStream
 from exporter.hub.folder.graph_files import find_main_graph
 from exporter.hub.folder.sidecar_files import find_sidecar_files
 from exporter.hub.graphs.layouts import member_of, setting, tokenizer_of
-from exporter.hub.sources.checkpoints import loading_errors
+from exporter.hub.sources.checkpoints import Checkpoint, loading_errors
 from exporter.hub.sources.pretrained import load_processor, quiet_transformers
 from exporter.runtime.signature import listed
 
@@ -38,7 +38,7 @@ class TextGenerator:
         folder = find_sidecar_files(graph)
         with quiet_transformers(), loading_errors(folder):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            self._processor = load_processor(str(folder), trust_remote_code=trust_remote_code)
+            self._processor = load_processor(Checkpoint.open(str(folder)), trust_remote_code)
             if not (folder / "generation_config.json").is_file():
                 raise InvalidInputError(f"{graph} cannot generate: there is no generation_config.json in {folder}")
             self._rules = transformers.GenerationConfig.from_pretrained(folder)
@@ -138,7 +138,7 @@ class TextGenerator:
     ) -> list[Generation]:
         config = self._model.config
         is_timed = request.timestamps or batch["input_features"].shape[-1] > 2 * config.max_source_positions
-        default = config.max_target_positions - _WHISPER_PROMPT if is_timed else DEFAULT_NEW_TOKENS
+        default = config.max_target_positions - _WHISPER_PROMPT
         settings.max_new_tokens = self._room_for(request.max_new_tokens or default, _WHISPER_PROMPT)
         task = "translate" if request.translate else "transcribe"
         (found,) = self._model.generate(
@@ -153,7 +153,7 @@ class TextGenerator:
         )["segments"]
         tokens = [token for segment in found for token in segment["tokens"].tolist()]
         if not is_timed and len(tokens) >= settings.max_new_tokens:
-            warnings.warn(f"the transcript is cut at {len(tokens)} tokens; -n allows more", stacklevel=3)
+            warnings.warn(f"the transcript is cut at {len(tokens)} tokens", stacklevel=3)
         segments = [
             Segment(round(float(span["start"]), 3), round(float(span["end"]), 3), self.text_of(span["tokens"].tolist()))
             for span in found

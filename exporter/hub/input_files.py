@@ -13,7 +13,7 @@ import torch
 
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files import tensors
-from exporter.runtime.signature import Slot
+from exporter.runtime.signature import Slot, listed
 
 _UNNAMED = re.compile(r"arr_(\d+)")  # what np.savez calls the arrays that were passed without a name
 _TORCH = (".pt", ".pth")
@@ -40,8 +40,8 @@ def read_feeds(files: Sequence[str], names: Sequence[str], slots: Mapping[str, S
     for file in files:
         found = read_inputs(file)
         for name, tensor in sorted(found.items(), key=lambda item: (len(item[0]), item[0])):
-            if Path(file).suffix.lower() == ".npy" and Path(file).stem in slots:
-                name = Path(file).stem
+            is_named_by_file = list(found) == ["arr_0"] and (Path(file).suffix.lower() == ".npy" or name not in slots)
+            name = _input_named(Path(file).stem if is_named_by_file else name, slots, file) or name
             if name in named:
                 raise InvalidInputError(f"input {name!r} is given twice, the second time in {file}")
             if name not in slots and _UNNAMED.fullmatch(name):
@@ -53,6 +53,14 @@ def read_feeds(files: Sequence[str], names: Sequence[str], slots: Mapping[str, S
         raise InvalidInputError(f"the files hold {len(named) + len(unnamed)} tensors, and the model takes {len(names)}")
     feeds = named | dict(zip(free, unnamed, strict=False))
     return {name: _cast(tensor, slots[name]) if name in slots else tensor for name, tensor in feeds.items()}
+
+
+def _input_named(name: str, slots: Mapping[str, Slot], file: str) -> str | None:
+    """In any letter case, which some file systems do not keep."""
+    alike = [name] if name in slots else [known for known in slots if known.casefold() == name.casefold()]
+    if len(alike) > 1:
+        raise InvalidInputError(f"the name {name!r} of {file} is ambiguous: the model has the inputs {listed(alike)}")
+    return alike[0] if alike else None
 
 
 def read_saved(path: Path) -> object:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from exporter.interface.pytree import PyTree
+
 if TYPE_CHECKING:
     from diffusers import ModelMixin
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -51,6 +53,13 @@ class Part:
     is_needed: bool = True  # whether the main graph is of no use without this one
     more_inputs: tuple[object, ...] = ()  # as `exporter.export` takes them
     branches: tuple[Part, ...] = ()  # of a merged decoder: these are exported, and `model` is only compared with
+    free_cache_axes: tuple[int, ...] = ()  # of a merged decoder: those that a client gets wrong in the first step
+
+    def results(self) -> list[torch.Tensor]:
+        """Of eager PyTorch at the example. Every call draws the same random numbers."""
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            results = PyTree.of(self.model(*self.args, **self.kwargs))
+        return [leaf for _, leaf in results.leaves() if isinstance(leaf, torch.Tensor)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Source:
     sidecars: tuple[Sidecar, ...] = ()
     folder: Path | None = None  # where those came from, if not from a hub
     generation: tuple[PreTrainedConfig, GenerationConfig] | None = None  # of a model that generates
+    checkpoints: tuple[Path, ...] = ()  # the folders that it was loaded from
 
     @property
     def traced_parts(self) -> list[Part]:

@@ -2,10 +2,13 @@
 
 import contextlib
 import signal
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_STOPPING = [signal.SIGINT, *_FATAL]
+_native_calls: list[Callable[[], object]] = []
 _pending: list[int] = []
 
 
@@ -53,6 +56,63 @@ def termination_unwinds() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
         if received:
             signal.raise_signal(received[0])
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For a few quick steps that must all be taken. Ctrl-C and SIGTERM act after them."""
+    numbers = [number for number in _STOPPING if _is_main_thread() and callable(signal.getsignal(number))]
+    received: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def stopping_native_calls() -> Iterator[None]:
+    """Python runs a handler only once a native call has returned. So a thread hears of the signal, and stops those.
+
+    A process has one descriptor for that, so this is for the command, which owns its process.
+    """
+    if not _is_main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+
+    def listen() -> None:
+        while heard := reader.recv(1):
+            if heard[0] in _STOPPING:
+                for stop in list(_native_calls):
+                    stop()
+
+    writer.setblocking(False)
+    listener, before = threading.Thread(target=listen, daemon=True), signal.set_wakeup_fd(writer.fileno())
+    with reader, writer:
+        listener.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(before)
+            writer.shutdown(socket.SHUT_WR)
+            listener.join()
+
+
+@contextlib.contextmanager
+def stoppable(stop: Callable[[], object]) -> Iterator[None]:
+    """Around a native call, which `stop` makes raise from another thread."""
+    _native_calls.append(stop)
+    try:
+        yield
+    except Exception:
+        checkpoint()
+        raise
+    finally:
+        _native_calls.remove(stop)
 
 
 def checkpoint() -> None:

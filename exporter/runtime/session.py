@@ -14,6 +14,7 @@ import torch
 from exporter.errors import ProviderError
 from exporter.files.reading import read_model
 from exporter.files.saving import as_file
+from exporter.isolation import interrupts
 from exporter.isolation.cuda_state import on_device
 from exporter.runtime.devices import OutOfGpuMemoryError, is_allocation_failure
 from exporter.runtime.providers import ORT_NAMES, SILENT, device_of, provider_options
@@ -61,7 +62,10 @@ class Session:
                 else:
                     binding.bind_output(name, self.device.type, self.device.index or 0)
             binding.synchronize_inputs()
-            self._session.run_with_iobinding(binding)
+            options = ort.RunOptions()
+            options.log_severity_level = SILENT
+            with interrupts.stoppable(lambda: setattr(options, "terminate", True)):
+                self._session.run_with_iobinding(binding, options)
             binding.synchronize_outputs()
             outputs = [torch.from_dlpack(value) for value in binding.get_outputs()]
         taken = {tensor.data_ptr() for tensor in inputs.values()}

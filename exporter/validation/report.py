@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from exporter.text import printable
+
 FORMAT_VERSION = 1
 THE_RUN = "the run"  # the name of the one check of a trial at which the file raised
 
@@ -76,7 +78,7 @@ class Blame:
         lines.append(f"brought in by {culprit}" + (f"; {self.avoided_by} avoids it" if self.avoided_by else ""))
         if self.script:
             lines.append(f"to reproduce it: python {self.script}")
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
 
 _TIES_UNSPECIFIED = ("aten.kthvalue", "aten.mode", "aten.median", "aten.nanmedian", "aten.topk")
@@ -110,6 +112,9 @@ class ValidationReport:
 
     def summary(self) -> str:
         """The verdict in one line."""
+        return printable(self._verdict())
+
+    def _verdict(self) -> str:
         if self.status == "not run":
             return "not run: " + "; ".join(self.notes)
         if self.status == "failed":
@@ -138,7 +143,7 @@ class ValidationReport:
             lines.append("declare a range that excludes these sizes")
         elif not trial.is_example and (tiny := [axis for axis, size in trial.sizes.items() if size < 2]):
             lines.append(f"if {' or '.join(tiny)} is never below 2, say so with torch.export.Dim(name, min=2)")
-        return "\n".join([*lines, str(self.blame)] if self.blame else lines)
+        return printable("\n".join([*lines, str(self.blame)] if self.blame else lines))
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "largest_error": self.largest_error, **dataclasses.asdict(self)}

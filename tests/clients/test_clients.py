@@ -74,12 +74,20 @@ def test_optimum_on_a_decoder(client, exported, name, flags):
 
 @pytest.mark.parametrize("name", [T5, FLAN])
 def test_optimum_on_t5_with_beams(client, exported, name):
-    if name == FLAN:  # optimum takes the head size to be the width over the heads, which it is not here
-        with pytest.raises(ChildProcessError, match="invalid dimensions"):
-            client("optimum: an encoder-decoder", exported(name, *HUB), "tokens", texts=ORDERS)
-        return
     got = client("optimum: an encoder-decoder", exported(name, *HUB), "tokens", texts=ORDERS)
     assert got == eager_tokens(name, ORDERS, num_beams=4)
+
+
+def test_optimum_on_a_decoder_with_other_heads_than_its_encoder(client, exported, tmp_path):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    config = transformers.BartConfig(
+        vocab_size=128, encoder_attention_heads=4, decoder_attention_heads=2, init_std=0.5, **sizes
+    )
+    for saved in (transformers.BartForConditionalGeneration(config), checkpoints.word_tokenizer()):
+        saved.save_pretrained(tmp_path / "source")
+    texts, loading = ["w5 w6 w7", "w9"], {"(texts,": "(texts, return_token_type_ids=False,"}
+    got = client("optimum: an encoder-decoder", exported(tmp_path / "source", *HUB), "tokens", loading, texts=texts)
+    assert got == eager_tokens(tmp_path / "source", texts, num_beams=4)
 
 
 def test_optimum_on_whisper(client, exported, speech):

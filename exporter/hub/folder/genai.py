@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from transformers import GenerationConfig, PreTrainedConfig
 
-from exporter.hub.graphs.layouts import setting
+from exporter.hub.graphs.layouts import cache_restart_length, setting
 from exporter.interface.caches import PAST, PRESENT
 from exporter.runtime.shared_cache import caches_updated_in_place
 from exporter.targets.table import target_named
@@ -69,6 +69,8 @@ class GenaiConfig:
         return own | {"max_length": self._context_length(), "past_present_share_buffer": shares_cache(self.model)}
 
     def _context_length(self) -> int:
+        if restart := cache_restart_length(self.config):  # onnxruntime-genai would go on with a stale cache
+            return min(restart, int(self.model.metadata_props.get("onnx_ops.context_length", restart)))
         if limit := self.model.metadata_props.get("onnx_ops.context_length"):
             return int(limit)
         positions = setting(self.config.get_text_config(decoder=True), "max_position_embeddings")

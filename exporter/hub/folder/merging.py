@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,13 +14,17 @@ from exporter.interface.caches import PAST, PRESENT
 from exporter.interface.metadata import Interface, Port
 
 USE_CACHE = "use_cache_branch"
+_FREE_AXES = {1: "num_heads", 3: "head_size"}
 _LARGEST_COPIED = 256  # elements; smaller constants stay in their branch, where shape inference can read them
 
 
-def merge_steps(cached: ir.Model, first: ir.Model) -> ir.Model:
+def merge_steps(cached: ir.Model, first: ir.Model, free_cache_axes: Iterable[int] = ()) -> ir.Model:
     """Takes both models apart. The inputs are those of `cached` and the switch; the outputs are those of `first`."""
     interface = Interface.stored_in(cached)
     inputs, outputs = _in_order(cached.graph.inputs), _in_order(first.graph.outputs)
+    for axis, name in itertools.product(free_cache_axes, inputs):
+        if name.startswith(PAST) and (shape := inputs[name].shape) is not None:
+            inputs[name].shape = ir.Shape([*shape[:axis], _FREE_AXES[axis], *shape[axis + 1 :]])
     inputs[USE_CACHE] = ir.val(USE_CACHE, ir.DataType.BOOL, [1])
     weights: dict[object, ir.Value] = {}
     branches = {

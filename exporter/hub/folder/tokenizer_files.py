@@ -9,7 +9,8 @@ from pathlib import Path
 import transformers
 
 from exporter.hub.graphs.layouts import Processor, member_of, tokenizer_of
-from exporter.hub.sources.checkpoints import PROCESSOR_FILES, CopiedFiles
+from exporter.hub.sources.checkpoints import CopiedFiles
+from exporter.hub.sources.file_names import PROCESSOR_FILES
 
 _CONFIG = "tokenizer_config.json"
 _PREPROCESSORS = {"image_processor": "ImageProcessingMixin", "feature_extractor": "FeatureExtractionMixin"}
@@ -43,6 +44,8 @@ class ProcessorFiles:
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
         if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 takes only a dict under this name
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        for name in ("name_or_path", "tokenizer_file", "special_tokens_map_file"):  # the author's folders
+            config.pop(name, None)
         config.pop("max_length", None)  # left by some earlier call; fastembed would cut texts there
         if self.max_length:
             config["model_max_length"] = self.max_length

@@ -59,7 +59,20 @@ def _merged_part(cached: Part) -> Part:
     axes = {name: cached.options["dynamic_axes"][name] for name in inputs}
     first = Part(FirstStep(cached.model), (), inputs, {"dynamic_axes": axes}, "first step")
     example = cached.kwargs | {USE_CACHE: torch.tensor([True])}
-    return Part(MergedDecoder(cached.model), (), example, role="merged decoder", branches=(cached, first))
+    merged, free = MergedDecoder(cached.model), _axes_that_optimum_misjudges(cached)
+    return Part(merged, (), example, role="merged decoder", branches=(cached, first), free_cache_axes=free)
+
+
+def _axes_that_optimum_misjudges(cached: Part) -> tuple[int, ...]:
+    """Its empty cache has the config's number of heads, which may be the encoder's, and the width over that."""
+    config = getattr(cached.model.model.config, "decoder", cached.model.model.config)
+    heads, width = (getattr(config, name, None) or 1 for name in ("num_attention_heads", "hidden_size"))
+    shapes = [tensor.shape for name, tensor in cached.kwargs.items() if name.startswith(PAST)]
+    if any(len(shape) != 4 for shape in shapes):
+        return ()
+    return tuple(
+        axis for axis, size in ((1, heads), (3, width // heads)) if any(shape[axis] != size for shape in shapes)
+    )
 
 
 def _decoder_part(decoder: Decoder, context: Tensors, context_axes: Axes, batch: int, new: int, past: int) -> Part:
@@ -127,7 +140,13 @@ def _check_steps(decoder: Decoder, tokens: torch.Tensor, context: Tensors, in_tw
 
 
 def check_same_logits(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, cause: str) -> None:
+    if not are_same_logits(got, expected, dtype):
+        raise ValueError(cause)
+
+
+def are_same_logits(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    if got.shape != expected.shape:
+        return False
     finite = expected.isfinite()
     got, expected = got[finite].float(), expected[finite].float()
-    if not (got - expected).norm() <= torch.finfo(dtype).eps ** 0.5 * expected.norm():
-        raise ValueError(cause)
+    return bool((got - expected).norm() <= torch.finfo(dtype).eps ** 0.5 * expected.norm())

@@ -83,6 +83,14 @@ def setting(config: transformers.PreTrainedConfig, *names: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def cache_restart_length(config: transformers.PreTrainedConfig) -> int | None:
+    """Past this length longrope turns every position by other angles, and a model that says so drops its cache."""
+    kinds = (getattr(transformers, name, object) for name in config.architectures or ())
+    restarts = any("prepare_inputs_for_generation" in vars(kind) for kind in kinds)
+    is_longrope = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+    return getattr(config, "original_max_position_embeddings", None) if restarts and is_longrope else None
+
+
 def _only(layout: Layout, accepted: list[str]) -> Layout:
     return {name: layout[name] for name in accepted if name in layout}
 

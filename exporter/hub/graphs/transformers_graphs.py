@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from exporter.errors import OnnxOpsError
-from exporter.hub.graphs.cached_graphs import decoder_only_part, encoder_decoder_parts
+from exporter.hub.graphs.cached_graphs import are_same_logits, decoder_only_part, encoder_decoder_parts
 from exporter.hub.graphs.dual_encoders import tower_parts
-from exporter.hub.graphs.examples import example_for, warn_if_text_only, without_cache
-from exporter.hub.graphs.layouts import Processor
+from exporter.hub.graphs.examples import ExampleInputs, example_for, filled, warn_if_text_only, without_cache
+from exporter.hub.graphs.layouts import Dim, Processor
 from exporter.hub.graphs.vision_language import sees_images, vision_language_parts
 from exporter.hub.parts import Choices, Part
 from exporter.hub.sources.tasks import TWO_TOWERS
@@ -37,7 +38,39 @@ def parts_of(
     with_cache = functools.partial(encoder_decoder_parts, model, example, merged=choices.hub_layout)
     if wants_cache and has_encoder and (parts := _attempt(with_cache)):
         return parts
-    return (Part(model, kwargs=example.tensors | without_cache(model), options={"dynamic_axes": example.axes}),)
+    return (_forward_part(model, example),)
+
+
+def plain_part(model: PreTrainedModel, processor: Processor | None, choices: Choices) -> Part:
+    """The model's `forward` at an example. The sizes that the user chose may name the axes of a cache."""
+    return _forward_part(model, example_for(model, processor, dataclasses.replace(choices, sizes={})))
+
+
+@torch.no_grad()
+def predicts_otherwise(model: PreTrainedModel) -> bool:
+    """Whether a text model's `generate` does more than run `forward` on the text so far. XLM's adds a mask token."""
+    is_own = type(model).prepare_inputs_for_generation is not GenerationMixin.prepare_inputs_for_generation
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids" or not is_own:
+        return False
+    prompt = filled({"input_ids": (Dim(1), Dim(5))}, model, {}).tensors["input_ids"]
+    search = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            own = model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                output_logits=True,
+                return_dict_in_generate=True,
+                **search,
+            ).logits[0]
+        plain = model(input_ids=prompt).logits[:, -1]
+    except Exception:  # it needs more than text, so there is nothing to compare
+        return False
+    return not are_same_logits(plain, own, model.dtype)
+
+
+def _forward_part(model: PreTrainedModel, example: ExampleInputs) -> Part:
+    return Part(model, kwargs=example.tensors | without_cache(model), options={"dynamic_axes": example.axes})
 
 
 def _decoder_only_parts(model: PreTrainedModel, processor: Processor | None, choices: Choices) -> tuple[Part, ...]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import warnings
+from collections.abc import Callable
 
 import torch
 from transformers import PreTrainedModel
 
 from exporter.errors import InvalidInputError, ModelFileError
-from exporter.hub.sources.checkpoints import ADAPTER_CONFIG, Checkpoint, loading_errors
+from exporter.hub.graphs.cached_graphs import check_same_logits
+from exporter.hub.parts import Part
+from exporter.hub.sources.checkpoints import Checkpoint, loading_errors
+from exporter.hub.sources.file_names import ADAPTER_CONFIG
 
 _TASKS = {
     "CAUSAL_LM": "text-generation",
@@ -52,18 +57,26 @@ class Adapter:
     def supplies(self, parameter: str) -> bool:
         return _PREFIX + parameter in self._weights
 
-    def merged_into(self, model: PreTrainedModel) -> PreTrainedModel:
+    @torch.no_grad()
+    def merged_into(self, model: PreTrainedModel, example_of: Callable[[PreTrainedModel], Part]) -> PreTrainedModel:
+        """Validation sees only the merged model, so that is compared here with PEFT's own."""
         import peft
 
         with loading_errors(f"the adapter {self.checkpoint.name} onto {self.base.name}"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what matters of them is raised below
             self._resize_vocabulary(model)
-            adapted = peft.get_peft_model(model, self._config)
-            loaded = peft.set_peft_model_state_dict(adapted, self._weights)
+            example = example_of(model)
+            adapted = peft.PeftModel.from_pretrained(model, str(self.checkpoint.folder), config=self._config).eval()
+            loaded = peft.set_peft_model_state_dict(adapted, self._weights)  # for its list of keys
             expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
             if odd := [*loaded.unexpected_keys, *(name for name in expected if name not in self._weights)]:
                 raise ValueError(f"their weights do not match, as {odd[0]} shows; --task chooses the base's class")
-            return adapted.eval().merge_and_unload(safe_merge=True).eval().requires_grad_(True)
+            before = example.results()
+            _untie_adapted_weights(model)
+            merged = adapted.merge_and_unload(safe_merge=True).eval().requires_grad_(True)
+            for got, wanted in zip(example.results(), before, strict=True):
+                check_same_logits(got, wanted, torch.float32, "once merged, it gives other results than PeftModel")
+            return merged
 
     def _resize_vocabulary(self, model: PreTrainedModel) -> None:
         """An adapter that was trained with new tokens brings the whole table."""
@@ -89,3 +102,15 @@ class Adapter:
             raise InvalidInputError(
                 f"cannot find the base of the adapter {self.checkpoint.name}: {error}; {advice}"
             ) from error
+
+
+def _untie_adapted_weights(model: PreTrainedModel) -> None:
+    """Merging adds to a weight in place, and so would change a tied embedding or a replicated layer too."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    uses = collections.Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+    for layer in (module.get_base_layer() for module in model.modules() if isinstance(module, BaseTunerLayer)):
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if uses[weight.data_ptr()] > 1:
+                uses[weight.data_ptr()] -= 1
+                layer.register_parameter(name, torch.nn.Parameter(weight.clone()))

@@ -14,14 +14,9 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from exporter.errors import InvalidInputError, ModelFileError, OnnxOpsError
+from exporter.hub.sources.file_names import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PIPELINE_CONFIG, PROCESSOR_FILES
 from exporter.hub.sources.unsupported import describe_folder
 
-CONFIG, ADAPTER_CONFIG, PIPELINE_CONFIG = "config.json", "adapter_config.json", "model_index.json"
-PROCESSOR_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
-    *("spm.model", "chat_template.json", "chat_template.jinja", "preprocessor_config.json", "processor_config.json"),
-)
 _MARKERS = (CONFIG, ADAPTER_CONFIG, PIPELINE_CONFIG)
 
 
@@ -35,7 +30,7 @@ class Checkpoint:
     def open(cls, name: str, revision: str | None = None) -> Checkpoint:
         if not Path(name).is_dir():
             checkpoint = cls(name, revision, _download_marker(name, revision).parent)
-            checkpoint.fetch([*_MARKERS, *PROCESSOR_FILES, "modules.json", "*sentence*.json"])
+            checkpoint.fetch([*_MARKERS, *PROCESSOR_FILES, GENERATION_CONFIG, "modules.json", "*sentence*.json"])
             return checkpoint
         if not any(Path(name, marker).is_file() for marker in _MARKERS):
             raise ModelFileError(f"the folder {name} has no {CONFIG}; {describe_folder(Path(name))}")
@@ -54,10 +49,30 @@ class Checkpoint:
             return dict(json.loads((self.folder / file).read_bytes())) if self.has(file) else {}
 
     def fetch(self, patterns: Sequence[str]) -> None:
-        if not self.is_local and not huggingface_hub.is_offline_mode():
-            # Without a network, the cache has what an earlier export fetched.
-            with contextlib.suppress(OSError), _without_progress_bars():
-                huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=list(patterns))
+        """Afterwards, a file of these that is not in `folder` is not in the repository either."""
+        if self.is_local:
+            return
+        try:
+            with _without_progress_bars():
+                snapshot = huggingface_hub.snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=list(patterns)
+                )
+            if Path(snapshot) != self.folder:
+                raise OSError("it changed during the download")
+            # Where the Hub does not answer, the client returns the cache. It checks that only if it has a listing.
+            if not huggingface_hub.is_offline_mode() and not self._has_cached_listing():
+                files = huggingface_hub.list_repo_files(self.name, revision=self.revision)
+                for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=list(patterns)):
+                    huggingface_hub.hf_hub_download(self.name, file, revision=self.revision)
+        except Exception as error:  # those of httpx are no OSError
+            raise ModelFileError(f"cannot download the files of {self.name}: {first_line(error)}") from error
+
+    def _has_cached_listing(self) -> bool:
+        try:
+            huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
+        except hub_errors.CachedRepoTreeNotFoundError:
+            return False
+        return True
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import warnings
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import torch
@@ -17,7 +18,9 @@ from exporter.hub.graphs.diffusion_graphs import denoiser_part, text_encoder_par
 from exporter.hub.graphs.examples import check_size_names
 from exporter.hub.graphs.layouts import BATCH, Dim, parameters_of
 from exporter.hub.parts import Choices, Part, Sidecar, Source
-from exporter.hub.sources.checkpoints import CONFIG, PIPELINE_CONFIG, Checkpoint, loading_errors
+from exporter.hub.sources.checkpoints import Checkpoint, loading_errors
+from exporter.hub.sources.file_names import CONFIG, PIPELINE_CONFIG
+from exporter.hub.sources.missing_weights import MissingWeights
 from exporter.hub.sources.pretrained import quiet_transformers
 from exporter.runtime.signature import listed
 
@@ -35,9 +38,8 @@ def from_diffusers(checkpoint: Checkpoint, choices: Choices) -> Source:
     if not isinstance(kind, str) or not hasattr(diffusers, kind):
         raise InvalidInputError(f"{checkpoint.name} is a {kind}, which diffusers {diffusers.__version__} does not have")
     with quiet_transformers(), loading_errors(checkpoint.name):
-        loaded = getattr(diffusers, kind).from_pretrained(
-            checkpoint.name, revision=checkpoint.revision, torch_dtype=choices.dtype or torch.float32
-        )
+        load = _load_pipeline if is_pipeline else _load_model
+        loaded = load(getattr(diffusers, kind), checkpoint, choices.dtype or torch.float32)
     if is_pipeline:
         parts, sidecars = _of_pipeline(loaded, checkpoint, choices)
     elif _is_vae(loaded):
@@ -46,7 +48,25 @@ def from_diffusers(checkpoint: Checkpoint, choices: Choices) -> Source:
     else:
         parts, sidecars = [denoiser_part(loaded, "model", choices)], [_Config(loaded)]
     folder = checkpoint.folder if checkpoint.is_local else None
-    return Source(f"{checkpoint.name} ({kind})", tuple(parts), tuple(sidecars), folder)
+    return Source(f"{checkpoint.name} ({kind})", tuple(parts), tuple(sidecars), folder, None, (checkpoint.folder,))
+
+
+def _load_pipeline(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Its models are loaded one by one, since a pipeline does not tell which weights they lack."""
+    libraries, models = {"diffusers": diffusers, "transformers": transformers}, {}
+    for name, entry in checkpoint.read(PIPELINE_CONFIG).items():
+        if name.startswith((*_DENOISERS, "text_encoder", "vae")) and isinstance(entry, list) and entry[0] in libraries:
+            models[name] = _load_model(getattr(libraries[entry[0]], entry[1]), checkpoint, dtype, name)
+    return kind.from_pretrained(checkpoint.name, revision=checkpoint.revision, torch_dtype=dtype, **models)
+
+
+def _load_model(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, subfolder: str = "") -> Any:
+    options = {"revision": checkpoint.revision or "main", "subfolder": subfolder, "torch_dtype": dtype}
+    model, found = kind.from_pretrained(checkpoint.name, output_loading_info=True, **options)
+    name = f"{checkpoint.name}/{subfolder}".rstrip("/")
+    if (missing := MissingWeights.of(name, model, found["missing_keys"], found["unexpected_keys"])).tensors:
+        missing.refuse()
+    return model
 
 
 def _of_pipeline(
@@ -112,6 +132,7 @@ class _Config:
             self.model.save_config(folder)
         else:
             self.model.config.save_pretrained(folder)
+        _write_config(folder / CONFIG, json.loads((folder / CONFIG).read_bytes()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,4 +151,10 @@ class _Index:
     fields: dict[str, object]
 
     def save_pretrained(self, folder: Path) -> None:
-        (folder / PIPELINE_CONFIG).write_text(json.dumps(self.fields, indent=2) + "\n")
+        _write_config(folder / PIPELINE_CONFIG, self.fields)
+
+
+def _write_config(path: Path, fields: dict[str, object]) -> None:
+    """Without the folder that it was loaded from."""
+    kept = {name: value for name, value in fields.items() if name != "_name_or_path"}
+    path.write_text(json.dumps(kept, indent=2) + "\n")

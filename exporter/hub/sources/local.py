@@ -22,6 +22,7 @@ import torch
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files.tensors import check_exists
 from exporter.hub.parts import Choices, Part, Source
+from exporter.hub.sources.dtypes import cast_model
 from exporter.hub.sources.weights import load_weights
 from exporter.interface.pytree import PyTree
 from exporter.torch_internals import READS_TORCHSCRIPT
@@ -218,7 +219,8 @@ def _adjusted(part: Part, choices: Choices) -> Part:
     args, kwargs = pytree.filled(
         {path: leaf.to(choices.dtype) for path, leaf in tensors.items() if leaf.is_floating_point()}
     )
-    return dataclasses.replace(part, model=part.model.to(choices.dtype), args=args, kwargs=kwargs)
+    cast_model(part.model, choices.dtype)
+    return dataclasses.replace(part, args=args, kwargs=kwargs)
 
 
 def arguments_from(tensors: Mapping[str, torch.Tensor]) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:

@@ -16,11 +16,14 @@ import transformers
 from exporter.errors import InvalidInputError
 from exporter.hub.folder.tokenizer_files import ProcessorFiles
 from exporter.hub.graphs.layouts import Processor
-from exporter.hub.graphs.transformers_graphs import parts_of
+from exporter.hub.graphs.transformers_graphs import parts_of, plain_part, predicts_otherwise
 from exporter.hub.parts import Choices, Sidecar, Source
 from exporter.hub.sources import sentence_embeddings
 from exporter.hub.sources.adapters import Adapter
-from exporter.hub.sources.checkpoints import CONFIG, Checkpoint, first_line, loading_errors
+from exporter.hub.sources.checkpoints import Checkpoint, first_line, loading_errors
+from exporter.hub.sources.dtypes import cast_model
+from exporter.hub.sources.file_names import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
+from exporter.hub.sources.missing_weights import MissingWeights
 from exporter.hub.sources.tasks import TASKS
 from exporter.runtime.signature import listed
 
@@ -32,33 +35,53 @@ def from_pretrained(checkpoint: Checkpoint, choices: Choices, adapter: Adapter |
     task = choices.task or (adapter.task if adapter else None)
     described = checkpoint if sentence_embeddings.is_embedder(checkpoint) else base
     is_embedder = task in (None, "feature-extraction") and sentence_embeddings.is_embedder(described)
+    owner = checkpoint if checkpoint.has("tokenizer_config.json") or checkpoint.has(_PREPROCESSOR) else base
     with quiet_transformers():
-        model = _load_model(base, task, is_embedder, choices, adapter)
-        owner = checkpoint if checkpoint.has("tokenizer_config.json") or checkpoint.has(_PREPROCESSOR) else base
-        processor = load_processor(owner.name, **_load_options(owner, choices))
+        model, missing = _load_model(base, task, is_embedder, choices, adapter)
+        processor = load_processor(owner, choices.trust_remote_code)
+        if adapter:  # merged before the cast, or half precision would round much of it away
+            model = adapter.merged_into(model, lambda model: plain_part(model, processor, choices))
+            model.config.dtype = choices.dtype or torch.float32
+            cast_model(model, model.config.dtype, buffers=False)  # as in from_pretrained
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
         if choices.hub_layout:
             config.dtype = None  # one config serves the graphs of every precision
-        sidecars: list[Sidecar] = [config, *([model.generation_config] if model.can_generate() else [])]
         parts = parts_of(model, processor, choices)
-    if processor is not None:
-        sidecars.append(ProcessorFiles(processor, owner.folder, *sentence_embeddings.text_settings(described)))
-    if is_embedder or task is None:
-        sidecars.append(sentence_embeddings.module_files(described))
-    if is_embedder:
-        parts = (sentence_embeddings.with_sentence_embedding(parts[0], described, choices.trust_remote_code),)
+        missing.check_unused_by(parts)
+        generation = (config, model.generation_config) if _generates_as_a_decoder(model) else None
+        files = None if processor is None else ProcessorFiles(processor, owner.folder)
+        modules = [sentence_embeddings.module_files(described)] if is_embedder or task is None else []
+        if files is not None:
+            files = sentence_embeddings.with_text_settings(files, described)
+        if is_embedder:
+            part, files = sentence_embeddings.with_sentence_embedding(
+                parts[0], files, described, choices.trust_remote_code, is_adapted=described is not checkpoint
+            )
+            parts = (part,)
+    sidecars: list[Sidecar] = [*(generation or [config]), *filter(None, [files]), *modules]
     facts = [type(model).__name__, task or _task_of(model), f"merged into {base.name}" if adapter else None]
     description = f"{checkpoint.name} ({', '.join(filter(None, facts))})"
-    generation = (config, model.generation_config) if model.can_generate() else None
-    return Source(description, parts, tuple(sidecars), checkpoint.folder if checkpoint.is_local else None, generation)
+    folder = checkpoint.folder if checkpoint.is_local else None
+    return Source(description, parts, tuple(sidecars), folder, generation, (checkpoint.folder, base.folder))
+
+
+def _generates_as_a_decoder(model: transformers.PreTrainedModel) -> bool:
+    """Without a generation config, neither `generate` nor a client takes the graph for one."""
+    if model.can_generate() and predicts_otherwise(model):
+        cause = "its own `generate` does not take the next token from the last logits of `forward`"
+        warnings.warn(f"the graph computes logits, and cannot generate: {cause}", stacklevel=3)
+        return False
+    return model.can_generate()
 
 
 def _load_model(
     checkpoint: Checkpoint, task: str | None, is_embedder: bool, choices: Choices, adapter: Adapter | None
-) -> transformers.PreTrainedModel:
-    name, options, dtype = checkpoint.name, _load_options(checkpoint, choices), choices.dtype or torch.float32
+) -> tuple[transformers.PreTrainedModel, MissingWeights]:
+    name, options = checkpoint.name, _load_options(checkpoint, choices.trust_remote_code)
+    dtype = torch.float32 if adapter else choices.dtype or torch.float32
     _check_code_is_allowed(name, checkpoint.read(CONFIG), choices)
+    checkpoint.read(GENERATION_CONFIG)  # transformers takes a damaged one for none
     with loading_errors(name):
         config = transformers.AutoConfig.from_pretrained(name, **options)
         config.architectures = config.architectures or []
@@ -68,28 +91,25 @@ def _load_model(
         if adapter and adapter.label_count not in (None, config.num_labels):
             config.num_labels, options["ignore_mismatched_sizes"] = adapter.label_count, True
         model, found = _model_class(config, task).from_pretrained(
-            name, config=config, dtype=torch.float32 if adapter else dtype, output_loading_info=True, **options
+            name, config=config, dtype=dtype, output_loading_info=True, **options
         )
-    if missing := sorted(key for key in found["missing_keys"] if not (adapter and adapter.supplies(key))):
-        effect = "they are random, which is harmless only if inference never reads them"
-        warnings.warn(f"{name} has no weights for {listed(missing, 4)}; {effect}", stacklevel=2)
-    if adapter:  # merged before the cast, or half precision would round much of it away
-        model = adapter.merged_into(model)
-        for parameter in model.parameters():  # buffers keep their precision, as they do in from_pretrained
-            parameter.data = parameter.data.to(dtype)
-        model.config.dtype = dtype
-    return model
+    lacking = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    missing = [key for key in lacking if not (adapter and adapter.supplies(key))]
+    return model, MissingWeights.of(name, model, missing, found["unexpected_keys"])
 
 
-def _load_options(checkpoint: Checkpoint, choices: Choices) -> dict[str, object]:
-    return {"revision": checkpoint.revision or "main", "trust_remote_code": choices.trust_remote_code}
+def _load_options(checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, object]:
+    return {"revision": checkpoint.revision or "main", "trust_remote_code": trust_remote_code}
 
 
-def load_processor(name: str, **options: object) -> Processor | None:
+def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor | None:
     """The processor, or the tokenizer, image processor or feature extractor if that is all there is; else None."""
+    name, options = checkpoint.name, _load_options(checkpoint, trust_remote_code)
     try:
         processor = transformers.AutoProcessor.from_pretrained(name, **options)
     except Exception as error:
+        for file in (file for file in PROCESSOR_FILES if file.endswith(".json")):
+            checkpoint.read(file)  # raises for a damaged one
         if "Unrecognized processing class" not in str(error):
             warnings.warn(f"cannot load the tokenizer or processor of {name}: {first_line(error)}", stacklevel=2)
         return None

@@ -15,6 +15,7 @@ import torch
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.hub.parts import Choices, Part, Source
 from exporter.hub.sources import local, unsupported
+from exporter.hub.sources.file_names import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG
 from exporter.hub.sources.unsupported import KINDS
 from exporter.runtime.signature import listed
 
@@ -51,7 +52,7 @@ def require_hub_extra(purpose: str, package: str = "transformers") -> None:
 def _from_checkpoint(name: str, choices: Choices) -> Source:
     require_hub_extra(f"loading {name!r}")
     from exporter.hub.sources.adapters import Adapter
-    from exporter.hub.sources.checkpoints import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG, Checkpoint
+    from exporter.hub.sources.checkpoints import Checkpoint
     from exporter.hub.sources.pretrained import from_pretrained, repository_of
 
     checkpoint = Checkpoint.open(name if os.path.isdir(name) else repository_of(name), choices.revision)

@@ -1,10 +1,16 @@
 import json
+import os
+import signal
+import sys
+import threading
 
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 
+import exporter
 from exporter.cli import main
 from exporter.files.saving import save_model
 from exporter.files.tensors import read_tensors
@@ -114,3 +120,40 @@ def test_bad_input_gets_one_line(capsys, tmp_path, arguments, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("onnx-ops: error: ")
     assert message in line
+
+
+def test_names_match_in_any_letter_case_unless_that_is_ambiguous(capsys):
+    np.save("A.npy", A)
+    torch.save(torch.tensor(B), "B.pt")
+    np.savez("upper.npz", B=B, A=A)
+    for files in (["B.pt", "A.npy"], ["upper.npz"]):
+        assert main(["run", "m.onnx", *files, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["outputs"][0]["values"][:2] == [0.5, 2]
+    save_model(model_from("g (float[n] aB, float[n] Ab) => (float[n] y) { y = Sub(aB, Ab) }"), "m.onnx")
+    np.save("AB.npy", A)
+    assert main(["run", "m.onnx", "AB.npy", "A.npy"]) == 1
+    assert "ambiguous" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
+def test_ctrl_c_stops_a_loop_in_onnx_runtime(monkeypatch, capsys):
+    def doubling(x):
+        while x.sum() < 100:
+            x = x * 2
+        return x
+
+    exporter.export(doubling, (torch.ones(3),), "m.onnx", verify=False)
+    np.save("zeros.npy", np.zeros(3))
+    run = onnxruntime.InferenceSession.run_with_iobinding
+
+    def interrupted_run(*arguments):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        run(*arguments)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", interrupted_run)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    try:
+        assert main(["run", "m.onnx", "zeros.npy"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert capsys.readouterr().err == "onnx-ops: interrupted\n"

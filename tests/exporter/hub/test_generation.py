@@ -16,7 +16,10 @@ import exporter
 from exporter.cli import main
 from exporter.generation.decoding import Generator
 from exporter.hub.graphs.transformers_graphs import parts_of
+from exporter.hub.parts import Choices
+from exporter.hub.sources.resolving import resolve
 from models import architectures
+from tests.checkpoints import word_tokenizer
 
 PROMPTS = ["w10 w20 w30 w40", "w50 w60"]
 TEMPLATE = (
@@ -256,3 +259,45 @@ def test_text_from_an_image(saved, workspace, command):
     both = command("generate", "reader.onnx", "--image", "picture.png", "--image", "picture.png", "-n", 8)
     assert both.out == f"[1] {expected}\n[2] {expected}\n"
     assert "as an image" in command("generate", "reader.onnx", "--image", "config.json", status=1).err
+
+
+def test_longrope_starts_its_cache_again_where_eager_does(workspace, command):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    settings = {"original_max_position_embeddings": 8, "rope_parameters": rope, "initializer_range": 0.3}
+    model = transformers.Phi3ForCausalLM(architectures.tiny_config(transformers.Phi3Config, **settings)).eval()
+    model.generation_config.eos_token_id = None
+    for saved in (model, word_tokenizer()):
+        saved.save_pretrained("source")
+    command("export", "source", "-o", "out", "--no-verify")
+    for beams in (1, 2):
+        expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=14, num_beams=beams)[0, 3:].tolist()
+        assert exporter.generate("out", "w5 w6 w7", max_new_tokens=14, num_beams=beams)[0].tokens == expected
+    assert json.loads((workspace / "out/genai_config.json").read_text())["model"]["context_length"] == 8
+
+
+def test_a_model_whose_generate_does_more_than_forward_cannot_generate(workspace):
+    config = transformers.XLMConfig(vocab_size=128, emb_dim=16, n_layers=1, n_heads=2, causal=True)
+    transformers.XLMWithLMHeadModel(config).save_pretrained("source")
+    with pytest.warns(UserWarning, match="cannot generate"):
+        assert resolve("source", Choices(cache=False)).generation is None
+
+
+def test_a_merged_decoder_takes_optimums_empty_cache_of_another_head_size(workspace, command):
+    config = transformers.T5Config(vocab_size=128, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    model.generation_config.decoder_start_token_id = 0
+    for saved in (model, word_tokenizer()):
+        saved.save_pretrained("source")
+    command("export", "source", "-o", "out", "--layout", "hub", "--no-verify")
+    decoder, states, token = (
+        exporter.load("out/onnx/decoder_model_merged.onnx"),
+        torch.randn(1, 3, 16),
+        torch.tensor([[5]]),
+    )
+    feeds = {port.name: torch.zeros(1, 2, 3 * (".encoder." in port.name), 8) for port in decoder.interface.inputs}
+    feeds |= {"input_ids": token, "encoder_hidden_states": states, "use_cache_branch": torch.tensor([False])}
+    got = decoder.run(feeds | {"encoder_attention_mask": torch.ones(1, 3, dtype=torch.long)})["logits"]
+    torch.testing.assert_close(got, model(encoder_outputs=(states,), decoder_input_ids=token).logits)
+    expected = model.generate(token, max_new_tokens=4)[0, 1:].tolist()
+    assert exporter.generate("out", "w5", max_new_tokens=4)[0].tokens == expected
+    command("validate", "source", "out")

@@ -77,3 +77,12 @@ def test_each_sound_gets_its_transcript_whatever_its_length(workspace, command):
         assert [one.end for one in result.segments] == pytest.approx([float(one["end"]) for one in segments])
     lines = command("generate", "--audio", "short.wav", "long.wav", "out", "--timestamps").out.splitlines()
     assert lines[0].startswith("[1] [00:00.") and lines[-1].startswith("[2] [00:0")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff", "pgm"])
+def test_a_picture_of_16_bits_keeps_its_range(tmp_path, suffix):
+    PIL.Image.fromarray(np.array([[0, 257, 32896, 65535]], np.uint16)).save(tmp_path / f"a.{suffix}")
+    assert np.asarray(read_image(tmp_path / f"a.{suffix}")).tolist() == [[[level] * 3 for level in (0, 1, 128, 255)]]
+    PIL.Image.fromarray(np.full((1, 1), 0.5, np.float32)).save(tmp_path / "float.tiff")
+    with pytest.raises(exporter.ModelFileError, match="no known range"):
+        read_image(tmp_path / "float.tiff")

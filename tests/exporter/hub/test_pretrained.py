@@ -7,12 +7,14 @@ import threading
 import huggingface_hub
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import exporter
 from exporter.hub.graphs.transformers_graphs import parts_of
 from exporter.hub.parts import Choices
+from exporter.hub.sources.checkpoints import Checkpoint
 from exporter.hub.sources.resolving import resolve
 from models import architectures
 
@@ -38,12 +40,35 @@ def test_no_file_beside_the_model_is_ever_replaced(workspace, command, saved):
     assert transformers.AutoConfig.from_pretrained("net.files").model_type == "vit"
 
 
-def test_another_task_warns_of_its_random_weights(saved):
-    with pytest.warns(UserWarning, match="no weights for .*classifier"):
-        (part,) = resolve(saved("bert"), Choices(task="text-classification", dtype=torch.float16)).parts
-    assert type(part.model) is transformers.BertForSequenceClassification and part.model.dtype == torch.float16
+def test_another_task_needs_its_weights(saved):
+    with pytest.raises(exporter.InvalidInputError, match=r"no weights for .*'classifier.weight'"):
+        resolve(saved("bert"), Choices(task="text-classification"))
+    (part,) = resolve(saved("bert"), Choices(task="feature-extraction", dtype=torch.float16)).parts
+    assert type(part.model) is transformers.BertModel and part.model.dtype == torch.float16
+    assert list(part.model(**part.kwargs)) == ["last_hidden_state"]  # the checkpoint has no pooler
     with pytest.raises(exporter.InvalidInputError, match=r"cannot do object-detection; it can do .*fill-mask"):
         resolve(saved("bert"), Choices(task="object-detection"))
+
+
+def with_weights(source, folder, change):
+    file = shutil.copytree(source, folder) / "model.safetensors"
+    safetensors.torch.save_file(change(safetensors.torch.load_file(file)), file)
+    return folder
+
+
+def test_weights_under_another_prefix_are_named(saved, tmp_path):
+    folder = with_weights(saved("vit"), tmp_path / "a", lambda old: {f"module.{name}": old[name] for name in old})
+    with pytest.raises(exporter.InvalidInputError, match=r"no weights for 'classifier.*holds 'module\."):
+        resolve(folder)
+
+
+def test_a_weight_that_only_training_reads_may_be_missing(saved, tmp_path):
+    def without_mask(weights):
+        return {name: weight for name, weight in weights.items() if not name.endswith("mask_token")}
+
+    (part,) = resolve(with_weights(saved("dinov2"), tmp_path / "a", without_mask)).parts
+    assert [name for name, weight in part.model.named_parameters() if weight.isnan().any()] != []
+    torch.testing.assert_close(part.results(), resolve(saved("dinov2")).parts[0].results())
 
 
 def test_choices_override_sizes_axes_and_inputs(saved):
@@ -111,9 +136,9 @@ def test_a_repositorys_code_runs_only_with_the_flag(workspace, command, saved, m
     assert exporter.load("net.onnx")(np.zeros((1, 3, 32, 32), np.float32))["logits"].shape == (1, 2)
 
 
-@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "generation_config.json", "tokenizer.json"])
 def test_a_truncated_file_in_a_folder(tmp_path, saved, file):
-    folder = shutil.copytree(saved("vit"), tmp_path / "copy")
+    folder = shutil.copytree(saved("gpt2"), tmp_path / "copy")
     (folder / file).write_bytes((folder / file).read_bytes()[:100])
     with pytest.raises(exporter.ModelFileError, match="cannot load"):
         resolve(folder)
@@ -154,6 +179,19 @@ def test_an_unknown_name(monkeypatch):
                 resolve("nobody/nothing")
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize("failing", ["snapshot_download", "list_repo_files", "hf_hub_download"])
+def test_a_failed_download_is_not_taken_for_a_missing_file(monkeypatch, tmp_path, failing):
+    def fail(*_, **__):
+        raise ConnectionResetError("the line went dead")
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["modules.json"])
+    monkeypatch.setattr(huggingface_hub, failing, fail)
+    with pytest.raises(exporter.ModelFileError, match=r"cannot download .* the line went dead"):
+        Checkpoint("nobody/nothing", None, tmp_path).fetch(["modules.json"])
 
 
 def test_no_network(monkeypatch):

@@ -6,11 +6,14 @@ import shutil
 import numpy as np
 import PIL.Image
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import exporter
+from exporter.hub.parts import Choices
 from exporter.hub.sources.resolving import resolve
+from models import architectures
 from tests import checkpoints
 
 
@@ -34,6 +37,41 @@ def test_a_sentence_embedding_has_the_checkpoints_own_modules(workspace, command
     assert list(outputs) == ["last_hidden_state", "pooler_output", "sentence_embedding"]
     torch.testing.assert_close(outputs["sentence_embedding"], model.encode(texts, convert_to_tensor=True))
     assert (workspace / "out/2_Dense/model.safetensors").is_file() and (workspace / "out/modules.json").is_file()
+
+
+def test_an_embedder_with_its_own_layer_length_and_prompts(workspace, command, saved):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    first = modules.Transformer(
+        str(saved("bert")),
+        modality_config={"text": {"method": "forward", "method_output_name": ["hidden_states", -2]}},
+        module_output_name="token_embeddings",
+        processing_kwargs={"text": {"max_length": 7}},
+    )
+    prompts = {"prompts": {"query": "w9 w10 ", "document": "w11 "}, "default_prompt_name": "query"}
+    model = SentenceTransformer(modules=[first, modules.Pooling(32, include_prompt=False)], device="cpu", **prompts)
+    model.save("source", create_model_card=False)
+    assert "puts the prompt 'w9 w10 '" in command("export", "source", "-o", "out").err
+    texts, tokenizer = ["w5 w6", "w8 w7 " * 9], transformers.AutoTokenizer.from_pretrained("out")
+    for name, length in [("query", {}), ("document", {"prompt_length": torch.tensor([1])})]:
+        inputs = tokenizer([model.prompts[name] + text for text in texts], padding=True, truncation=True)
+        got = exporter.load("out/model.onnx").run({**inputs.convert_to_tensors("pt"), **length})["sentence_embedding"]
+        torch.testing.assert_close(got, model.encode(texts, prompt_name=name, convert_to_tensor=True))
+
+
+def test_an_embedding_that_is_not_encodes_is_left_out(workspace, saved):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    first = modules.Transformer(str(saved("bert")), processing_kwargs={"text": {"padding": "max_length"}})
+    model = SentenceTransformer(modules=[first, modules.Pooling(32)], device="cpu")
+    model.save("source", create_model_card=False)
+    assert "sentence_embedding" in resolve("source").parts[0].model(**resolve("source").parts[0].kwargs)
+    settings = workspace / "source/sentence_bert_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"config_kwargs": {"num_hidden_layers": 1}}))
+    with pytest.warns(UserWarning, match="no output sentence_embedding: .* not be what `encode` returns"):
+        resolve("source")
 
 
 @pytest.mark.parametrize(
@@ -65,6 +103,52 @@ def test_an_adapter_is_merged_into_its_base(workspace, command, saved, name, loa
     logits = runner.run({port.name: known[port.name] for port in runner.interface.inputs})["logits"]
     torch.testing.assert_close(logits, model(input_ids=tokens).logits)
     assert not torch.allclose(logits, before, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "lora"),
+    [
+        (True, {"target_modules": ["q_proj", "lm_head"]}),
+        (True, {"target_modules": ["embed_tokens"]}),
+        (True, {"target_modules": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}),
+        (True, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
+        (True, {"target_modules": ["q_proj"], "trainable_token_indices": [5, 99]}),
+        (False, {"target_modules": ["v_proj"], "layer_replication": [(0, 2), (1, 2)]}),
+        (False, {"target_modules": ["v_proj"], "use_dora": True}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_merged_adapter_computes_what_peft_does(workspace, is_tied, lora):
+    import peft
+
+    config = architectures.tiny_config(transformers.LlamaConfig, tie_word_embeddings=is_tied, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+    load, tokens = transformers.AutoModelForCausalLM.from_pretrained, torch.tensor([[5, 6, 99]])
+    trained = peft.get_peft_model(load("base"), peft.LoraConfig(task_type="CAUSAL_LM", r=4, **lora))
+    for weight in (weight for weight in trained.parameters() if weight.requires_grad):
+        weight.data += 0.1 * torch.randn_like(weight)
+    trained.save_pretrained("adapter")
+    expected = peft.PeftModel.from_pretrained(load("base"), "adapter")(input_ids=tokens, use_cache=False).logits
+    source = resolve("adapter")
+    got = source.parts[0].model.model(tokens).logits  # the part is a step with a cache
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    source.sidecars[0].save_pretrained("saved")
+
+
+@pytest.mark.parametrize("through", ["adapter", "own code"])
+def test_modules_that_transformers_keeps_in_float32(workspace, saved, through):
+    import peft
+
+    load = transformers.AutoModelForSeq2SeqLM.from_pretrained
+    peft.get_peft_model(load(saved("t5")), peft.LoraConfig(task_type="SEQ_2_SEQ_LM")).save_pretrained("adapter")
+    code = f"transformers.AutoModelForSeq2SeqLM.from_pretrained({str(saved('t5'))!r})"
+    (workspace / "own.py").write_text(f"import transformers\ndef build(): return {code}, ()", encoding="utf-8")
+    (part,) = resolve(
+        "adapter" if through == "adapter" else "own.py:build", Choices(dtype=torch.half, cache=False)
+    ).parts
+    expected = {name: weight.dtype for name, weight in load(saved("t5"), dtype=torch.half).named_parameters()}
+    assert {name: weight.dtype for name, weight in part.model.named_parameters()} == expected
+    assert set(expected.values()) == {torch.half, torch.float}
 
 
 def test_an_adapter_that_cannot_be_merged(workspace, command, saved):
@@ -128,7 +212,11 @@ def test_a_diffusers_pipeline_gives_eagers_picture(workspace, command):
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
     assert all((workspace / "out" / name).is_file() for name in ("model_index.json", "vae_encoder/config.json"))
     assert [part.role for part in resolve("source/vae").parts] == ["vae_encoder", "vae_decoder"]
+    assert "_name_or_path" not in (workspace / "out/unet/config.json").read_text()
     assert list(resolve("source/unet").parts[0].kwargs) == ["sample", "timestep", "encoder_hidden_states"]
+    file = workspace / "source/text_encoder/model.safetensors"
+    safetensors.torch.save_file(dict(list(safetensors.torch.load_file(file).items())[1:]), file)
+    assert "text_encoder has no weights for" in command("export", "source", "-o", "out", status=1).err
 
 
 def test_an_export_replaces_only_the_files_of_the_model_that_it_replaces(workspace, command, saved):
@@ -139,7 +227,7 @@ def test_an_export_replaces_only_the_files_of_the_model_that_it_replaces(workspa
     assert transformers.AutoConfig.from_pretrained("out").model_type == "vit"
     assert not (workspace / "out/genai_config.json").exists() and not (workspace / "out/tokenizer.json").exists()
     (workspace / "out/config.json").write_text("mine")
-    assert "a folder of its own" in command("export", saved("vit"), "-o", "out", "--no-verify").err
+    assert "'config.json' there" in command("export", saved("vit"), "-o", "out", "--no-verify", status=1).err
     assert (workspace / "out/config.json").read_text() == "mine"
 
 
