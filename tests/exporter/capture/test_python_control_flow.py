@@ -11,13 +11,9 @@ from torch import nn
 
 import exporter
 from exporter.graph.origin import Origin
-from tests.support import assert_exports, assert_same, op_counts, ramp
+from tests.support import assert_exports, assert_same, op_counts, ramp, requirements
 
 SIZES = [(ramp(size, 2) - 6,) for size in (1, 2, 5, 9)]
-
-
-def requirements(exported):
-    return [node.name for node in exported.model.graph.all_nodes() if node.name.startswith("requires ")]
 
 
 def convert(program, more=SIZES, **options):

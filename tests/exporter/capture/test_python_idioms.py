@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import exporter
-from tests.support import assert_exports
+from tests.support import assert_exports, requirements
 
 
 class Settings:
@@ -375,7 +375,7 @@ def list_of_dicts(x):
 )
 def test_it_converts(program):
     exported = assert_exports(program, rows(6), dynamic=[{0: "n"}], more=OTHERS)
-    assert not [node.name for node in exported.model.graph.all_nodes() if node.name.startswith("requires ")]
+    assert not requirements(exported)
 
 
 def test_no_dynamic_number_is_left_in_a_class():

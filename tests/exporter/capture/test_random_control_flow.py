@@ -8,14 +8,14 @@ import torch
 
 import exporter
 from tests import random_control_flow
-from tests.support import assert_same
+from tests.support import assert_same, requirements
 
 
 def needs_no_condition(seed, folder):
     model = random_control_flow.load(seed, folder)
     example, *others = random_control_flow.inputs(seed)
     exported = exporter.export(model, example, dynamic_shapes=[{0: "rows"}, None], verify=False)
-    is_free = not any(node.name.startswith("requires ") for node in exported.model.graph.all_nodes())
+    is_free = not requirements(exported)
     for inputs in (example, *others):
         ours, theirs, eager = map(copy.deepcopy, (inputs, inputs, model))
         exported.reset()
