@@ -57,7 +57,7 @@ class Checkpoint:
                 snapshot = huggingface_hub.snapshot_download(
                     self.name, revision=self.revision, allow_patterns=list(patterns)
                 )
-            if Path(snapshot) != self.folder:
+            if Path(snapshot).name != self.folder.name:  # the commit
                 raise OSError("it changed during the download")
             # Where the Hub does not answer, the client returns the cache. It checks that only if it has a listing.
             if not huggingface_hub.is_offline_mode() and not self._has_cached_listing():
