@@ -18,17 +18,20 @@ from onnx_ops.core import (
     constant,
     largest,
     lowers,
+    move_axis,
     op,
+    reshape,
     same_size,
     smallest,
     squeeze,
     unsqueeze,
+    volume,
 )
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.nn.filters import CUBIC, LANCZOS, LINEAR, SMOOTH_CUBIC, Filter
 from onnx_ops.ops.nn.windows import along, are_static
 
-_LONGEST_FOR_RESIZE = 640  # beyond this a pixel can be off by 1e-4 of the step to its neighbour
+_LONGEST_FOR_RESIZE = 128  # beyond this a pixel can be off by 2e-5 of the step to its neighbour
 
 FILTERS = {
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), LINEAR),
@@ -132,25 +135,46 @@ def _interpolate(
     image: Value, axes: Sequence[ResizedAxis], align_corners: bool, filter: Filter, antialias: bool
 ) -> Value:
     has_kernel = widened(image.dtype) == FLOAT and filter is not LANCZOS and not (antialias and align_corners)
-    is_precise = antialias or all(axis.is_placed_alike(align_corners) for axis in axes)
+    is_photograph = antialias and not are_static([axis.length for axis in axes])
+    is_precise = not is_photograph and all(axis.is_placed_alike(align_corners) for axis in axes)
     if has_kernel and is_precise and (target := _native_target(image, axes, align_corners, antialias)):
         placing = "align_corners" if align_corners else "half_pixel"
         smoothing = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}
         mode = "linear" if filter is LINEAR else "cubic"
         return op.Resize(image, None, *target, mode=mode, coordinate_transformation_mode=placing, **smoothing)
-    dtype = DOUBLE if image.dtype == UINT8 else widened(image.dtype)
-    result = image.to(dtype)
-    for index, axis in reversed(list(enumerate(axes, start=2))):
-        kept = [] if filter is CUBIC and image.dtype != UINT8 else [1]
+    is_bytes = image.dtype == UINT8
+    dtype = DOUBLE if is_bytes else widened(image.dtype)
+    result, order = image if is_bytes else image.to(dtype), list(enumerate(axes, start=2))
+    # The last axis costs the most, so it is resized while the image is small. For bytes, the order is eager's.
+    shrinks = isinstance(size := axes[0].size, int) and (not isinstance(length := axes[0].length, int) or size < length)
+    for index, axis in order if shrinks and not is_bytes else reversed(order):
+        kept = [] if filter is CUBIC and not is_bytes else [1]
         if same_size(image, index, axis.size) and (kept or axis.is_proportional):
             continue
         step = axis.step_or_ratio(dtype, align_corners, kept)
         places, weights = smoothing_taps(axis, step, filter) if antialias else taps(axis, step, filter, align_corners)
-        taken = op.Gather(result, places.to(INT64), axis=index)
-        weights = _in_fixed_point(places, weights) if image.dtype == UINT8 else weights
-        result = op.ReduceSum(taken * along(weights, index, taken), [index + 1], keepdims=0)
-        result = op.Clip(op.Floor(result + 0.5), 0, 255) if image.dtype == UINT8 else result
+        if is_bytes:
+            weights = _in_fixed_point(weights if antialias else _merged(places, weights))
+        result = (_weighted_bytes if is_bytes else _weighted_sums)(result, index, places.to(INT64), weights)
     return result.to(image.dtype)
+
+
+def _weighted_sums(image: Value, axis: int, places: Value, weights: Value) -> Value:
+    """A product for each result. ONNX Runtime is slow to gather along the last axis, so that one moves to the front."""
+    weights = unsqueeze(weights, [1])
+    if axis == image.rank - 2:
+        dims = [*image.dims[:axis], places.dims[0], image.dims[-1]]
+        return squeeze(weights @ op.Gather(image, places, axis=axis), [-2]).shaped(dims)
+    rows = move_axis(image, axis, 0)
+    length, *others = rows.sizes()
+    sums = weights @ op.Gather(reshape(rows, [length, volume(others)]), places, axis=0)
+    return move_axis(reshape(sums, [places.size(0), *others]), 0, axis)
+
+
+def _weighted_bytes(image: Value, axis: int, places: Value, weights: Value) -> Value:
+    taken = op.Gather(image, places, axis=axis).to(DOUBLE)
+    sums = op.ReduceSum(taken * along(weights, axis, taken), [axis + 1], keepdims=0)
+    return op.Clip(op.Floor(sums + 0.5), 0, 255).to(UINT8)
 
 
 def _native_target(
@@ -187,14 +211,18 @@ def smoothing_taps(axis: ResizedAxis, step: Value, filter: Filter) -> tuple[Valu
     return op.Min(places, stop - 1), weights / op.ReduceSum(weights, [1])
 
 
-def _in_fixed_point(places: Value, weights: Value) -> Value:
-    """For uint8, eager merges the weights of each pixel, and keeps as many of their bits as fit in an int16."""
+def _merged(places: Value, weights: Value) -> Value:
+    """Where taps meet at an edge, the first gets all their weight."""
     same = op.Equal(unsqueeze(places, [2]), unsqueeze(places, [1])).to(DOUBLE)
-    merged = squeeze(same @ unsqueeze(weights, [2]), [2])
+    is_first = op.Equal(op.ArgMax(same, axis=2, keepdims=0), arange(places.size(1)))
+    return op.Where(is_first, squeeze(same @ unsqueeze(weights, [2]), [2]), 0)
+
+
+def _in_fixed_point(weights: Value) -> Value:
+    """For uint8, eager keeps as many of the weights' bits as fit in an int16."""
     powers = constant(2.0 ** np.arange(23), DOUBLE)
-    unit = op.ReduceMax(op.Where(op.ReduceMax(merged) * powers + 0.5 < 2**15, powers, 1))
-    rounded = op.Sign(merged) * op.Floor(abs(merged) * unit + 0.5) / unit
-    return op.Where(op.Equal(op.ArgMax(same, axis=2, keepdims=0), arange(places.size(1))), rounded, 0)
+    unit = op.ReduceMax(op.Where(op.ReduceMax(weights) * powers + 0.5 < 2**15, powers, 1))
+    return op.Sign(weights) * op.Floor(abs(weights) * unit + 0.5) / unit
 
 
 def _register_nearest(name: str, exact: bool) -> None:
