@@ -77,7 +77,8 @@ def scaled_bessel_i(order: int, x: Value) -> Value:
 
 
 def bessel_i(order: int, x: Value) -> Value:
-    return scaled_bessel_i(order, x) * op.Exp(abs(x))
+    """The exponential is taken in the dtype of `x`, so that it overflows where eager's does."""
+    return in_float64(scaled_bessel_i)(order, x) * op.Exp(abs(x))
 
 
 def scaled_bessel_k(order: int, x: Value) -> Value:
@@ -92,7 +93,6 @@ def bessel_k(order: int, x: Value) -> Value:
 for _function, _names in {
     bessel_j: ["aten.special_bessel_j{}", "prims.bessel_j{}"],
     bessel_y: ["aten.special_bessel_y{}"],
-    bessel_i: ["aten.special_i{}", "aten.special_modified_bessel_i{}", "prims.bessel_i{}"],
     scaled_bessel_i: ["aten.special_i{}e", "prims.bessel_i{}e"],
     bessel_k: ["aten.special_modified_bessel_k{}"],
     scaled_bessel_k: ["aten.special_scaled_modified_bessel_k{}"],
@@ -100,7 +100,10 @@ for _function, _names in {
     for _order in (0, 1):
         _register = lowers(*(name.format(_order) for name in _names), promote=INT_TO_FLOAT)
         _register(in_float64(functools.partial(_function, _order)))
-lowers(aten.i0, promote=INT_TO_FLOAT)(in_float64(functools.partial(bessel_i, 0)))
+for _order in (0, 1):
+    _names = [f"aten.special_i{_order}", f"aten.special_modified_bessel_i{_order}", f"prims.bessel_i{_order}"]
+    lowers(*_names, promote=INT_TO_FLOAT, widen=True)(functools.partial(bessel_i, _order))
+lowers(aten.i0, promote=INT_TO_FLOAT, widen=True)(functools.partial(bessel_i, 0))
 
 
 @lowers(aten.special_spherical_bessel_j0, prims.spherical_bessel_j0, promote=INT_TO_FLOAT)
