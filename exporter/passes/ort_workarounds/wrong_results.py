@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from exporter.graph.constants import elements
+from exporter.graph.constants import elements, has_one_reader
 from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute, behind, either_way, made_by, number, operands
+from exporter.graph.patterns import op, variables
 from exporter.graph.rewriting import RuleList
 from onnx_ops.core.dtypes import HALVES
 
 _MAGNIFYING = {("Div", 1), ("Log", 0), ("Reciprocal", 0)}  # by operand
 _LONGEST_WAY_TO_A_LOGARITHM = 4
 _FUSED_WITH_MUL = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALVES)
+_X, _ROOT, _HALF = variables(3)
+_GELUS = [
+    op.Mul(_X, _HALF, optional=True) * op.Mul(op.Erf(scaled) + 1, _HALF, optional=True)
+    for scaled in (_X / _ROOT, _X * _ROOT)
+]
 WORKAROUNDS = RuleList()
 
 
@@ -73,16 +79,16 @@ def _unlike_a_variance(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) 
 @WORKAROUNDS.add("Add", "Sub", "Mul", "Div")
 def _lost_at_load(build: Builder, node: ir.Node, x: ir.Value, y: ir.Value) -> ir.Value | None:
     """ONNX Runtime drops float64 arithmetic with a constant that would be neutral in float32, as in `x + 1e-100`."""
-    op = node.op_type
+    kind = node.op_type
     if x.dtype != ir.DataType.DOUBLE:
         return None
-    neutral = int(op in ("Mul", "Div"))
-    for other, constant in [(x, y), (y, x)] if op in ("Add", "Mul") else [(x, y)]:
+    neutral = int(kind in ("Mul", "Div"))
+    for other, constant in [(x, y), (y, x)] if kind in ("Add", "Mul") else [(x, y)]:
         array = elements(constant) if constant.const_value is not None and constant.const_value.size == 1 else None
         if array is not None and 0 < abs(array.item() - neutral) < (2**-23 if neutral else 2**-149):
             if not neutral:
-                return build("Sum", other, array if op == "Add" else -array)
-            halved = build(op, other, array / 2 if op == "Mul" else array * 2)
+                return build("Sum", other, array if kind == "Add" else -array)
+            halved = build(kind, other, array / 2 if kind == "Mul" else array * 2)
             return build("Mul", halved, 2)
     return None
 
@@ -94,6 +100,17 @@ def _quantized_again(build: Builder, node: ir.Node, x: ir.Value, *grid: ir.Value
     if earlier is None or [*map(number, grid)] == [*map(number, earlier.inputs[1:])]:
         return None
     return build("QuantizeLinear", build("Sum", x), *grid, **node.attributes)
+
+
+@WORKAROUNDS.add("Erf")
+def _erf_of_nan(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
+    """Before 1.27 it is 1. A GELU that is spelled out gets its NaN from its other factor, and must stay as it is."""
+    value = node.outputs[0]
+    while has_one_reader(value) and (reader := value.consumers()[0]).op_type in ("Add", "Mul"):
+        value = reader.outputs[0]
+        if any(gelu.match(value) for gelu in _GELUS):
+            return None
+    return build("Max", build("Erf", x), build("Min", x, -1))
 
 
 @WORKAROUNDS.add("Sigmoid")

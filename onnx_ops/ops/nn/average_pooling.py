@@ -24,7 +24,11 @@ def _has_kernel(value: Value) -> bool:
 
 
 def _average(value: Value, windows: Sequence[Window], count_padding: bool, divisor: int | None = None) -> Value:
-    if divisor is not None or not _has_kernel(value) or not are_static(*windows):
+    # ONNX Runtime 1.21 to 1.24 count one axis's padding for another's.
+    has_kernel = (
+        _has_kernel(value) and are_static(*windows) and not (count_padding and len({w.before for w in windows}) > 1)
+    )
+    if divisor is not None or not has_kernel:
         return _mean_of_spans(value, *_sliding(value, windows, count_padding, divisor))
     if count_padding and any(window.after != window.before for window in windows):
         # The padding that was asked for counts, and that which ceil mode adds does not.

@@ -51,3 +51,17 @@ def test_a_true_layer_norm_and_a_plain_sigmoid_stay_as_they_are():
 def test_a_reciprocal_overflows_before_it_is_multiplied(one, optimize):
     y, z = torch.tensor([1e-40, 2.0]), torch.tensor([1e-30, 3.0])
     assert_exports(lambda y, z: torch.div(one, y) * z, y, z, optimize=optimize)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_guarded"),
+    [
+        (torch.erf, True),
+        (lambda x: (1 + torch.erf(x / 2)) * x.flip(0), True),
+        (lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)), False),
+        (lambda x: x * (0.5 * (torch.erf(x * 0.5**0.5) + 1)), False),
+    ],
+)
+def test_erf_keeps_nan_by_itself_unless_it_is_part_of_a_gelu(function, is_guarded):
+    exported = assert_exports(function, torch.tensor([torch.nan, -9.0, -1.0, -0.3, 0.0, 2.0, 9.0]))
+    assert ("Max" in op_counts(exported)) == is_guarded
