@@ -15,11 +15,14 @@ from exporter.passes.fusion.batch_norm import fold_batch_norm
 from exporter.passes.guards import tie_guards
 from exporter.passes.legalize.legalization import legalize, raise_opset_if_it_gains
 from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
+from exporter.passes.ort_workarounds.pools import quick_max_pool
+from exporter.passes.ort_workarounds.quantizing_ties import quantize_directly
 from exporter.passes.quantize.quantizing import Quantization, QuantizationRequest, plan_quantization
+from exporter.passes.resizing import banded_resize
 from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
 from exporter.passes.simplify.rules import SIMPLIFICATIONS
 from exporter.passes.target import GraphPass, Target
-from exporter.runtime.versions import requirement_of
+from exporter.runtime.versions import bar_wrong_releases, requirement_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,6 +73,7 @@ def passes_for(settings: Settings) -> list[Pass]:
         GraphPass("simplify", lambda model: apply_rules(model, SIMPLIFICATIONS)),
         GraphPass("fuse", lambda model: apply_rules(model, target.fusions)),
         GraphPass("fold", _fold),
+        GraphPass("quicker forms", lambda model: _take_quicker_forms(model, settings)),
         *target.optimizations,
     ]
     every = [
@@ -79,9 +83,9 @@ def passes_for(settings: Settings) -> list[Pass]:
         Pass("later opset", lambda job: raise_opset_if_it_gains(job.model, target), settings.opset_version is None),
         Pass("legalize", _legalize),
         *map(_on_model, target.final_passes),
-        Pass("versions", _state_versions),
         Pass("older opset", _convert, settings.opset_version in OLDER_OPSETS, "opset_version=18"),
         Pass("quantize", _quantize, settings.quantize is not None, "quantize=None", is_lossy=True),
+        Pass("versions", _state_versions),
         Pass("strip source", _strip_source, not settings.source_metadata),
     ]
     return [entry for entry in every if entry.is_wanted]
@@ -112,11 +116,20 @@ def _fold(model: ir.Model) -> None:
     register_constants(model.graph)
 
 
+def _take_quicker_forms(model: ir.Model, settings: Settings) -> None:
+    target, request = settings.target, settings.quantize
+    is_static = request is not None and request.name == "int8" and bool(request.samples) and target.has_integer_products
+    pools = quick_max_pool.given(can_branch=target.provider == "cpu", rounds_activations=is_static)
+    apply_rules(model, [pools, quantize_directly, banded_resize])
+    register_constants(model.graph)
+
+
 def _legalize(job: Job) -> None:
     job.notes += legalize(job.model, job.settings.target)
 
 
 def _state_versions(job: Job) -> None:
+    bar_wrong_releases(job.model)
     if needed := requirement_of(job.model):
         job.notes.append(str(needed))
     for domain, version in (job.settings.custom_opsets or {}).items():

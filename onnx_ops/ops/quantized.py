@@ -1,7 +1,4 @@
-"""The `quantized_decomposed` ops and fake quantization, as QuantizeLinear and DequantizeLinear.
-
-Eager multiplies by the scale's reciprocal where ONNX divides, so a value within one rounding of a tie may differ by 1.
-"""
+"""The `quantized_decomposed` ops and fake quantization, as QuantizeLinear and DequantizeLinear."""
 
 from typing import Any
 
@@ -28,6 +25,7 @@ from onnx_ops.core import (
     reshape,
     unsqueeze,
 )
+from onnx_ops.core.dtypes import widened
 
 _NATIVE = (INT8, UINT8)
 
@@ -45,13 +43,15 @@ def _along(parameter: Value, like: Value, axis: int | None) -> Value:
 
 
 def _quantize(
-    x: Value, scale: Scalar, zero: Scalar, axis: int | None, low: Scalar, high: Scalar, dtype: DType
+    x: Value, scale: Scalar, zero: Scalar, axis: int | None, low: Scalar, high: Scalar, dtype: DType, *, inverse: Value
 ) -> Value:
-    x, step = x.to(FLOAT), _parameter(scale, FLOAT, axis)
+    """Eager multiplies by the scale's `inverse`. QuantizeLinear divides, so it would break some ties the other way."""
+    steps = op.Round(x.to(inverse.dtype) * _along(inverse, x, axis)).to(FLOAT)
     if dtype not in _NATIVE or not isinstance(low, int) or not isinstance(high, int):
-        codes = op.Round(x * _along(1 / step, x, axis)) + _along(_parameter(zero, FLOAT, axis), x, axis)
+        codes = steps + _along(_parameter(zero, FLOAT, axis), x, axis)
         return op.Clip(codes, _parameter(low, FLOAT, None), _parameter(high, FLOAT, None)).to(dtype)
-    codes = op.QuantizeLinear(x, step, _parameter(zero, dtype, axis), axis=axis)
+    step = _parameter(scale, FLOAT, axis)
+    codes = op.QuantizeLinear(steps * _along(step, x, axis), step, _parameter(zero, dtype, axis), axis=axis)
     limits = np.iinfo(dtype.numpy())
     return codes if low <= limits.min and high >= limits.max else op.Clip(codes, low, high)
 
@@ -69,7 +69,8 @@ def _dequantize(codes: Value, scale: Scalar, zero: Scalar | None, axis: int | No
 def quantize_per_tensor(
     input: Value, scale: Scalar, zero_point: Scalar, low: Scalar, high: Scalar, dtype: DType
 ) -> Value:
-    return _quantize(input, scale, zero_point, None, low, high, dtype)
+    inverse = (1 / _parameter(scale, DOUBLE, None)).to(FLOAT)
+    return _quantize(input, scale, zero_point, None, low, high, dtype, inverse=inverse)
 
 
 @lowers(_op("dequantize_per_tensor"))
@@ -79,7 +80,12 @@ def dequantize_per_tensor(
     return _dequantize(input, scale, zero_point, None, out_dtype)
 
 
-lowers(_op("quantize_per_channel"))(_quantize)
+@lowers(_op("quantize_per_channel"))
+def quantize_per_channel(
+    input: Value, scales: Value, zero_points: Value, axis: int, low: int, high: int, dtype: DType
+) -> Value:
+    inverse = 1 / _parameter(scales, widened(scales.dtype), axis)
+    return _quantize(input, scales, zero_points, axis, low, high, dtype, inverse=inverse)
 
 
 @lowers(_op("dequantize_per_channel"))
@@ -157,7 +163,9 @@ def fake_quantize(self: Value, scale: Scalar, zero_point: Scalar, axis: int | No
     if isinstance(zero_point, Value) and zero_point.dtype.is_floating_point():
         raise Unsupported("QuantizeLinear needs an integer zero point")
     dtype = INT8 if low >= -128 and high <= 127 else UINT8 if low >= 0 and high <= 255 else INT32
-    return _dequantize(_quantize(self, scale, zero_point, axis, low, high, dtype), scale, zero_point, axis, self.dtype)
+    inverse = (1 / _parameter(scale, FLOAT, axis)).to(widened(self.dtype))
+    codes = _quantize(self, scale, zero_point, axis, low, high, dtype, inverse=inverse)
+    return _dequantize(codes, scale, zero_point, axis, self.dtype)
 
 
 @lowers(aten.fake_quantize_per_tensor_affine)

@@ -81,3 +81,34 @@ def test_float8_rounds_and_overflows_as_in_eager(source, dtype):
     every_half = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
     numbers = torch.cat([every_half.float(), torch.tensor([7e4, -1e9, 3e38])]).to(source)
     assert_exports(lambda x: x.to(dtype).float(), numbers, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("step", [0.1, 0.013, 0.25])
+def test_ties_are_broken_as_in_eager(step, dtype):
+    def program(x, scales, zeros):
+        once = torch.fake_quantize_per_tensor_affine(x, step, 3, -128, 127)
+        return (
+            once,
+            torch.fake_quantize_per_tensor_affine(once, 2 * step, 0, -128, 127),
+            torch.fake_quantize_per_tensor_affine(x, scales[:1], zeros[:1], 0, 255),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -8, 7),
+            quantized.quantize_per_tensor(x.float(), step, 3, *RANGES[0]),
+            quantized.quantize_per_channel(x.float(), scales, zeros, 0, *RANGES[0]),
+            quantized.quantize_per_channel(x.float(), scales.double(), zeros, 0, *RANGES[0]),
+        )
+
+    ties = (torch.arange(-140, 140) + 0.5) * step
+    x = torch.stack([ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1)]).to(dtype)
+    assert_exports(program, x, torch.full([3], step), torch.tensor([3, 0, 1], dtype=torch.int32), tolerance=1e-6)
+
+
+def test_nothing_stands_between_a_layer_and_its_rounding():
+    def program(x, weight):
+        def rounded(y):
+            return torch.fake_quantize_per_tensor_affine(y, 0.1, 0, 0, 255)
+
+        return rounded(torch.max_pool2d(rounded(torch.conv2d(x, weight).relu()), 2))
+
+    counts = op_counts(assert_exports(program, torch.ones(1, 2, 4, 4), torch.ones(3, 2, 1, 1)))
+    assert counts == {"Conv": 1, "Relu": 1, "MaxPool": 1, "QuantizeLinear": 2, "DequantizeLinear": 2}

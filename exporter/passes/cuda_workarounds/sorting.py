@@ -17,8 +17,12 @@ _BELOW_FLOAT32 = 1e-60
 
 @formula_rule("TopK")
 def _topk_by_keys(node: ir.Node, x: Value, k: Value) -> list[Value]:
+    return topk_of_keys(x, k, attribute(node, "axis", -1), attribute(node, "largest", 1))
+
+
+def topk_of_keys(x: Value, k: Value, axis: int, largest: int) -> list[Value]:
     """As in eager, NaN is the greatest, and of equal elements the earlier comes first."""
-    axis, largest = axis_of(x, attribute(node, "axis", -1)), attribute(node, "largest", 1)
+    axis = axis_of(x, axis)
     later = -1 if largest else 1  # the side on which a later element belongs
     if x.dtype.bitwidth < 64:
         indices = _topk(_narrow_keys(x, positions(x, axis), later), k, axis, largest)[1]

@@ -26,21 +26,16 @@ def _maxima(value: Value, windows: Sequence[Window]) -> Value:
         return span_maxima(value, _sliding(value, windows))[0]
 
     def pool(images: Value) -> Value:
-        return batched(lambda batch: op.MaxPool(batch, **attributes_of(windows))[0], images, len(windows))
+        return op.MaxPool(images, **attributes_of(windows))[0]
 
-    if not value.dtype.is_floating_point() or _follows_convolution(value):
-        return pool(value)
-    # ONNX Runtime skips NaN, and raises -inf to the lowest finite number. A second pool finds both.
-    kinds = pool((value > -math.inf).to(FLOAT) + op.IsNaN(value).to(FLOAT) * 2)
-    return op.Where(kinds > 1, math.nan, op.Where(kinds < 1, -math.inf, pool(value)))
+    def exact_pool(images: Value) -> Value:
+        """ONNX Runtime skips NaN, and raises -inf to the lowest finite number. A second pool finds both."""
+        kinds = pool((images > -math.inf).to(FLOAT) + op.IsNaN(images).to(FLOAT) * 2)
+        return op.Where(kinds > 1, math.nan, op.Where(kinds < 1, -math.inf, pool(images)))
 
-
-def _follows_convolution(value: Value) -> bool:
-    """There a pool stays one node: any more would force the whole network out of ONNX Runtime's blocked layout."""
-    node = value.producer()
-    while node is not None and node.op_type not in ("Conv", "Where") and node.inputs and node.inputs[0] is not None:
-        node = node.inputs[0].producer()  # Where ends the search, as it is how masks write -inf
-    return node is not None and node.op_type == "Conv"
+    source = value.producer()
+    is_finite = not value.dtype.is_floating_point() or (source is not None and source.op_type == "DequantizeLinear")
+    return batched(pool if is_finite else exact_pool, value, len(windows))
 
 
 def _sliding(value: Value, windows: Sequence[Window]) -> list[Spans]:

@@ -28,6 +28,7 @@ from onnx_ops.core import (
 from onnx_ops.ops.indexing.gathering import at_least_1d, gather
 from onnx_ops.ops.joining import cat
 from onnx_ops.ops.reductions.axes import as_rows, restore_axes
+from onnx_ops.ops.reductions.extremes import block_width, candidates
 from onnx_ops.ops.reductions.scans import scan_tensor
 from onnx_ops.ops.reductions.sums import sum_
 from onnx_ops.torch_internals import RANKS_IN_DOUBLE
@@ -39,6 +40,10 @@ Found = tuple[Value, Value]  # values, and where they were
 def topk(self: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> Found:
     if not self.rank:
         return self, constant(0, INT64)
+    if largest and isinstance(k, int) and (width := block_width(self, dim, k)):
+        elements, places = candidates(self, width, lambda peaks: sort(topk(peaks, k)[1])[0], greatest=True)
+        values, chosen = topk(elements, k)
+        return values, op.GatherElements(places, chosen, axis=-1).shaped_like(chosen)
     dims = [k if axis == axis_of(self, dim) else size for axis, size in enumerate(self.dims)]
     values, indices = op.TopK(self.to(UINT8) if self.dtype == BOOL else self, [k], axis=dim, largest=int(largest))
     return values.shaped(dims).to(self.dtype), indices.shaped(dims)

@@ -1,14 +1,61 @@
 """The greatest and least elements, and where they are. In eager a NaN wins; ONNX Runtime's kernels skip it."""
 
+import functools
 import math
+from collections.abc import Callable
 
-from onnx_ops.core import FLOAT, INT64, Value, aten, axis_of, constant, flatten, lowers, op, prims, squeeze
-from onnx_ops.ops.reductions.axes import Dims, as_rows, reduce, restore_axes
+from onnx_ops.core import (
+    FLOAT,
+    INT64,
+    Value,
+    arange,
+    aten,
+    axis_of,
+    constant,
+    flatten,
+    lowers,
+    op,
+    prims,
+    reshape,
+    squeeze,
+    unsqueeze,
+)
+from onnx_ops.ops.reductions.axes import Dims, as_rows, axes_of, reduce, restore_axes
+
+_BLOCK_WIDTHS = range(32, 257)
+_FEWEST_BLOCKS = 16  # for each element that is wanted
 
 
-def holds_nan(value: Value, dim: Dims, keepdim: bool) -> Value:
-    """Magnitudes cannot cancel, so their sum is NaN only if one of them is."""
-    return op.IsNaN(reduce(op.ReduceL1, value, dim, keepdim))
+def _holds_nan(value: Value, dim: Dims, keepdim: bool) -> Value:
+    """Magnitudes cannot cancel, so their sum is NaN only if one of them is. ReduceL1 is quick only over all axes."""
+    if len(axes_of(value, dim)) == value.rank:
+        return op.IsNaN(reduce(op.ReduceL1, value, dim, keepdim))
+    return op.IsNaN(reduce(op.ReduceSum, abs(value), dim, keepdim))
+
+
+def block_width(value: Value, dim: int, count: int) -> int | None:
+    """For `candidates`, if they would save time. A width that divides the axis saves padding it."""
+    length = value.dims[dim]
+    if not value.dtype.is_floating_point() or axis_of(value, dim) != value.rank - 1 or not isinstance(length, int):
+        return None
+    widths = [width for width in _BLOCK_WIDTHS if 0 < width * count * _FEWEST_BLOCKS <= length]
+    return min(widths, key=lambda width: (length % width > 0, abs(width * width * count - length)), default=None)
+
+
+def candidates(rows: Value, width: int, choose: Callable[[Value], Value], *, greatest: bool) -> tuple[Value, Value]:
+    """The elements of some blocks of each row, and their places. `choose` picks blocks by their extremes.
+
+    The n first elements of a row, by value and then by place, lie in its n first blocks by the same order. Finding a
+    block's extreme is vectorized, as a search for a place is not.
+    """
+    leading, length = rows.sizes()[:-1], rows.static_size(-1)
+    if missing := -length % width:
+        padded = op.Pad(rows, [*[0] * (2 * rows.rank - 1), missing], -math.inf if greatest else math.inf)
+        rows = padded.shaped([*rows.dims[:-1], length + missing])
+    blocks = reshape(rows, [*leading, (length + missing) // width, width])
+    chosen = choose(_extreme(blocks, -1, False, greatest=greatest))
+    places = reshape(unsqueeze(chosen * width, [-1]) + arange(width), [*leading, chosen.size(-1) * width])
+    return op.GatherElements(rows, places, axis=-1).shaped_like(places), places
 
 
 def _extreme(value: Value, dim: Dims, keepdim: bool, *, greatest: bool) -> Value:
@@ -20,7 +67,7 @@ def _extreme(value: Value, dim: Dims, keepdim: bool, *, greatest: bool) -> Value
     result = reduce(op.ReduceMax if greatest else op.ReduceMin, value, dim, keepdim)
     if not value.dtype.is_floating_point():
         return result
-    return op.Where(holds_nan(value, dim, keepdim), math.nan, result).shaped_like(result)
+    return op.Where(_holds_nan(value, dim, keepdim), math.nan, result).shaped_like(result)
 
 
 def _place(value: Value, dim: int | None, keepdim: bool, *, greatest: bool) -> Value:
@@ -31,11 +78,16 @@ def _place(value: Value, dim: int | None, keepdim: bool, *, greatest: bool) -> V
     if value.dtype == INT64:  # CUDA has no ArgMax for it
         _, place = op.TopK(value, [1], axis=dim, largest=int(greatest))
         return place if keepdim else squeeze(place, [dim])
+    if width := block_width(value, dim, 1):
+        first = functools.partial(_place, dim=-1, keepdim=True, greatest=greatest)
+        elements, places = candidates(value, width, first, greatest=greatest)
+        place = op.GatherElements(places, first(elements), axis=-1)
+        return place if keepdim else squeeze(place, [-1])
     along = {"axis": axis_of(value, dim), "keepdims": int(keepdim)}
     place = (op.ArgMax if greatest else op.ArgMin)(value, **along)
     if not value.dtype.is_floating_point():
         return place
-    return op.Where(holds_nan(value, dim, keepdim), op.ArgMax(op.IsNaN(value).to(FLOAT), **along), place)
+    return op.Where(_holds_nan(value, dim, keepdim), op.ArgMax(op.IsNaN(value).to(FLOAT), **along), place)
 
 
 @lowers(aten.amax, aten.max.default, prims.amax)
