@@ -21,6 +21,8 @@ from exporter.passes.quantize.quantizing import Quantization, QuantizationReques
 from exporter.passes.resizing import banded_resize
 from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
 from exporter.passes.simplify.rules import SIMPLIFICATIONS
+from exporter.passes.skipping.padding import SEQUENCES_SINCE, skip_padding, tidy_axes
+from exporter.passes.skipping.pruning import prune_unread_places
 from exporter.passes.target import GraphPass, Target
 from exporter.runtime.versions import bar_wrong_releases, requirement_of
 
@@ -69,8 +71,13 @@ class Pass:
 
 def passes_for(settings: Settings) -> list[Pass]:
     target = settings.target
-    optimizations = [
+    reductions = [
         GraphPass("simplify", lambda model: apply_rules(model, SIMPLIFICATIONS)),
+        *[GraphPass("tidy axes", tidy_axes)] * target.skips_padding,
+        GraphPass("prune", prune_unread_places),
+    ]
+    can_skip = target.skips_padding and (settings.opset_version or target.default_opset) >= SEQUENCES_SINCE
+    optimizations = [
         GraphPass("fuse", lambda model: apply_rules(model, target.fusions)),
         GraphPass("fold", _fold),
         GraphPass("quicker forms", lambda model: _take_quicker_forms(model, settings)),
@@ -78,6 +85,8 @@ def passes_for(settings: Settings) -> list[Pass]:
     ]
     every = [
         Pass("serving", _serve, settings.serving, "serving=False"),
+        *(_on_model(own, settings.optimize, "optimize=False") for own in reductions),
+        Pass("skip padding", _skip_padding, settings.optimize and can_skip, "optimize=False"),
         *(_on_model(own, settings.optimize, "optimize=False") for own in optimizations),
         Pass("guards", lambda job: tie_guards(job.model)),
         Pass("later opset", lambda job: raise_opset_if_it_gains(job.model, target), settings.opset_version is None),
@@ -108,6 +117,10 @@ def _on_model(own: GraphPass, is_wanted: bool = True, avoided_by: str = "") -> P
 
 def _serve(job: Job) -> None:
     rewrite_for_serving(job.model, job.settings.target, context_length_of(job.example.model))
+
+
+def _skip_padding(job: Job) -> None:
+    job.notes += skip_padding(job.model)
 
 
 def _fold(model: ir.Model) -> None:

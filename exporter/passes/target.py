@@ -42,6 +42,7 @@ class Target:
 
     serving_dtypes: Sequence[ir.DataType] = ()  # those that its attention op with a cache takes
     has_integer_products: bool = True
+    skips_padding: bool = False  # which needs the lengths of the rows on the host
 
     @property
     def has_runtime_ops(self) -> bool:

@@ -18,4 +18,5 @@ CPU = Target(
     fusions=[fused_attention.given(provider="cpu"), rotary_embedding, residual_as_sum, *STANDARD_FUSIONS],
     workarounds=lambda _: [branch_on_special_values, topk_without_nan],
     serving_dtypes=[ir.DataType.FLOAT, ir.DataType.FLOAT16],
+    skips_padding=True,
 )

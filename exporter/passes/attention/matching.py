@@ -83,7 +83,7 @@ def attention_ending_at(last: ir.Node, *, spelled_out: bool = False) -> Attentio
 
 def _lowered(last: ir.Node) -> Attention | None:
     result = last.outputs[0]
-    if not _is_from_attention(last) or any(Origin.of(use.node) == Origin.of(last) for use in result.uses()):
+    if not _is_from_attention(last) or any(use.node.metadata_props == last.metadata_props for use in result.uses()):
         return None
     found = _LOWERED.match(result)
     if found is None or (_SIGHTED in found and _BIAS not in found):

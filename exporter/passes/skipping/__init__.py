@@ -1,0 +1,1 @@
+"""Computing only the places of an axis that some output reads."""
