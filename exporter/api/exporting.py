@@ -22,6 +22,7 @@ from exporter.files.saving import Destination
 from exporter.isolation.garbage import young_collections_only
 from exporter.isolation.training_mode import training_mode
 from exporter.isolation.turns import ONE_AT_A_TIME
+from exporter.passes.outputs import checked_names
 from exporter.passes.pipeline import Example, Job, Settings, passes_for, run_passes
 from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
@@ -44,6 +45,7 @@ def export(
     optimize: bool = True,
     verify: bool = True,
     target: str = "portable",
+    outputs: Sequence[str] | None = None,
     serving: bool = False,
     quantize: str | None = None,
     calibration: Iterable[object] | None = None,
@@ -69,7 +71,8 @@ def export(
         optimize: Whether to clean up the graph.
         verify: Whether to compare the result with eager PyTorch on ONNX Runtime.
         target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
-        serving: Whether to write a decoding step as a server runs it; see docs/serving.md.
+        outputs: The names of the outputs to keep. Work that only the others need is skipped; see docs/skipping.md.
+        serving: Whether to write a decoding step as a server runs it, or an encoder with zeros at padded places.
         quantize: "int4" or "int8", to store the weights as integers; see docs/quantizing.md.
         calibration: Typical inputs for `quantize`, each a tensor, a tuple of arguments, or a dict by input name.
         more_inputs: Further examples to validate on, each in the form of `args`, of `kwargs`, or the pair of them.
@@ -95,6 +98,7 @@ def export(
             target=target_named(target),
             opset_version=opset_version,
             optimize=optimize and not torch_onnx.exposes_weights,
+            outputs=checked_names(outputs),
             serving=serving,
             quantize=QuantizationRequest.of(quantize, calibration),
             custom_opsets=torch_onnx.custom_opsets,

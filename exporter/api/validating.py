@@ -12,6 +12,7 @@ from exporter.api.compiling import lower_with, progress
 from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured
+from exporter.passes.outputs import is_masked_encoder
 from exporter.passes.pipeline import Job, Pass, passes_for, run_passes
 from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.session import Source
@@ -39,7 +40,7 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
     def compare(
         eager: Callable[..., object], model: ir.Model, source: Source, context: ExportContext | None = None
     ) -> ValidationReport:
-        if job.settings.serving:
+        if job.settings.serving and not is_masked_encoder(model.graph):
             return verify_serving(eager, model, source, example.kwargs, target)
         return verdict.verify(
             eager,

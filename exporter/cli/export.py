@@ -34,7 +34,8 @@ def add_parser(commands: Commands) -> None:
     add = parser.add_argument_group("the file").add_argument
     add("--layout", choices=["default", "hub"], default="default", help="hub: onnx/model.onnx, for transformers.js")
     add_target_options(add, "portable")
-    add("--serving", action="store_true", help="write a decoder as a server runs it, for cpu or cuda")
+    add("--outputs", nargs="+", metavar="NAME", help="keep only these outputs, and skip the work behind the others")
+    add("--serving", action="store_true", help="a decoder as a server runs it, or an encoder with zeros for padding")
     add("--quantize", choices=["int4", "int8"], help="store the weights as integers, and report what that costs")
     add("--calibration", metavar="FILE", help="for --quantize: typical inputs, as tensors or as a .txt file")
     add("--external-data", action="store_true", help="put the weights in a data file even if one file holds them")
@@ -65,7 +66,8 @@ def run(options: argparse.Namespace) -> None:
     def export(part: Part, path: os.PathLike[str]) -> ExportedModel:
         if len(source.traced_parts) > 1:
             console.progress(f"The {part.role}")
-        return _export(part, path, options, samples.get(id(part)))
+        is_main = all(part is not helper for helper in source.parts[:-1])
+        return _export(part, path, options, samples.get(id(part)), options.outputs if is_main else None)
 
     with destination.prepared():
         console.progress(f"Loading {options.source}")
@@ -100,7 +102,11 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _export(
-    part: Part, path: os.PathLike[str], options: argparse.Namespace, samples: list[Sample] | None
+    part: Part,
+    path: os.PathLike[str],
+    options: argparse.Namespace,
+    samples: list[Sample] | None,
+    outputs: list[str] | None,
 ) -> ExportedModel:
     from exporter.api.exporting import export
 
@@ -117,6 +123,7 @@ def _export(
         guards=not options.no_guards,
         source_metadata=options.source_metadata,
         target=options.target,
+        outputs=outputs,
         serving=options.serving,
         quantize=options.quantize,
         calibration=samples,

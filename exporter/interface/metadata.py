@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import onnx_ir as ir
@@ -18,6 +19,17 @@ UPDATED = ".updated"
 # The nesting of arguments or results, as JSON. Each node is one of {"port": name}, {"constant": value},
 # {"tuple": [nodes]}, {"list": [nodes]} or {"dict": [[key, node], ...]}. Other containers appear as dicts or tuples.
 Tree = dict[str, Any]
+OMITTED = "omitted"  # in a constant None that stands for a result which the export left out
+ZERO_WHERE_MASKED = "zero_where_masked"  # in a port: the input at whose zeros its vectors are zeros, unlike the model's
+
+
+def leaves_of(tree: Tree | None) -> Iterator[Tree]:
+    if tree is None:
+        return
+    if "port" in tree or "constant" in tree:
+        yield tree
+    for child in [*(child for _, child in tree.get("dict", ())), *tree.get("tuple", ()), *tree.get("list", ())]:
+        yield from leaves_of(child)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from exporter.passes.legalize.legalization import legalize, raise_opset_if_it_ga
 from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
 from exporter.passes.ort_workarounds.pools import quick_max_pool
 from exporter.passes.ort_workarounds.quantizing_ties import quantize_directly
+from exporter.passes.outputs import is_masked_encoder, keep_outputs, zero_padded_places
 from exporter.passes.quantize.quantizing import Quantization, QuantizationRequest, plan_quantization
 from exporter.passes.resizing import banded_resize
 from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
@@ -34,6 +35,7 @@ class Settings:
     target: Target
     opset_version: int | None = None
     optimize: bool = True
+    outputs: Sequence[str] | None = None
     serving: bool = False
     quantize: QuantizationRequest | None = None
     custom_opsets: Mapping[str, int] | None = None
@@ -84,6 +86,7 @@ def passes_for(settings: Settings) -> list[Pass]:
         *target.optimizations,
     ]
     every = [
+        Pass("outputs", _give_up_results, settings.serving or settings.outputs is not None),
         Pass("serving", _serve, settings.serving, "serving=False"),
         *(_on_model(own, settings.optimize, "optimize=False") for own in reductions),
         Pass("skip padding", _skip_padding, settings.optimize and can_skip, "optimize=False"),
@@ -115,8 +118,16 @@ def _on_model(own: GraphPass, is_wanted: bool = True, avoided_by: str = "") -> P
     return Pass(own.name, lambda job: own.run(job.model), is_wanted, avoided_by)
 
 
+def _give_up_results(job: Job) -> None:
+    if job.settings.outputs is not None:
+        keep_outputs(job.model, job.settings.outputs)
+    if job.settings.serving and is_masked_encoder(job.model.graph):
+        job.notes += zero_padded_places(job.model)
+
+
 def _serve(job: Job) -> None:
-    rewrite_for_serving(job.model, job.settings.target, context_length_of(job.example.model))
+    if not is_masked_encoder(job.model.graph):
+        rewrite_for_serving(job.model, job.settings.target, context_length_of(job.example.model))
 
 
 def _skip_padding(job: Job) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import onnx_ir as ir
 
@@ -14,7 +13,7 @@ from exporter.graph.matching import dims_of, made_by
 from exporter.passes.attention.matching import LAST_OPS, attention_ending_at
 from exporter.passes.skipping.axes import PRODUCTS, RESHAPES, has_known_shape, operand_axes, sizes_of
 from exporter.passes.skipping.copying import Plumbing, copy_node, cut, read_sizes_from_inputs
-from exporter.passes.skipping.demand import END, Demands, Reads, Window, find_demands, results_of
+from exporter.passes.skipping.demand import Demands, Reads, Window, find_demands, results_of
 from exporter.passes.skipping.sizes import ONE, Size, Sizes
 
 _VIEWS = (*RESHAPES, "Gather", "Slice", "Split", "Transpose")
@@ -61,22 +60,8 @@ def _picked_by(node: ir.Node, sizes: Sizes) -> _Kept | None:
     window = Window.taken_by(node)
     if window is None or not has_known_shape(node.outputs[0]):
         return None
-    if node.op_type == "Gather":
-        return _Kept(window, ONE)
-    length = Size.of(dims_of(node.outputs[0])[window.axis.index])
-    if not length.names:
-        return _Kept(window, length)
-    # The first or last few of an axis that may be shorter than that.
-    most = window.stop if window.start == 0 else -window.start if window.stop == END else 0
-    if not 0 < most < END or not sizes.knows(window.axis.size) or length != Size(1, length.names[:1]):
-        return None
-    if not sizes.knows(length):
-        sizes.define(length.names[0], functools.partial(_at_most, sizes=sizes, size=window.axis.size, most=most))
-    return _Kept(window, length)
-
-
-def _at_most(build: Builder, sizes: Sizes, size: Size, most: int) -> ir.Value:
-    return build("Min", sizes.vector(build, [size]), most, dims=[1])
+    length = ONE if node.op_type == "Gather" else Size.of(dims_of(node.outputs[0])[window.axis.index])
+    return _Kept(window, length) if sizes.knows(length) else None
 
 
 def _ends_attention_with_cache(node: ir.Node) -> bool:

@@ -15,6 +15,7 @@ from exporter.graph.editing import Builder
 from exporter.graph.matching import Dim
 
 _PRODUCT = re.compile(r"\w+(\*\w+)*")
+_CLAMPED = re.compile(r"min\((\w+), (\d+)\)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +88,20 @@ class Sizes:
         return Size(1, (name,))
 
     def knows(self, size: Size) -> bool:
-        return all(name in self._makers for name in size.names)
+        return all(map(self._maker, size.names))
+
+    def _maker(self, name: str) -> Callable[[Builder], ir.Value] | None:
+        """Also for the first or last few of an axis that may be shorter than that."""
+        if name in self._makers or not (match := _CLAMPED.fullmatch(name)) or match[1] not in self._makers:
+            return self._makers.get(name)
+        return lambda build: build("Min", self._makers[match[1]](build), int(match[2]), dims=[1])
 
     def length(self, build: Builder, size: Size) -> int | ir.Value:
         """An int, or a vector of one."""
+        assert self.knows(size)
         if not size.names:
             return size.number
-        product, *others = (self._makers[name](build) for name in size.names)
+        product, *others = (maker(build) for maker in map(self._maker, size.names) if maker)
         for factor in others:
             product = build("Mul", product, factor, dims=[1])
         return product if size.number == 1 else build("Mul", product, size.number, dims=[1])

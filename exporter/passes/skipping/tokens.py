@@ -143,6 +143,8 @@ class TokenDemands:
         softmax = self.encoder.means.get(node)
         if softmax is None or sizes_of(softmax.mask)[-1] != self.length:
             return None
+        if not all(map(self.encoder.sizes.knows, sizes_of(softmax.mask))):
+            return None
         (weights, values), nothing = present_inputs(node), Tokens(None, frozenset())
         if not has_known_shape(weights) or not has_known_shape(values) or len(dims_of(values)) < 2:
             return None

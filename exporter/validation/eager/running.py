@@ -24,6 +24,7 @@ from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.isolation.variables import changed_numbers
 from exporter.runtime.devices import OutOfGpuMemoryError, gpu_of
 from exporter.validation.eager.draws import Draws, Mode, Noise
+from exporter.validation.eager.given_up import as_in_file
 from exporter.validation.eager.mutation_tracker import EndlessRun, MutationTracker, Work
 from exporter.validation.eager.ops import Arithmetic, as_written
 from exporter.validation.eager.python_state import global_random_state
@@ -144,8 +145,7 @@ class Eager:
             tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
         tracker.draws.made = []
         with tracker, attention or contextlib.nullcontext():
-            returned = self.model(*args, **kwargs)
-        leaves = dict(PyTree.of(returned).leaves())
+            leaves = as_in_file(dict(PyTree.of(self.model(*args, **kwargs)).leaves()), self.interface, own.tensors)
         data = self._data_among(leaves)
         outcome.objects = [
             type(leaf).__name__ for path, leaf in leaves.items() if path not in data and _holds_data(leaf)
