@@ -14,6 +14,7 @@ from onnx_ir import tensor_adapters
 from exporter.errors import InvalidInputError, ModelFileError, ProviderError
 from exporter.interface.metadata import METADATA_KEY, UPDATED, Assumption, Axis, Interface
 from exporter.runtime import conditions
+from exporter.text import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,5 +168,5 @@ def _check_range(axis: Axis, size: int, input_name: str) -> None:
 
 
 def _unsound(assumption: Assumption) -> str:
-    where = f" (at {assumption.source})" if assumption.source else ""
+    where = f" (at {printable(assumption.source)})" if assumption.source else ""
     return f"the export assumed {assumption.condition}{where}; at these sizes the result may differ from PyTorch's"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NoReturn
 
@@ -13,6 +14,8 @@ from exporter.errors import InvalidInputError
 from exporter.hub.parts import Part
 from exporter.runtime.signature import listed
 
+_NUMBER = re.compile(r"\d+")
+
 
 @dataclasses.dataclass(frozen=True)
 class MissingWeights:
@@ -20,6 +23,7 @@ class MissingWeights:
     kind: str  # the model's class
     tensors: Mapping[str, torch.Tensor]
     unused: Sequence[str]  # the checkpoint's own, which the model has no place for
+    are_among_others: bool  # as one expert is, which an example need not reach
 
     @classmethod
     def of(
@@ -31,13 +35,17 @@ class MissingWeights:
             model.register_module("pooler", None)
         own = model.state_dict(keep_vars=True) if missing else {}
         tensors = {name: own[name] for name in sorted(missing) if name in own and own[name].is_floating_point()}
-        return cls(checkpoint, type(model).__name__, tensors, sorted(unused))
+        kinds = {_NUMBER.sub("", name) for name in own if name not in tensors}
+        are_among_others = any(_NUMBER.sub("", name) in kinds for name in tensors)
+        return cls(checkpoint, type(model).__name__, tensors, sorted(unused), are_among_others)
 
     @torch.no_grad()
     def check_unused_by(self, parts: Sequence[Part]) -> None:
         """Some serve only training, such as a mask's embedding. They become NaN, so no input gets a random result."""
         if not self.tensors:
             return
+        if self.are_among_others:
+            self.refuse()
         before = _results(parts)
         for tensor in self.tensors.values():
             tensor.fill_(torch.nan)

@@ -89,10 +89,11 @@ def _load_model(
         if is_embedder and task is None and any("For" in head or "Head" in head for head in config.architectures):
             task = "feature-extraction"  # sentence-transformers drops the head that the config names
         if adapter and adapter.label_count not in (None, config.num_labels):
-            config.num_labels, options["ignore_mismatched_sizes"] = adapter.label_count, True
+            config.num_labels = adapter.label_count
         model, found = _model_class(config, task).from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, **options
+            name, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
+    # Weights of another shape are random too, and only this list names them.
     lacking = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     missing = [key for key in lacking if not (adapter and adapter.supplies(key))]
     return model, MissingWeights.of(name, model, missing, found["unexpected_keys"])

@@ -13,8 +13,9 @@ import transformers
 
 import exporter
 from exporter.hub.graphs.transformers_graphs import parts_of
-from exporter.hub.parts import Choices
+from exporter.hub.parts import Choices, Part
 from exporter.hub.sources.checkpoints import Checkpoint
+from exporter.hub.sources.missing_weights import MissingWeights
 from exporter.hub.sources.resolving import resolve
 from models import architectures
 
@@ -60,6 +61,19 @@ def test_weights_under_another_prefix_are_named(saved, tmp_path):
     folder = with_weights(saved("vit"), tmp_path / "a", lambda old: {f"module.{name}": old[name] for name in old})
     with pytest.raises(exporter.InvalidInputError, match=r"no weights for 'classifier.*holds 'module\."):
         resolve(folder)
+
+
+def test_a_weight_of_another_shape_is_named(saved, tmp_path):
+    folder = with_weights(saved("vit"), tmp_path / "a", lambda old: old | {"classifier.bias": torch.ones(7)})
+    with pytest.raises(exporter.InvalidInputError, match=r"no weights for 'classifier.bias' of ViT"):
+        resolve(folder)
+
+
+def test_a_missing_expert_is_refused_though_the_example_does_not_reach_it():
+    experts = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
+    missing = MissingWeights.of("checkpoint", experts, ["1.weight"], [])
+    with pytest.raises(exporter.InvalidInputError, match=r"'1\.weight'"):
+        missing.check_unused_by([Part(experts[0], (torch.ones(2),))])
 
 
 def test_a_weight_that_only_training_reads_may_be_missing(saved, tmp_path):

@@ -60,6 +60,23 @@ def test_an_embedder_with_its_own_layer_length_and_prompts(workspace, command, s
         torch.testing.assert_close(got, model.encode(texts, prompt_name=name, convert_to_tensor=True))
 
 
+@pytest.mark.parametrize("saved_by", ["peft", "sentence-transformers"])
+def test_an_embedder_with_an_adapter(workspace, saved, saved_by):
+    import peft
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(str(saved("bert")), device="cpu").save("base", create_model_card=False)
+    model = SentenceTransformer("base", device="cpu")
+    lora = peft.LoraConfig(task_type="FEATURE_EXTRACTION", init_lora_weights=False, lora_alpha=64)
+    if saved_by == "peft":
+        peft.get_peft_model(model[0].model, lora).save_pretrained("adapter")
+    else:
+        model.add_adapter(lora)
+        model.save("adapter", create_model_card=False)
+    got = resolve("adapter").parts[0].model(input_ids=torch.tensor([[5, 6, 7]]))["sentence_embedding"]
+    torch.testing.assert_close(got, model.encode(["w5 w6 w7"], convert_to_tensor=True))
+
+
 def test_an_embedding_that_is_not_encodes_is_left_out(workspace, saved):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
