@@ -20,6 +20,7 @@ from exporter.capture.inputs.models import function_of
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
 from exporter.capture.names import attributes_of, modules_of, trained_outside
+from exporter.capture.numbers import pythons_operators
 from exporter.capture.overrides.symbolics import ops_with_symbolics
 from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
@@ -33,6 +34,7 @@ from exporter.interface.caches import PRESENT, CacheKey
 from exporter.interface.metadata import Tree
 from exporter.interface.pytree import Path, PyTree
 from exporter.isolation.interrupts import deferred
+from exporter.isolation.patches import attributes_replaced
 from exporter.isolation.randomness import private_randomness
 from exporter.isolation.snapshot import Snapshot
 from exporter.isolation.turns import ONE_AT_A_TIME
@@ -97,7 +99,13 @@ def capture(
         programs.inherit_dynamic_axes(model, call)
     _make_static(call, fixed)
     plan = Plan()
-    with ONE_AT_A_TIME, deferred(), private_randomness(), Conversions(plan) as conversions:
+    with (
+        ONE_AT_A_TIME,
+        deferred(),
+        private_randomness(),
+        attributes_replaced(pythons_operators()),
+        Conversions(plan) as conversions,
+    ):
         while True:
             root = modules_of(function)
             with state_lent(plan):

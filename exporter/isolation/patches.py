@@ -53,6 +53,13 @@ def torch_patched(replacements: Iterable[Replacement]) -> Iterator[None]:
         undo.callback(logger.removeFilter, is_from_another_thread)
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        undo.enter_context(attributes_replaced(replacements))
+        yield
+
+
+@contextlib.contextmanager
+def attributes_replaced(replacements: Iterable[Replacement]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
         for replacement in replacements:
             undo.enter_context(mock.patch.object(*replacement))
         yield

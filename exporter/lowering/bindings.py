@@ -25,7 +25,7 @@ class Bindings:
         self.tokens: list[Value] = []  # the results of the guards in the current graph
         self.outer_guards: dict[Expr, str] = {}  # outside any If or Loop, each with its source line
         self._guards, self._depth = guards, 0
-        context.guard = self.guard
+        context.guard, context.sizes.guard_overflow = self.guard, self._guard_overflow
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[list[Value]]:
@@ -84,6 +84,12 @@ class Bindings:
         if not self._depth:
             self.outer_guards.setdefault(condition, context.source)
         if self._guards:
-            is_on_values = not condition.symbols <= context.symbols.example_axes.keys()
-            text = context.symbols.printer.text(condition)
-            self.tokens.append(guard(context.sizes.number(condition), text, is_on_values=is_on_values))
+            self._check(condition, context.sizes.number(condition), context.symbols.printer.text(condition))
+
+    def _guard_overflow(self, fits: Expr) -> None:
+        if self._guards:
+            self._check(fits, self.context.sizes.unchecked(fits), "ints within 64 bits")
+
+    def _check(self, condition: Expr, holds: Value, text: str) -> None:
+        is_on_values = not condition.symbols <= self.context.symbols.example_axes.keys()
+        self.tokens.append(guard(holds, text, is_on_values=is_on_values))

@@ -13,7 +13,9 @@ from exporter.lowering.lists import Items, sequence_type
 from exporter.lowering.memory.aliases import Alias, Memory, next_version
 from exporter.lowering.sizes import dtype_of_number
 from exporter.program import lists
-from exporter.program.expressions import Expr
+from exporter.program.expressions import Expr, subtract
+from exporter.program.intervals import Range
+from exporter.program.overflow import LONGEST_AXIS, Overflow
 from exporter.program.statements import Block, If, Loop, Op, Operand, blocks_of, operands_of, variables_in, walk
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 from onnx_ops.core import BOOL, INT64, Complex, Tensor, Value, constant, emit, op, reshape, to_parts
@@ -115,16 +117,22 @@ class _Crossing:
 def lower_if(bindings: Bindings, statement: If, run: Run) -> None:
     crossing = _Crossing(bindings, statement)
     condition = bindings.context.sizes.number(statement.condition)
+    ranges: dict[Expr, list[Range]] = collections.defaultdict(list)
 
     def side(block: Block) -> tuple[ir.Graph, bool]:
         def body() -> list[Value]:
             crossing.set_storages(crossing.before)
             run(block)
+            for result, output in zip(statement.results, block.outputs, strict=True):
+                if isinstance(result, Expr) and not isinstance(output, Variable):
+                    ranges[result].append(bindings.context.sizes.overflow.range_of(output))
             return [*crossing.parts_of(block.outputs, statement.results), *crossing.storage_parts()]
 
         return crossing.subgraph(block, [], body)
 
     (then, then_guards), (otherwise, other_guards) = side(statement.then), side(statement.otherwise)
+    for result, (first, second) in ranges.items():
+        bindings.context.sizes.overflow.note_range(result, (min(first[0], second[0]), max(first[1], second[1])))
     *results, token = emit("If", condition, then_branch=then, else_branch=otherwise)
     _finish(crossing, statement.results, results, token if then_guards or other_guards else None)
     token.type, token.shape = ir.TensorType(INT64), ir.Shape([1])
@@ -150,6 +158,7 @@ def lower_loop(bindings: Bindings, loop: Loop, run: Run) -> None:
     index, proceed = (recorder.new_value(dtype, ir.Shape(())) for dtype in (INT64, BOOL))
     formals, earlier_guards = [recorder.new_value(None) for _ in initial], recorder.new_value(INT64, ir.Shape([1]))
     rows: list[Value] = []
+    _note_counters(context.sizes.overflow, loop)
 
     def body() -> list[Value]:
         context.sizes.learn_number(op.Identity(index).as_number(), loop.index)
@@ -162,9 +171,10 @@ def lower_loop(bindings: Bindings, loop: Loop, run: Run) -> None:
             (row,) = bindings.resolved(following[place]).runs
             rows.append(op.Squeeze(row, [0]))
         carried = crossing.parts_of([following[place] for place in places], parameters)
+        goes_on = constant(number(again), BOOL)
         if bindings.tokens:
             bindings.tokens.append(earlier_guards)
-        return [constant(number(again), BOOL), *carried, *crossing.storage_parts(), *rows]
+        return [goes_on, *carried, *crossing.storage_parts(), *rows]
 
     graph, has_guards = crossing.subgraph(loop.body, [index, proceed, *formals, earlier_guards], body)
     graph.outputs.insert(1 + len(initial), graph.outputs.pop())  # what is carried comes before what is gathered
@@ -180,6 +190,20 @@ def lower_loop(bindings: Bindings, loop: Loop, run: Run) -> None:
         # After no iteration at all, ONNX Runtime makes up the sizes of the rows.
         stack = reshape(stack, [stack.shaped([None] * (1 + len(sizes))).size(0), *sizes])
         bindings.values[result] = before.extended(stack)
+
+
+def _note_counters(overflow: Overflow, loop: Loop) -> None:
+    """The ints that change by a fixed step in each round cannot get far."""
+    overflow.note_range(loop.index, (0, LONGEST_AXIS))
+    for parameter, first, following, result in zip(
+        loop.parameters, loop.initial, loop.body.outputs[1:], loop.results, strict=True
+    ):
+        if isinstance(parameter, Expr) and parameter.kind is int and isinstance(result, Expr):
+            assert not isinstance(first, Variable) and not isinstance(following, Variable)
+            if not isinstance(step := subtract(following, parameter), Expr):
+                low, high = overflow.range_of(first)
+                for symbol in (parameter, result):
+                    overflow.note_range(symbol, (low + min(step, 0) * LONGEST_AXIS, high + max(step, 0) * LONGEST_AXIS))
 
 
 def _gathered(bindings: Bindings, loop: Loop) -> dict[int, tuple[Variable, Variable]]:

@@ -45,6 +45,7 @@ class StatementLowerer:
 
     def run(self, block: Block) -> None:
         context = self.context
+        context.sizes.expect_tensors(block)
         for statement in block.statements:
             origin = statement.origin
             context.recorder.metadata, context.source, context.route = origin.as_metadata(), origin.source, "library"

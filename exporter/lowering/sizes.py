@@ -10,11 +10,15 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from exporter.lowering.numbers import LOWERINGS, choose, divided, wrapped
 from exporter.program import expressions as ex
-from exporter.program.expressions import Expr
+from exporter.program.expressions import Expr, Number
+from exporter.program.intervals import magnitude
+from exporter.program.overflow import LARGEST, TAKING_ANY_INT, Overflow
+from exporter.program.statements import Block, variables_in
 from exporter.program.symbols import Symbols
 from exporter.program.tensors import Variable
-from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, Tensor, Unsupported, Value, constant, largest, op, smallest
+from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, Tensor, Unsupported, Value, op
 from onnx_ops.core.dtypes import DType
 from onnx_ops.core.recorder import Recorder
 from onnx_ops.core.values import Scalar
@@ -26,80 +30,32 @@ def dtype_of_number(number: ex.Number) -> DType:
     return _DTYPES[ex.kind_of(number)]
 
 
-def _as(number: Scalar, dtype: DType) -> Value:
-    value = constant(number, dtype)
-    return value if value.is_number else op.Identity(value).as_number()
-
-
-def _unary(name: str, dtype: DType = DOUBLE) -> Callable[[Scalar], Value]:
-    return lambda number: getattr(op, name)(constant(number, DOUBLE)).to(dtype).as_number()
-
-
-def _equal(first: Scalar, second: Scalar) -> Value:
-    dtype = _common(first, second)
-    return op.Equal(constant(first, dtype), constant(second, dtype)).as_number()
-
-
-def _common(*numbers: Scalar) -> DType:
-    return DOUBLE if any(getattr(n, "dtype", type(n)) in (DOUBLE, float) for n in numbers) else INT64
-
-
-def _choose(condition: Value, first: Scalar, second: Scalar) -> Value:
-    dtype = _common(first, second)
-    return op.Where(condition, constant(first, dtype), constant(second, dtype)).as_number()
-
-
-def _power(base: Scalar, exponent: Scalar) -> Value:
-    return op.Pow(constant(base, DOUBLE), constant(exponent, DOUBLE)).as_number()
-
-
-def _logarithm(base: float, number: Value) -> Value:
-    """Exact at powers of the base, where a floor or a ceiling often follows."""
-    estimate = _unary("Log")(number) / math.log(base)
-    nearest = _unary("Round")(estimate)
-    return _choose(_equal(_power(base, nearest), number), nearest, estimate)
-
-
-def _remainder(dividend: Scalar, divisor: Scalar) -> Scalar:
-    return dividend % divisor if _common(dividend, divisor) == INT64 else dividend - dividend // divisor * divisor
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **ex.FUNCTIONS,  # those of Python's operators work on values as they are
-    **{name: _unary(name.capitalize()) for name in ex.MATH if name not in ("log2", "log10")},
-    "log2": functools.partial(_logarithm, 2.0),
-    "log10": functools.partial(_logarithm, 10.0),
-    "zero": lambda number: _equal(number, 0),
-    "eq": _equal,
-    "not": operator.invert,
-    "and": lambda *conditions: functools.reduce(operator.and_, conditions),
-    "where": _choose,
-    "broadcast": lambda *sizes: functools.reduce(lambda size, other: _choose(_equal(size, 1), other, size), sizes),
-    "max": largest,
-    "min": smallest,
-    "mod": _remainder,
-    "pow": lambda base, exponent: _unary("Round", INT64)(_power(base, exponent)),
-    "float_pow": _power,
-    "float": lambda number: _as(number.to(DOUBLE), DOUBLE),
-    "trunc": lambda number: _as(number.to(INT64), INT64),
-    "floor": _unary("Floor", INT64),
-    "ceil": _unary("Ceil", INT64),
-    "round": _unary("Round", INT64),
-    "round_digits": lambda number, digits: _unary("Round")(number * 10.0**digits) / 10.0**digits,
-}
-
-
 class Sizes:
     """Knows where each symbol can be read, and computes the rest from those."""
+
+    guard_overflow: Callable[[Expr], None]
 
     def __init__(self, recorder: Recorder, symbols: Symbols) -> None:
         self._recorder, self._symbols = recorder, symbols
         self._readers: collections.ChainMap[Expr, Callable[[], Value]] = collections.ChainMap()
+        self.overflow = Overflow(symbols.declared_facts)
 
     def number(self, number: object) -> Any:
         """A value for an expression; anything else as it is."""
         if not isinstance(number, Expr):
             return number
+        if number not in self._readers and (is_exact := self.overflow.is_exact(number)) is not True:
+            if not isinstance(is_exact, Expr):
+                raise Unsupported("it computes with an int beyond 64 bits")
+            if (key := (Overflow, is_exact)) not in self._recorder.memo:
+                self._recorder.memo[key] = self.unchecked(is_exact)
+                self.guard_overflow(is_exact)
+        return self.unchecked(number)
+
+    def unchecked(self, number: Number) -> Any:
+        """With an int modulo 2**64."""
+        if not isinstance(number, Expr):
+            return wrapped(number) if type(number) is int else number
         memo, pending = self._recorder.memo, [number]
         while number not in memo:  # chains of expressions are too deep to recurse
             expression = pending[-1]
@@ -116,10 +72,16 @@ class Sizes:
     def learn_shape(self, tensor: Tensor, variable: Variable) -> None:
         """Note the sizes that this tensor is the first to tell."""
         value = tensor.real if isinstance(tensor, Complex) else tensor
+        self.overflow.note_shapes([variable.shape])
         for axis, size in enumerate(variable.shape):
             if isinstance(size, Expr) and not self.is_known(size):
                 self._learn(size, functools.partial(value.size, axis))
                 self._recorder.size_sources.setdefault(str(self._symbols.label(size)), (value, axis))
+
+    def expect_tensors(self, block: Block) -> None:
+        """Their sizes are known to fit, even before the ops that make them."""
+        results = variables_in([getattr(statement, "results", ()) for statement in block.statements])
+        self.overflow.note_shapes(variable.shape for variable in results)
 
     def learn_number(self, value: Value, number: Expr) -> None:
         self._learn(number, lambda: value)
@@ -128,12 +90,13 @@ class Sizes:
     def scope(self) -> Iterator[None]:
         """A block's symbols mean nothing outside it."""
         recorder = self._recorder
-        outer = self._readers, dict(recorder.size_sources)
+        outer = self._readers, dict(recorder.size_sources), self.overflow
         self._readers = self._readers.new_child()
+        self.overflow = Overflow(self._symbols.declared_facts, self.overflow)
         try:
             yield
         finally:
-            self._readers, recorder.size_sources = outer
+            self._readers, recorder.size_sources, self.overflow = outer
 
     def _learn(self, expression: Expr, read: Callable[[], Any]) -> None:
         unknown = [symbol for symbol in expression.symbols if symbol not in self._readers]
@@ -141,7 +104,7 @@ class Sizes:
         if len(unknown) == 1 and expression.op == "sum" and (factor := ex.terms_of(expression).get((unknown[0],))):
             rest = expression - factor * unknown[0]
             if unknown[0] not in ex.symbols_in([rest]):
-                self._readers[unknown[0]] = lambda: (read() - self.number(rest)) // factor
+                self._readers[unknown[0]] = lambda: (read() - self.unchecked(rest)) // factor
 
     def _labelled(self, expression: Expr) -> Value:
         if expression.kind is not int:
@@ -158,13 +121,45 @@ class Sizes:
         if expression.op == "symbol":
             raise Unsupported(f"the size {self._symbols.label(expression)} cannot be read from any tensor")
         if expression.op == "sum":
-            return functools.reduce(
-                operator.add, (math.prod(map(self.number, atoms)) * c for atoms, c in expression.args)
-            )
-        operands = list(map(self.number, expression.args))
-        if expression.op == "floordiv" and expression.kind is int and self._is_never_negative(*expression.args):
-            return op.Div(*operands).as_number()
-        return _FUNCTIONS[expression.op](*operands)
+            terms = (math.prod(map(self.unchecked, atoms)) * wrapped(c) for atoms, c in expression.args)
+            return functools.reduce(operator.add, terms)
+        name, args = expression.op, expression.args
+        if name in ("floordiv", "mod") and expression.kind is int:
+            return self._divided(name, *args)
+        read = self.unchecked
+        if name in TAKING_ANY_INT:
+            read = self._as_float if name in ("float", "truediv") else self._saturated
+        return LOWERINGS[name](*map(read, args))
+
+    def _divided(self, name: str, dividend: ex.Size, divisor: ex.Size) -> Scalar:
+        """In as few nodes as the operands' ranges allow."""
+        top, bottom = self.unchecked(dividend), self.unchecked(divisor)
+        low, high = self.overflow.range_of(divisor)
+        is_positive = low > 0 and not self.overflow.may_overflow(divisor)
+        if self._is_never_negative(dividend, divisor) and not self.overflow.may_overflow(divisor):
+            bottom = bottom if is_positive else LOWERINGS["max"](bottom, 1)
+            return op.Div(top, bottom).as_number() if name == "floordiv" else top % bottom
+        is_plain = (is_positive or high < -1) and not isinstance(divisor, Expr)
+        if is_plain and magnitude(self.overflow.range_of(dividend)) + magnitude((low, high)) < LARGEST:
+            return LOWERINGS[name](top, bottom)
+        quotient, remainder = divided(top, bottom)
+        return quotient if name == "floordiv" else remainder
+
+    def _saturated(self, number: Number) -> Scalar:
+        if not self.overflow.may_overflow(number, slack=0):
+            return self.unchecked(number)
+        if not isinstance(number, Expr):
+            return LARGEST if number > 0 else -LARGEST
+        nearest = choose(self.unchecked(self.overflow.estimate(number)) > 0.0, LARGEST, -LARGEST)
+        return choose(self.unchecked(self.overflow.fits(number)), self.unchecked(number), nearest)
+
+    def _as_float(self, number: Number) -> Scalar:
+        if not self.overflow.may_overflow(number, slack=0):
+            return self.unchecked(number)
+        if not isinstance(number, Expr):
+            return float(number)
+        exact, estimate = LOWERINGS["float"](self.unchecked(number)), self.unchecked(self.overflow.estimate(number))
+        return choose(self.unchecked(self.overflow.fits(number)), exact, estimate)
 
     def _is_never_negative(self, *numbers: ex.Size) -> bool:
         """By the declared ranges alone, since a guard computes with sizes at which the other facts fail."""

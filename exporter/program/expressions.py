@@ -12,6 +12,9 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
+from exporter.program.functions import FUNCTIONS, ROUNDINGS
+from exporter.program.functions import MATH as MATH
+
 Result = TypeVar("Result")
 
 
@@ -100,27 +103,6 @@ Number: TypeAlias = bool | int | float | Expr
 Monomial: TypeAlias = tuple[Expr, ...]  # atoms, the newest first; () for the constant
 Terms: TypeAlias = dict[Monomial, int]
 
-MATH = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "zero": lambda number: number == 0,
-    "nonnegative": lambda number: number >= 0,
-    "where": lambda condition, first, second: first if condition else second,
-    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
-    "not": operator.not_,
-    "and": lambda *conditions: all(conditions),
-    "float_pow": math.pow,
-    "round_digits": round,
-    **{function.__name__: function for function in (max, min, abs, float, round, math.floor, math.ceil, math.trunc)},
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
-    **{name: getattr(operator, name) for name in ("eq", "lt", "le", "and_", "or_", "xor")},
-    **{name: getattr(math, name) for name in MATH},
-}
-_KINDS = {
-    **dict.fromkeys(("zero", "nonnegative", "not", "and", "eq", "lt", "le"), bool),
-    **dict.fromkeys(("round", "floor", "ceil", "trunc"), int),
-    **dict.fromkeys(("float", "truediv", "float_pow", *MATH), float),
-}
-
 
 def kind_of(number: Number) -> type:
     return number.kind if isinstance(number, Expr) else type(number)
@@ -139,8 +121,8 @@ def call(op: str, *operands: Number) -> Any:
     """One of `FUNCTIONS`, with no simplification but for constants."""
     symbolic = next((operand for operand in operands if isinstance(operand, Expr)), None)
     if symbolic is None:
-        return FUNCTIONS[op](*operands)
-    return symbolic.table.intern(op, operands, _KINDS.get(op) or _widest_kind(operands[op == "where" :]))
+        return FUNCTIONS[op].compute(*operands)
+    return symbolic.table.intern(op, operands, FUNCTIONS[op].kind or _widest_kind(operands[op == "where" :]))
 
 
 def terms_of(number: Number) -> Terms:
@@ -228,6 +210,8 @@ def remainder(dividend: Any, divisor: Any) -> Any:
 
 
 def power(base: Number, exponent: Number) -> Any:
+    if not isinstance(base, Expr) and not isinstance(exponent, Expr):
+        return base**exponent
     if kind_of(base) is int and type(exponent) is int and 0 <= exponent <= 8:
         return functools.reduce(multiply, [base] * exponent, 1)
     return call("pow", base, exponent)
@@ -348,7 +332,7 @@ def evaluate(number: object, values: MutableMapping[Expr, Any]) -> Any:
             return expression.table.defaults[expression]
         if expression.op == "sum":
             return sum(c * math.prod([values[atom] for atom in monomial]) for monomial, c in expression.args)
-        function = FUNCTIONS[expression.op]
+        function = FUNCTIONS[expression.op].compute
         try:
             return function(*(values[arg] if isinstance(arg, Expr) else arg for arg in expression.args))
         except (ArithmeticError, ValueError):
@@ -357,15 +341,19 @@ def evaluate(number: object, values: MutableMapping[Expr, Any]) -> Any:
     return fold(number, combine, values) if isinstance(number, Expr) else number
 
 
+def built(op: str, *operands: Number) -> Any:
+    """One of `FUNCTIONS`, simplified."""
+    return rounded(op, *operands) if op in ROUNDINGS else _BUILDERS.get(op, functools.partial(call, op))(*operands)
+
+
 def rebuilt(expression: Expr, operands: MutableMapping[Expr, Any]) -> Any:
     """The same expression over other operands."""
     if all(operands[operand] is operand for operand in expression.operands):
         return expression
     if expression.op == "sum":
         return sum(c * math.prod([operands[atom] for atom in monomial]) for monomial, c in expression.args)
-    builder = _BUILDERS.get(expression.op) or functools.partial(call, expression.op)
     try:
-        return builder(*(operands[arg] if isinstance(arg, Expr) else arg for arg in expression.args))
+        return built(expression.op, *(operands[arg] if isinstance(arg, Expr) else arg for arg in expression.args))
     except (ArithmeticError, ValueError):
         return expression
 
@@ -408,7 +396,7 @@ def _operands_of(op: str, number: Number) -> Sequence[Any]:
 
 def _compared(op: str, rest: Expr, constant: int) -> Condition:
     if rest.op == "where" and not any(isinstance(side, Expr) for side in rest.args[1:]):
-        return where(rest.args[0], *(FUNCTIONS[op](side + constant) for side in rest.args[1:]))
+        return where(rest.args[0], *(FUNCTIONS[op].compute(side + constant) for side in rest.args[1:]))
     return call(op, rest + constant)
 
 

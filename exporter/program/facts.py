@@ -9,9 +9,8 @@ from typing import Any
 
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number, Size
+from exporter.program.intervals import ANY, Range, image, product
 
-Range = tuple[float, float]
-ANY: Range = (-math.inf, math.inf)
 _DEPTH = 3  # of the search for a proof
 _LATEST = 12  # how many relations between sizes a proof looks at
 
@@ -198,50 +197,20 @@ class Facts:
         if number.op != "sum":
             return low, high
         factor, rest, constant = ex.primitive(number)
-        known = _product((factor, factor), self._ranges.get(rest, ANY))
+        known = product((factor, factor), self._ranges.get(rest, ANY))
         return max(low, known[0] + constant), min(high, known[1] + constant)
 
     def _combined(self, expression: Expr) -> Range:
         if expression.op == "sum":
-            terms = [_product((c, c), *map(self._intervals.__getitem__, monomial)) for monomial, c in expression.args]
+            terms = [product((c, c), *map(self._intervals.__getitem__, monomial)) for monomial, c in expression.args]
             low, high = (sum(ends) for ends in zip(*terms, strict=True))
         elif expression.op == "symbol":
             low, high = self.declared.get(expression, ANY)
         else:
-            low, high = _image(expression.op, [self._interval(arg) for arg in expression.args])
+            low, high = image(expression.op, [self._interval(arg) for arg in expression.args])
         known = self._ranges.get(expression, ANY)
         return max(low, known[0]), min(high, known[1])
 
 
 def _mentions(number: Expr, atom: Expr) -> bool:
     return atom in number.symbols or any(atom in monomial for monomial in ex.terms_of(number))
-
-
-def _product(*ranges: Range) -> Range:
-    low: float = 1
-    high: float = 1
-    for ends in ranges:
-        corners = [a * b if a and b else 0 for a in (low, high) for b in ends]
-        low, high = min(corners), max(corners)
-    return low, high
-
-
-def _image(op: str, ranges: list[Range]) -> Range:
-    """The range of a function's result, from those of its operands."""
-    lows, highs = zip(*ranges[op == "where" :], strict=True)
-    match op:
-        case "max" | "min":
-            return ex.FUNCTIONS[op](lows), ex.FUNCTIONS[op](highs)
-        case "where" | "broadcast" | "float":
-            return min(lows), max(highs)
-        case "floor" | "ceil" | "trunc" | "round" if lows[0] > -math.inf:
-            return math.floor(lows[0]), math.ceil(highs[0]) if highs[0] < math.inf else math.inf
-        case "floordiv" if lows[0] >= 0 and lows[1] == highs[1] > 0:
-            return lows[0] // lows[1], highs[0] // lows[1] if highs[0] < math.inf else math.inf
-        case "floordiv" | "truediv" | "mul" | "add" | "pow" | "float_pow" if min(lows) >= 0:
-            return 0, math.inf
-        case "mod" if lows[1] >= 0:
-            return 0, highs[1]
-        case "abs" | "sqrt" | "exp":
-            return 0, math.inf
-    return ANY

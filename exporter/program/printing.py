@@ -6,22 +6,13 @@ from collections.abc import Mapping
 
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Number
+from exporter.program.functions import FUNCTIONS
 
 Text = tuple[str, int]  # with how tightly it binds
 
 _CHOICE, _OR, _AND, _COMPARISON, _SUM, _PRODUCT, _ATOM = range(7)
 _LONGEST = 120  # a longer expression gets a name, as its text can grow exponentially
-_INFIX = {
-    "add": ("+", _SUM),
-    "sub": ("-", _SUM),
-    "mul": ("*", _PRODUCT),
-    "truediv": ("/", _PRODUCT),
-    "floordiv": ("//", _PRODUCT),
-    "mod": ("%", _PRODUCT),
-    "eq": ("==", _COMPARISON),
-    "lt": ("<", _COMPARISON),
-    "le": ("<=", _COMPARISON),
-}
+_BINDINGS = {**dict.fromkeys("+-", _SUM), **dict.fromkeys(("*", "/", "//", "%"), _PRODUCT)}
 
 
 class Printer:
@@ -49,8 +40,10 @@ class Printer:
 
     def _printed(self, expression: Expr) -> Text:
         op, args = expression.op, expression.args
-        if op in _INFIX:
-            sign, binding = _INFIX[op]
+        if op == "eq" and args[0] is args[1]:
+            return f"not isnan({self.text(args[0])})", _AND
+        if op in FUNCTIONS and (sign := FUNCTIONS[op].sign):
+            binding = _BINDINGS.get(sign, _COMPARISON)
             return f"{self._within(args[0], binding)} {sign} {self._within(args[1], binding + 1)}", binding
         match op:
             case "sum":

@@ -11,7 +11,8 @@ from typing import Any
 
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number, Size
-from exporter.program.facts import ANY, Facts, Range
+from exporter.program.facts import Facts
+from exporter.program.intervals import ANY, Range
 from exporter.program.printing import Printer
 from exporter.program.samples import Sample, satisfying
 
@@ -110,10 +111,14 @@ def choose(condition: Condition, first: Number, second: Number) -> Any:
 
 
 def maximum(first: Number, second: Number) -> Any:
+    if float in map(ex.kind_of, (first, second)):  # with a NaN, Python keeps the first
+        return ex.where(ex.less(first, second), *map(ex.to_float, (second, first)))
     return _extreme("max", first, second, first >= second, first <= second)
 
 
 def minimum(first: Number, second: Number) -> Any:
+    if float in map(ex.kind_of, (first, second)):
+        return ex.where(ex.less(second, first), *map(ex.to_float, (second, first)))
     return _extreme("min", first, second, first <= second, first >= second)
 
 

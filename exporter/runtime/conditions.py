@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 
 from exporter.interface.metadata import Assumption
+from exporter.program.functions import FUNCTIONS
 
 _OPERATORS: dict[type[ast.AST], Callable[..., float]] = {
     ast.Add: operator.add,
@@ -29,11 +30,15 @@ _OPERATORS: dict[type[ast.AST], Callable[..., float]] = {
     ast.GtE: operator.ge,
 }
 _FUNCTIONS: dict[str, Callable[..., float]] = {
-    **{function.__name__: function for function in (abs, float, int, max, min, math.ceil, math.floor, math.trunc)},
+    **{name: function.compute for name, function in FUNCTIONS.items()},
+    "int": int,
+    "isnan": math.isnan,
     "sym_float": float,
     "sym_max": max,
     "sym_min": min,
 }
+_CONSTANTS = {"inf": math.inf, "nan": math.nan}
+_NOT_AXES = {"and", "or", "not", "if", "else", *_CONSTANTS}
 
 
 def evaluate(expression: str, sizes: Mapping[str, int]) -> float | None:
@@ -46,7 +51,8 @@ def evaluate(expression: str, sizes: Mapping[str, int]) -> float | None:
 
 def names_in(expression: str) -> list[str]:
     """The axis names that an expression uses, in order."""
-    return list(dict.fromkeys(re.findall(r"\b[^\W\d]\w*\b(?![.(])(?<!\band)(?<!\bor)(?<!\bnot)", expression)))
+    names = re.findall(r"\b[^\W\d]\w*\b(?![.(])", expression)
+    return [name for name in dict.fromkeys(names) if name not in _NOT_AXES]
 
 
 def broken(assumptions: Iterable[Assumption], sizes: Mapping[str, int]) -> list[Assumption]:
@@ -63,7 +69,7 @@ def _value(node: ast.expr, sizes: Mapping[str, int]) -> float:
         case ast.Constant(value=int() | float() as number):
             return number
         case ast.Name(id=name):
-            return sizes[name]
+            return sizes[name] if name in sizes else _CONSTANTS[name]
         case ast.UnaryOp(op=op, operand=operand):
             return _OPERATORS[type(op)](_value(operand, sizes))
         case ast.BinOp(left=left, op=op, right=right) | ast.Compare(left=left, ops=[op], comparators=[right]):

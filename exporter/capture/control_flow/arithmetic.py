@@ -13,11 +13,13 @@ import torch
 
 from exporter.capture.control_flow.branches import condition_of
 from exporter.capture.control_flow.loops import while_loop
+from exporter.capture.numbers import applied
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
-from exporter.program.expressions import Expr, Number
+from exporter.program.expressions import Condition, Expr, Number
+from exporter.program.functions import MATH as ELEMENTARY
 from exporter.program.symbols import maximum, minimum
 
 Function = Callable[..., Any]
@@ -72,15 +74,15 @@ def _in_numpy(plain: Function, symbolic: Function) -> Function:
 
 
 def _log(number: Number, base: Number | None = None) -> Number:
-    natural = ex.call("log", number)
-    return natural if base is None else ex.call("truediv", natural, ex.call("log", base))
+    natural = applied("log", number)
+    return natural if base is None else applied("truediv", natural, applied("log", base))
 
 
 def _gcd(*numbers: Number) -> Number:
     def of_two(first: int, second: int) -> int:
         def step() -> None:
             nonlocal first, second
-            first, second = second, first % second
+            first, second = second, current_tracer().wrapped(ex.remainder(unwrapped(first), unwrapped(second)))
 
         while_loop(None, lambda: second != 0, step)
         return first
@@ -90,7 +92,42 @@ def _gcd(*numbers: Number) -> Number:
 
 
 def _bit_length(number: Number) -> Number:
-    return ex.rounded("ceil", ex.call("log2", ex.call("abs", number) + 1))
+    """From a logarithm that may be one too high."""
+    size = ex.call("abs", ex.add(number, 0))
+    estimate = minimum(ex.rounded("floor", ex.call("log2", maximum(size, 1))), 62)
+    return estimate + ex.where(ex.less(size, ex.power(2, estimate)), 0, 1)
+
+
+def _integer_root(number: Number) -> Number:
+    estimate = ex.rounded("round", applied("sqrt", number))
+    return estimate - ex.where(ex.less(number, estimate * estimate), 1, 0)
+
+
+def _is_nan(number: Number) -> Condition:
+    return ex.negate(ex.equal(number, number))
+
+
+def _magnitude(number: Number) -> Number:
+    return ex.call("abs", ex.to_float(number))
+
+
+def _is_close(first: object, second: object, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> object:
+    a, b, relative, absolute = (ex.to_float(number_in(number)) for number in (first, second, rel_tol, abs_tol))
+    gap = _magnitude(ex.subtract(a, b))
+    limits = (*(_magnitude(ex.multiply(relative, number)) for number in (a, b)), absolute)
+    is_near = ex.both(ex.less(gap, math.inf), ex.either(*(ex.at_most(gap, limit) for limit in limits)))
+    return current_tracer().wrapped(ex.either(ex.equal(a, b), is_near))
+
+
+def _with_sign(number: Number, sign: Number) -> Number:
+    is_negative = ex.less(sign, 0)
+    if isinstance(sign, Expr) and sign.kind is float:  # -0.0 has a sign too
+        is_negative = ex.either(is_negative, ex.less(ex.call("truediv", 1.0, sign), 0.0))
+    return ex.multiply(_magnitude(number), ex.where(is_negative, -1.0, 1.0))
+
+
+def _spreading_nan(extreme: Function) -> Function:
+    return lambda first, second: ex.where(_is_nan(second), second, extreme(first, second))
 
 
 def _isinstance(value: object, kinds: type | tuple[type, ...]) -> bool:
@@ -98,31 +135,37 @@ def _isinstance(value: object, kinds: type | tuple[type, ...]) -> bool:
 
 
 MATH: dict[Function, Function] = {
-    **{getattr(math, name): functools.partial(ex.call, name) for name in ex.MATH},
-    **{getattr(math, name): functools.partial(ex.rounded, name) for name in ("floor", "ceil", "trunc")},
+    **{
+        getattr(math, name): functools.partial(applied, name)
+        for name in (*ELEMENTARY, "fmod", "floor", "ceil", "trunc")
+    },
     math.log: _log,
-    math.pow: functools.partial(ex.call, "float_pow"),
+    math.pow: functools.partial(applied, "float_pow"),
+    math.copysign: _with_sign,
+    math.degrees: lambda angle: ex.multiply(angle, 180 / math.pi),
+    math.radians: lambda angle: ex.multiply(angle, math.pi / 180),
     math.gcd: _gcd,
     math.lcm: lambda first, second: ex.call("abs", first * second) // maximum(_gcd(first, second), 1),
-    math.isqrt: lambda number: ex.rounded("floor", ex.call("sqrt", number)),
-    math.fabs: lambda number: ex.call("abs", ex.to_float(number)),
-    math.isnan: lambda number: ex.negate(ex.equal(number, number)),
-    math.isinf: lambda number: ex.equal(ex.call("abs", ex.to_float(number)), math.inf),
-    math.isfinite: lambda number: ex.less(ex.call("abs", ex.to_float(number)), math.inf),
+    math.isqrt: _integer_root,
+    math.fabs: _magnitude,
+    math.isnan: _is_nan,
+    math.isinf: lambda number: ex.equal(_magnitude(number), math.inf),
+    math.isfinite: lambda number: ex.less(_magnitude(number), math.inf),
 }
 _NUMPY: dict[Function, Function] = {
     **{getattr(np, name): functools.partial(ex.call, name) for name in ("sqrt", "exp", "log", "log2", "log10")},
     np.floor: lambda number: ex.to_float(ex.rounded("floor", number)),
     np.ceil: lambda number: ex.to_float(ex.rounded("ceil", number)),
     np.round: lambda number: ex.to_float(ex.rounded("round", number)),
-    np.maximum: maximum,
-    np.minimum: minimum,
+    np.maximum: _spreading_nan(maximum),
+    np.minimum: _spreading_nan(minimum),
 }
 ARITHMETIC: dict[Function, Function] = {
     **{plain: _on_numbers(plain, symbolic) for plain, symbolic in MATH.items()},
     **{plain: _in_numpy(plain, symbolic) for plain, symbolic in _NUMPY.items()},
-    int: _on_numbers(int, functools.partial(ex.rounded, "trunc")),
+    int: _on_numbers(int, functools.partial(applied, "trunc")),
     float: _on_numbers(float, ex.to_float),
+    math.isclose: _is_close,
     bool: lambda value=False: current_tracer().wrapped(condition_of(value)),
     divmod: lambda dividend, divisor: (dividend // divisor, dividend % divisor),
     isinstance: _isinstance,
