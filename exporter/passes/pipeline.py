@@ -14,6 +14,7 @@ from exporter.graph.rewriting import apply_rules
 from exporter.passes.fusion.batch_norm import fold_batch_norm
 from exporter.passes.guards import tie_guards
 from exporter.passes.legalize.legalization import legalize, raise_opset_if_it_gains
+from exporter.passes.nesting import flatten_branches
 from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
 from exporter.passes.ort_workarounds.pools import quick_max_pool
 from exporter.passes.ort_workarounds.quantizing_ties import quantize_directly
@@ -91,7 +92,8 @@ def passes_for(settings: Settings) -> list[Pass]:
         *(_on_model(own, settings.optimize, "optimize=False") for own in reductions),
         Pass("skip padding", _skip_padding, settings.optimize and can_skip, "optimize=False"),
         *(_on_model(own, settings.optimize, "optimize=False") for own in optimizations),
-        Pass("guards", lambda job: tie_guards(job.model)),
+        Pass("guards", lambda job: tie_guards(job.model, for_any_runtime=target.provider is None)),
+        Pass("nesting", lambda job: flatten_branches(job.model)),
         Pass("later opset", lambda job: raise_opset_if_it_gains(job.model, target), settings.opset_version is None),
         Pass("legalize", _legalize),
         *map(_on_model, target.final_passes),
