@@ -2,32 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import collections
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
 
+import onnx_ir as ir
 import torch
 
+from exporter.graph.guards import is_named_as_guard
+from exporter.isolation.line_tracing import lines_traced
+from exporter.validation.eager.mutation_tracker import EndlessRun
 from exporter.validation.eager.running import Eager
 from exporter.validation.inputs import fillers
+from exporter.validation.inputs.bounds import index_bounds
 from exporter.validation.inputs.call import Inputs
 from exporter.validation.inputs.sizes import DynamicAxes, Sizes
 from exporter.validation.reference import Reference
 from exporter.validation.tolerance.comparison import Tolerance
 
 _MOST_FILLERS_ALONE = 8
+_MOST_LINES = 100_000  # that one function runs
 
 
 class Cases:
-    def __init__(
-        self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance, bounds: Mapping[str, int]
-    ) -> None:
-        self._bounds = bounds
+    def __init__(self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance, model: ir.Model) -> None:
+        self._bounds = index_bounds(model.graph)
+        # Without any of these, no loop in the model's Python depends on the inputs.
+        self._may_not_end = bool(eager.interface.assumptions) or any(
+            node.op_type == "Loop" or is_named_as_guard(node) for node in model.graph.all_nodes()
+        )
         self._eager, self._axes, self._tolerance = eager, axes, tolerance
         self.pattern = example  # what inputs of other sizes are made from
         self.refused: list[Sizes] = []
 
     def accepted(self, inputs: Inputs) -> Reference | None:
         try:
-            return Reference(self._eager, inputs, self._eager.run(inputs), self._tolerance)
+            with _lines_limited() if self._may_not_end else contextlib.nullcontext():
+                outcome = self._eager.run(inputs)
+            return Reference(self._eager, inputs, outcome, self._tolerance)
         except Exception:  # whatever the model raises, these inputs are not valid for it
             return None
 
@@ -71,6 +85,23 @@ class Cases:
             return None
         self.pattern = inputs
         return reference
+
+
+def _lines_limited() -> contextlib.AbstractContextManager[None]:
+    """For a loop that calls no op, and so escapes the limit on those."""
+    counts: collections.Counter[CodeType] = collections.Counter()
+
+    def is_the_models(frame: FrameType) -> bool:
+        """Not what watches the run, which must be left to undo it."""
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        return package not in sys.stdlib_module_names and package not in ("torch", "exporter", "onnx_ops")
+
+    def count(frame: FrameType, _: str) -> None:
+        counts[frame.f_code] += 1
+        if counts[frame.f_code] > _MOST_LINES:
+            raise EndlessRun
+
+    return lines_traced(is_the_models, count)
 
 
 def _is_all_nan(values: torch.Tensor) -> bool:

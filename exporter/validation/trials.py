@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx_ir as ir
 import torch
 
-from exporter.errors import InvalidInputError, ProviderError
+from exporter.errors import InvalidInputError, ProviderError, UnsupportedError
 from exporter.graph.guards import failed_guard
 from exporter.interface.metadata import UPDATED, Assumption, Interface
 from exporter.isolation import interrupts
@@ -27,7 +27,7 @@ from exporter.validation.cases import Cases
 from exporter.validation.eager import draws
 from exporter.validation.eager.python_state import lines_that_draw
 from exporter.validation.eager.running import Eager
-from exporter.validation.inputs.bounds import index_bounds
+from exporter.validation.forcing import Forcing, described
 from exporter.validation.inputs.call import Inputs
 from exporter.validation.inputs.sizes import LARGE_INPUT, Budget, DynamicAxes, Sizes
 from exporter.validation.reference import Reference
@@ -40,6 +40,7 @@ _OUT_OF_RANGE = re.compile(r"out of (data bounds|range)", re.IGNORECASE)
 _MOST_STATE = 1 << 24  # elements
 _NO_KERNEL = "Could not find an implementation"
 _MOST_PROBES, _MOST_PROBES_IF_COSTLY = 200, 8  # runs of the file in search of a branch
+_MOST_FORCED, _MOST_FORCED_IF_COSTLY = 13, 3  # runs with forced values, each of which needs a graph of its own
 
 
 class Mismatch(Exception):
@@ -81,18 +82,19 @@ class Trials:
         self._notes: list[str] = []
         self._limits: list[str] = []  # conditions beyond which the file raises, where eager goes on
         self._fast_path = ""
+        self.was_forced = False  # the trial that failed, which the file itself then cannot repeat
         self.latest = self._first = self._for_unfused = self._reference_at_example()
         self._budget = Budget(self._first.outcome.work, input_elements)
         self._axes = DynamicAxes(eager.interface, self.runner.signature, example.shapes, file.settled)
-        self._cases = Cases(eager, example, self._axes, tolerance, index_bounds(file.model.graph))
+        self._cases = Cases(eager, example, self._axes, tolerance, file.model)
 
-    def run(self, more_inputs: Sequence[Inputs] = ()) -> ValidationReport:
+    def run(self, more_inputs: Sequence[Inputs] = (), forcing: Forcing | None = None) -> ValidationReport:
         provider, refused = self.runner.provider, self._cases.refused
         try:
             self._try_given(more_inputs)
             self.eager.most_ops = 100 * self._first.outcome.work.ops + 20_000
             self._while_memory_lasts(self._try_invented, "other values and sizes")
-            self._while_memory_lasts(self._try_other_branches, "other branches")
+            self._while_memory_lasts(lambda: self._try_other_branches(forcing), "other branches")
             self._while_memory_lasts(self._try_unfused, "the graph without ONNX Runtime's optimizations")
         except Mismatch:
             return ValidationReport("failed", provider, tuple(self.done), len(refused), self._causes())
@@ -195,9 +197,34 @@ class Trials:
             return ["indices are in range"]
         return self._axes.broken_relations(trial.sizes) if error else []
 
-    def _try_other_branches(self) -> None:
-        if not branches.has_branches(self._file.model):
-            return
+    def _try_other_branches(self, forcing: Forcing | None) -> None:
+        unrun = self._hunt_for_sides() if branches.has_branches(self._file.model) else []
+        forced = self._force_sides(forcing) if forcing and self.eager.draws == "repeated" else set()
+        if unrun := [side for side in unrun if (side.where, side.truth) not in forced]:
+            self._notes.append(f"never ran, so pass more_inputs that take it: {notes.some_of(map(str, unrun))}")
+
+    def _force_sides(self, forcing: Forcing) -> set[tuple[str, bool]]:
+        """Returns the sides that were compared, each as its source line and its truth."""
+        compared: set[tuple[str, bool]] = set()
+        most = 0 if self._budget.is_heavy else _MOST_FORCED_IF_COSTLY if self._budget.is_tight else _MOST_FORCED
+        for forced in itertools.islice(forcing, most):
+            with forcing.in_eager(forced) as exits:
+                reference = self._cases.accepted(self.example)
+            if not (reference and forcing.follows(forced, exits, reference.outcome.calls) and forced):
+                continue
+            with forcing.in_eager(forced), contextlib.suppress(ProviderError, UnsupportedError):
+                checks = reference.check(self.start(forcing.model(forced), graph_optimizations=True))
+                trial = Trial(self._axes.example, tuple(checks), name=described(forced))
+                if all(check.name != THE_RUN for check in trial.failures):  # it may raise on a path that cannot be
+                    self.done.append(trial)
+                    compared |= forcing.sides_taken
+            if self.done[-1].failures:
+                self.was_forced = True
+                raise Mismatch
+        return compared
+
+    def _hunt_for_sides(self) -> list[branches.Side]:
+        """Returns those that no input of our making takes."""
         counter = branches.BranchCounter(self._file.model, self._file.provider)
 
         def taken(inputs: Inputs) -> set[branches.Side]:
@@ -213,15 +240,13 @@ class Trials:
         candidates = (inputs for base in bases for inputs in self._variations(base, thresholds))
         for inputs in itertools.islice(candidates, _MOST_PROBES_IF_COSTLY if self._budget.is_tight else _MOST_PROBES):
             if not unrun:
-                return
+                break
             if (found := taken(inputs) & unrun) and (reference := self._cases.accepted(inputs)):
                 name = f"inputs made to take {min(found, key=lambda side: side.place)}"
                 if self._try_first([(self._axes.sizes_of(inputs.shapes), reference)], name):
                     unrun -= found
                     bases.append(inputs)
-        if unrun:
-            sides = notes.some_of(str(side) for side in counter.sides if side in unrun)
-            self._notes.append(f"never ran, so pass more_inputs that take it: {sides}")
+        return [side for side in counter.sides if side in unrun]
 
     def _variations(self, base: Inputs, thresholds: list[float]) -> Iterator[Inputs]:
         shapes = filter(None, map(self._axes.shapes_at, self._axes.near(thresholds, self._budget)))

@@ -23,6 +23,7 @@ from exporter.runtime.providers import choose_provider, cuda_obstacle
 from exporter.runtime.session import OutdatedRuntimeError, Source
 from exporter.validation.blame.finding import ExportContext, find_blame
 from exporter.validation.eager.running import Eager
+from exporter.validation.forcing import Forcing
 from exporter.validation.inputs.call import Inputs
 from exporter.validation.report import ValidationReport
 from exporter.validation.tolerance.comparison import Tolerance
@@ -71,9 +72,10 @@ def verify(
             if is_for_cuda and provider == "auto" and runs_on == "cpu" and placement(onnx_model).loads:
                 return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
             raise
-        report = trials.run(others)
+        report = trials.run(others, context and Forcing(context.captured, lambda: context.replay(context.passes)))
         if not report.passed:
-            report = dataclasses.replace(report, blame=find_blame(trials, onnx_model, context))
+            blame = None if trials.was_forced else find_blame(trials, onnx_model, context)
+            report = dataclasses.replace(report, blame=blame)
             raise ValidationError(str(report), report)
         del trials  # so that one session holds the weights at a time
         return report if runs_on == "cpu" else _with_live_placement(report, path, runs_on)
