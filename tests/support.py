@@ -2,13 +2,15 @@
 
 import collections
 import copy
-import re
 
 import onnx
 import torch
 from torch.utils import _pytree as pytree
 
 import exporter
+from exporter.capture.numbers import ARITHMETIC_GUARD
+from exporter.graph.origin import Origin
+from exporter.lowering.bindings import OVERFLOW_GUARD
 
 TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-9}
 
@@ -60,5 +62,5 @@ def op_counts(exported):
 
 def requirements(exported):
     """The file's guards, but for those on Python's own arithmetic: 64 bits, a divisor of 0, an int made of NaN."""
-    names = (node.name for node in exported.model.graph.all_nodes() if node.name.startswith("requires "))
-    return [name for name in names if not re.search(r"64 bits|isnan\(|== inf\b|!= 0( \(\d+\))?$", name)]
+    nodes = (node for node in exported.model.graph.all_nodes() if Origin.of(node).op != ARITHMETIC_GUARD)
+    return [node.name for node in nodes if node.name.startswith("requires ") and OVERFLOW_GUARD not in node.name]

@@ -6,6 +6,7 @@ positive, and never raise.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import sys
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 
+from exporter.capture.shape_rules.sizes import broadcast_shapes
 from exporter.capture.sources import EXPORTER, TORCH
 from exporter.capture.symbolic import SYMBOLIC, Node, unwrapped
 from exporter.capture.tracer import active, current_tracer
@@ -23,7 +25,9 @@ from exporter.program.domains import requirements
 from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.functions import FUNCTIONS, ROUNDINGS
 from exporter.program.symbols import decide, simplified
+from onnx_ops.core.arguments import leaves
 
+ARITHMETIC_GUARD = "arithmetic"  # the origin of a guard that stands for an error of Python's
 # These compute on the model's behalf.
 _RELAYS = (os.path.join(EXPORTER, "capture", "control_flow", ""), os.path.join(TORCH, "__init__.py"))
 
@@ -33,15 +37,19 @@ def applied(op: str, *operands: Number) -> Any:
     operands = tuple(map(simplified, operands))
     if not any(isinstance(operand, Expr) for operand in operands):
         return FUNCTIONS[op].compute(*operands)
-    operands = tuple(ex.add(operand, 0) if ex.kind_of(operand) is bool else operand for operand in operands)
+    operands = tuple(map(_as_int_if_bool, operands))
     for condition, error in requirements(op, *operands):
         _raise_unless(condition, error)
     return ex.built(op, *operands)
 
 
 def _raise_unless(condition: Condition, error: Exception) -> None:
-    if not current_tracer().conditions.follow(condition, True):
+    tracer = current_tracer()
+    statements, count = tracer.block.statements, len(tracer.block.statements)
+    if not tracer.conditions.follow(condition, True):
         raise error
+    for guard in statements[count:]:
+        guard.origin = dataclasses.replace(guard.origin, op=ARITHMETIC_GUARD)
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -96,6 +104,22 @@ def _reflected(function: Callable[..., Number]) -> Callable[..., Number]:
     return lambda second, first: function(first, second)
 
 
+def _on_bools(function: Callable[..., Number]) -> Callable[..., Number]:
+    return lambda *operands: function(*map(_as_int_if_bool, operands))
+
+
+def _as_int_if_bool(number: Number) -> Number:
+    return ex.add(number, 0) if ex.kind_of(number) is bool else number
+
+
+def _broadcast_shapes(*shapes: Any, plain: Callable[..., torch.Size] = torch.broadcast_shapes) -> torch.Size:
+    """PyTorch takes two dynamic sizes for equal."""
+    if active.get() is None or not any(isinstance(size, torch.SymInt) for size in leaves(shapes)):
+        return plain(*shapes)
+    sizes = broadcast_shapes([list(map(unwrapped, leaves(shape))) for shape in shapes])
+    return torch.Size(map(current_tracer().wrapped, sizes))
+
+
 def pythons_operators() -> Iterator[Replacement]:
     binary: dict[str, Callable[..., Number]] = {"pow": _power, "lshift": _shift_left, "rshift": _shift_right}
     binary |= {op: functools.partial(applied, op) for op in ("truediv", "floordiv", "mod")}
@@ -104,4 +128,8 @@ def pythons_operators() -> Iterator[Replacement]:
     methods |= {f"__{op}__": functools.partial(applied, op) for op in ROUNDINGS} | {"__round__": _round}
     for kind in (torch.SymInt, torch.SymFloat):
         yield from (_method(kind, name, function) for name, function in methods.items() if hasattr(kind, name))
+    for op, function in {"add": ex.add, "sub": ex.subtract, "mul": ex.multiply}.items():
+        for name, ordered in ((f"__{op}__", function), (f"__r{op}__", _reflected(function))):
+            yield _method(torch.SymBool, name, _on_bools(ordered))
+    yield torch, "broadcast_shapes", _broadcast_shapes
     yield torch.SymFloat, "__bool__", lambda self: bool(self != 0)

@@ -17,6 +17,8 @@ from exporter.program.tensors import ListVariable, Variable
 from onnx_ops.core import FLOAT, INT64, Complex, Tensor, Unsupported, Value
 from onnx_ops.core.dtypes import PART_OF, DType, from_torch
 
+OVERFLOW_GUARD = "ints within 64 bits"
+
 
 class Bindings:
     def __init__(self, context: LoweringContext, *, guards: bool) -> None:
@@ -88,7 +90,7 @@ class Bindings:
 
     def _guard_overflow(self, fits: Expr) -> None:
         if self._guards:
-            self._check(fits, self.context.sizes.unchecked(fits), "ints within 64 bits")
+            self._check(fits, self.context.sizes.unchecked(fits), OVERFLOW_GUARD)
 
     def _check(self, condition: Expr, holds: Value, text: str) -> None:
         is_on_values = not condition.symbols <= self.context.symbols.example_axes.keys()

@@ -65,6 +65,9 @@ class LoweringContext:
     def lower(self, target: OpOverload, args: Sequence[object], kwargs: Named, expected: object) -> Results:
         """`expected` are the results as the program has them."""
         named = bind(target, args, kwargs)
+        is_open = "dtype" in named and named["dtype"] is None and target not in self.table
+        if is_open and isinstance(expected, Variable) and not any(isinstance(leaf, Alias) for leaf in leaves(named)):
+            named["dtype"] = expected.dtype  # the default dtype may have been another when it was traced
         if handler := self._handler_for(target, named, self.table):
             return handler(self, target, named, expected)
         return self.compute(target, named, expected)

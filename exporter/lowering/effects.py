@@ -97,6 +97,15 @@ def _squeeze(context: LoweringContext, target: OpOverload, named: Named, expecte
     return context.compute(aten.view.default, {"self": source, "size": list(expected.shape)}, expected)
 
 
+def _broadcast_tensors(context: LoweringContext, target: OpOverload, named: Named, expected: list[Variable]) -> Results:
+    """PyTorch's decomposition takes two dynamic sizes for equal."""
+    pairs = zip(named["tensors"], expected, strict=True)
+    return [
+        context.compute(aten.expand.default, bind(aten.expand.default, [source, list(like.shape)], {}), like)
+        for source, like in pairs
+    ]
+
+
 def _as_strided(context: LoweringContext, target: OpOverload, named: Named, expected: Variable) -> Alias:
     return strided_view(next(iter(named.values())), expected, context.sizes.number)
 
@@ -181,6 +190,7 @@ _BY_OP: dict[OpOverloadPacket, Handler] = {
     **dict.fromkeys((aten.resize_, aten.resize_as_), _resize),
     **dict.fromkeys((aten.detach_, aten.requires_grad_), _unchanged),
     aten.as_strided_copy: _as_strided_copy,
+    aten.broadcast_tensors: _broadcast_tensors,
     aten.set_: _set,
     aten.squeeze: _squeeze,
     prims.device_put: _device_put,

@@ -13,7 +13,7 @@ import torch
 
 from exporter.graph.guards import is_named_as_guard
 from exporter.isolation.line_tracing import lines_traced
-from exporter.validation.eager.mutation_tracker import EndlessRun
+from exporter.validation.eager.mutation_tracker import EndlessRun, Work
 from exporter.validation.eager.running import Eager
 from exporter.validation.inputs import fillers
 from exporter.validation.inputs.bounds import index_bounds
@@ -23,11 +23,16 @@ from exporter.validation.reference import Reference
 from exporter.validation.tolerance.comparison import Tolerance
 
 _MOST_FILLERS_ALONE = 8
+_LARGE_RESULT = 1 << 26  # elements
 _MOST_LINES = 100_000  # that one function runs
 
 
 class Cases:
-    def __init__(self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance, model: ir.Model) -> None:
+    def __init__(
+        self, eager: Eager, example: Inputs, axes: DynamicAxes, tolerance: Tolerance, model: ir.Model, work: Work
+    ) -> None:
+        """`work` is that of the example."""
+        self._most_elements = max(_LARGE_RESULT, 16 * work.largest_result)
         self._bounds = index_bounds(model.graph)
         # Without any of these, no loop in the model's Python depends on the inputs.
         self._may_not_end = bool(eager.interface.assumptions) or any(
@@ -41,6 +46,8 @@ class Cases:
         try:
             with _lines_limited() if self._may_not_end else contextlib.nullcontext():
                 outcome = self._eager.run(inputs)
+            if outcome.work.largest_result > self._most_elements:  # as when a resize keeps an extreme aspect ratio
+                return None
             return Reference(self._eager, inputs, outcome, self._tolerance)
         except Exception:  # whatever the model raises, these inputs are not valid for it
             return None

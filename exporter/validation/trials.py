@@ -86,7 +86,7 @@ class Trials:
         self.latest = self._first = self._for_unfused = self._reference_at_example()
         self._budget = Budget(self._first.outcome.work, input_elements)
         self._axes = DynamicAxes(eager.interface, self.runner.signature, example.shapes, file.settled)
-        self._cases = Cases(eager, example, self._axes, tolerance, file.model)
+        self._cases = Cases(eager, example, self._axes, tolerance, file.model, self._budget.work)
 
     def run(self, more_inputs: Sequence[Inputs] = (), forcing: Forcing | None = None) -> ValidationReport:
         provider, refused = self.runner.provider, self._cases.refused

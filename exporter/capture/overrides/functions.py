@@ -142,7 +142,15 @@ def _equal(_: object, input: Tensor, other: Tensor) -> object:
     return current_tracer().wrapped(ex.both(known or agree, unwrapped((input == other).all().item())))
 
 
+def _elementwise_loss(function: ToTensor, input: Tensor, target: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """It compares the two shapes only to warn that they broadcast."""
+    if is_dynamic([input.shape, target.shape]) and not current_tracer().plan.differentiates:
+        input, target = torch.broadcast_tensors(input, target)
+    return function(input, target, *args, **kwargs)
+
+
 FUNCTIONS: Overrides = {
+    **dict.fromkeys((F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss), _elementwise_loss),
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),
     torch.logspace: _taking_sizes(aten.logspace.default, lambda steps, **_: [steps]),

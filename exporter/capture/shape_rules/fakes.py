@@ -15,7 +15,7 @@ from exporter.capture.weights import dense, type_of
 from exporter.isolation.silence import warnings_ignored
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
-from exporter.program.symbols import sample
+from exporter.program.symbols import same, sample
 from exporter.program.tensors import TensorType, Variable, dense_strides
 from exporter.torch_internals import (
     FakeTensor,
@@ -115,7 +115,10 @@ class Fakes(FakeTensorMode):
                 return leaf
             own = given[id(leaf)]
             wanted = [1 if size == 1 else whole for size, whole in zip(own.shape, shape[-own.rank :], strict=True)]
-            return self._over(leaf, own.type._replace(shape=tuple(wanted)), self.numbers.wrapped)
+            if all(map(same, wanted, own.shape)):
+                return leaf
+            strides = dense_strides(wanted, own.type.memory_order())
+            return self._over(leaf, own.type._replace(shape=tuple(wanted), strides=strides), self.numbers.wrapped)
 
         return map_leaves(stretched, args)
 

@@ -60,6 +60,7 @@ class Generic:
 
     def __call__(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         call = _Call(self._fakes, target, args, kwargs)
+        first_new = self._numbers.symbols.next_serial
         try:
             results, assumed, required = self._attempt(call, self._general_sample(call))
             suits_example = not any(self._example.of(condition) is False for condition in required)
@@ -71,7 +72,9 @@ class Generic:
             values = {symbol: self._example.of(symbol) for symbol in call.symbols}
             results, assumed, required = self._attempt(call, {s: v for s, v in values.items() if v is not None})
         for condition in assumed:
-            if not self._conditions.assume(condition):
+            if any(symbol.serial >= first_new for symbol in condition.symbols):  # no check, but a fact about a result
+                self._numbers.symbols.assume(condition)
+            elif not self._conditions.assume(condition):
                 call.run_at({symbol: self._example.of(symbol) for symbol in call.symbols})  # raises eager's error
         for condition in required:
             self._conditions.require(condition)

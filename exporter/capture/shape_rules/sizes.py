@@ -81,8 +81,20 @@ def _reduction(named: Named) -> Shape | None:
     self, dims = _first(named), named.get("dim")
     if any(isinstance(leaf, Variable) for leaf in list(named.values())[1:]):
         return None
-    axes = {axis_of(dim, self.rank) for dim in ([dims] if isinstance(dims, int) else dims or range(self.rank))}
+    axes = _reduced_axes(self, dims)
     return [1 if axis in axes else n for axis, n in enumerate(self.shape) if named.get("keepdim") or axis not in axes]
+
+
+def _extreme(named: Named) -> Shape | None:
+    if (shape := _reduction(named)) is not None:
+        self = _first(named)
+        for axis in sorted(_reduced_axes(self, named.get("dim"))) if self.rank else ():
+            expect(self.shape[axis] >= 1, "an axis of length 0 has no largest or smallest element")
+    return shape
+
+
+def _reduced_axes(self: Variable, dims: int | Sequence[int] | None) -> set[int]:
+    return {axis_of(dim, self.rank) for dim in ([dims] if isinstance(dims, int) else dims or range(self.rank))}
 
 
 def _first(named: Named) -> Variable:
@@ -330,7 +342,8 @@ _RULES: dict[Hashable, Rule] = {
     **_for(_like_first, aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.tril, aten.triu),
     **_for(_like_first, aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.cumsum, aten.flip),
     **_for(_like_first, aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.relu6),
-    **_for(_reduction, aten.sum, aten.mean, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.max, aten.min),
+    **_for(_extreme, aten.amax, aten.amin, aten.argmax, aten.argmin, aten.max, aten.min),
+    **_for(_reduction, aten.sum, aten.mean),
     **_for(_reduction, aten.any.default, aten.any.dim, aten.all.default, aten.all.dim, aten.logsumexp),
     **_for(_matmul, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
     **_for(_factory, aten.zeros, aten.ones, aten.full, aten.empty, aten.new_zeros, aten.new_ones, aten.new_full),
