@@ -24,9 +24,9 @@ class InvalidOperand(RuntimeError):
 
 def check_operands(target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
     name = target.overloadpacket.__name__.strip("_").removeprefix("unsafe_")
-    if target.namespace != "aten" or name not in _RANGES:
+    if target.namespace != "aten" or name not in RANGES:
         return
-    for values, low, high in _RANGES[name](bind(target, args, kwargs)):
+    for values, low, high in RANGES[name](bind(target, args, kwargs)):
         if values.numel() and not values.is_meta:
             least, greatest = (bound.item() for bound in values.aminmax())
             if not low <= least <= greatest <= high:
@@ -112,7 +112,7 @@ def _segments(call: Named) -> Iterator[Range]:
             yield call[name], 0, call["data"].shape[call["axis"]]
 
 
-_RANGES: dict[str, Callable[[Named], Iterator[Range]]] = {
+RANGES: dict[str, Callable[[Named], Iterator[Range]]] = {
     name: ranges
     for names, ranges in {
         "embedding embedding_bag embedding_bag_forward_only": _rows,
