@@ -24,7 +24,7 @@ from exporter.program import expressions as ex
 from exporter.program.domains import requirements
 from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.functions import FUNCTIONS, ROUNDINGS
-from exporter.program.symbols import decide, simplified
+from exporter.program.symbols import decide, minimum, simplified
 from onnx_ops.core.arguments import leaves
 
 ARITHMETIC_GUARD = "arithmetic"  # the origin of a guard that stands for an error of Python's
@@ -52,7 +52,10 @@ def _raise_unless(condition: Condition, error: Exception) -> None:
         guard.origin = dataclasses.replace(guard.origin, op=ARITHMETIC_GUARD)
 
 
-def _power(base: Number, exponent: Number) -> Number:
+def _power(base: Number, exponent: Number, modulus: Number | None = None) -> Number:
+    if modulus is not None:
+        _raise_unless(ex.at_most(0, exponent), ValueError("pow() of dynamic numbers finds no modular inverse"))
+        return applied("mod", ex.power(base, exponent), modulus)
     if float not in map(ex.kind_of, (base, exponent)):
         base, exponent = ex.add(base, 0), ex.add(exponent, 0)
         is_fraction = not decide(exponent >= 0) and decide(exponent <= 0)  # as `2 ** -n` is, but for 1
@@ -68,7 +71,10 @@ def _shift_left(number: Number, bits: Number) -> Number:
 
 def _shift_right(number: Number, bits: Number) -> Number:
     _raise_unless(ex.at_most(0, bits), ValueError("negative shift count"))
-    return ex.floor_divide(number, ex.power(2, bits))
+    if not isinstance(bits, Expr):
+        return ex.floor_divide(number, 2**bits)
+    most = ex.floor_divide(number, ex.power(2, minimum(bits, 62)))  # a larger power would not fit
+    return ex.floor_divide(most, ex.where(bits > 62, 4, 1))
 
 
 def _round(number: Any, digits: Number | None = None) -> Number:

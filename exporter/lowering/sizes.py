@@ -121,7 +121,7 @@ class Sizes:
         if expression.op == "symbol":
             raise Unsupported(f"the size {self._symbols.label(expression)} cannot be read from any tensor")
         if expression.op == "sum":
-            terms = (math.prod(map(self.unchecked, atoms)) * wrapped(c) for atoms, c in expression.args)
+            terms: Iterator[Any] = (math.prod(map(self.unchecked, atoms)) * wrapped(c) for atoms, c in expression.args)
             return functools.reduce(operator.add, terms)
         name, args = expression.op, expression.args
         if name in ("floordiv", "mod") and expression.kind is int:
@@ -131,14 +131,14 @@ class Sizes:
             read = self._as_float if name in ("float", "truediv") else self._saturated
         return LOWERINGS[name](*map(read, args))
 
-    def _divided(self, name: str, dividend: ex.Size, divisor: ex.Size) -> Scalar:
+    def _divided(self, name: str, dividend: ex.Size, divisor: ex.Size) -> Value:
         """In as few nodes as the operands' ranges allow."""
         top, bottom = self.unchecked(dividend), self.unchecked(divisor)
         low, high = self.overflow.range_of(divisor)
         is_positive = low > 0 and not self.overflow.may_overflow(divisor)
         if self._is_never_negative(dividend, divisor) and not self.overflow.may_overflow(divisor):
             bottom = bottom if is_positive else LOWERINGS["max"](bottom, 1)
-            return op.Div(top, bottom).as_number() if name == "floordiv" else top % bottom
+            return op.Div(top, bottom).as_number() if name == "floordiv" else LOWERINGS[name](top, bottom)
         is_plain = (is_positive or high < -1) and not isinstance(divisor, Expr)
         if is_plain and magnitude(self.overflow.range_of(dividend)) + magnitude((low, high)) < LARGEST:
             return LOWERINGS[name](top, bottom)

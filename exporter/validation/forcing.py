@@ -10,7 +10,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import onnx_ir as ir
 import torch
@@ -134,7 +134,8 @@ class _Choice:
 def _choices_in(body: Block) -> dict[str, _Choice]:
     """The lines worth forcing: not one that only a guard reads, that decides a `while`, or a library's unused test."""
     statements = list(walk(body))
-    choices = {step.results: (step.origin.source, _Choice(step.results)) for step in statements if _leaves(step)}
+    exits = (step for step in statements if _leaves(step))
+    choices = {step.results: (step.origin.source, _Choice(step.results)) for step in exits}
     if not choices:
         return {}
     parts: dict[Expr, None] = {}
@@ -161,12 +162,12 @@ def _is_in_library(line: str) -> bool:
     return "site-packages" in (getattr(sys.modules.get(line.partition("/")[0]), "__file__", None) or "")
 
 
-def _leaves(statement: Statement) -> bool:
+def _leaves(statement: Statement) -> TypeGuard[Op]:
     return isinstance(statement, Op) and statement.target in _LEAVING_OPS and isinstance(statement.results, Expr)
 
 
 def _overridden(statement: Statement, forced: Forced) -> list[Statement]:
-    if not (isinstance(statement, Op) and _leaves(statement) and statement.origin.source in forced):
+    if not (_leaves(statement) and statement.origin.source in forced):
         return [statement]
     tensor, origin = statement.args[0], statement.origin
     constant = tensor.new(tensor.shape)
@@ -226,7 +227,7 @@ class _ForcedRun(Interpreter):
             raise _Unfit
         if isinstance(statement, If):
             self.sides_taken.add((statement.origin.source, bool(self.value(statement.condition))))
-        if isinstance(statement, Op) and _leaves(statement):
+        if _leaves(statement):
             self.exits.setdefault(statement.origin.source, []).append(self.value(statement.args[0]).item())
         for part in _overridden(statement, self._forced):
             super().step(part)

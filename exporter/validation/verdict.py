@@ -72,7 +72,8 @@ def verify(
             if is_for_cuda and provider == "auto" and runs_on == "cpu" and placement(onnx_model).loads:
                 return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
             raise
-        report = trials.run(others, context and Forcing(context.captured, lambda: context.replay(context.passes)))
+        forcing = Forcing(context.captured, lambda: context.replay(context.passes)) if context else None
+        report = trials.run(others, forcing)
         if not report.passed:
             blame = None if trials.was_forced else find_blame(trials, onnx_model, context)
             report = dataclasses.replace(report, blame=blame)

@@ -14,8 +14,9 @@ from exporter.capture.shape_rules import sizes, views
 from exporter.capture.shape_rules.generic import Generic
 from exporter.capture.symbolic import Environment, expect
 from exporter.capture.values import ExampleValues
-from exporter.program.expressions import Expr, equal, symbols_in
-from exporter.program.symbols import decide, same, simplified
+from exporter.program.expressions import Expr, both, equal, symbols_in
+from exporter.program.statements import variables_in
+from exporter.program.symbols import decide, simplified
 from exporter.program.tensors import Variable
 from exporter.torch_internals import written_formals
 from onnx_ops.core.arguments import Named, bind, formals_of, leaves, map_leaves, unbind
@@ -79,7 +80,7 @@ class Inference:
                     self._conditions.require(size >= 0)
 
     def _fits_out(self, target: OpOverload, named: Named) -> bool:
-        """Whether `out=` has the result's sizes. PyTorch's shape function would ask about each of them."""
+        """Whether `out=` has the result's sizes, by proof or by a guard. PyTorch's shape function asks for more."""
         out = named.get("out")
         if written_formals(target) != ("out",) or not isinstance(out, Variable) or out.type.is_static:
             return False
@@ -89,8 +90,11 @@ class Inference:
         plain = next((op for op in overloads if [formal.type for formal in schema_of(op).arguments] == types), None)
         if plain is None or [formal.name for formal in formals_of(plain)] != list(others):
             return False
+        known = symbols_in(size for tensor in variables_in(named) for size in tensor.shape)
         result = self(plain, *unbind(plain, others))
-        return isinstance(result, Variable) and result.rank == out.rank and all(map(same, result.shape, out.shape))
+        if not isinstance(result, Variable) or result.rank != out.rank or not symbols_in(result.shape) <= known:
+            return False
+        return self._conditions.follow(both(*map(equal, result.shape, out.shape)), True)
 
 
 @functools.cache

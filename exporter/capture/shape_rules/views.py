@@ -155,6 +155,7 @@ def _expand(self: Variable, size: Sequence[Size], implicit: bool = False) -> Var
             expect_equal(old, new, f"axis {axis} cannot be expanded to that size")
         else:
             expect(ex.either(ex.equal(old, 1), ex.equal(old, new)), f"axis {axis} cannot be expanded to that size")
+            strides[axis] = ex.where(ex.equal(old, new), strides[axis], 0)
     for length in shape:
         expect(length >= 0, "expand() got a negative size")
     return self.viewed(shape, strides)

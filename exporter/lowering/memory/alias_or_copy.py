@@ -16,7 +16,7 @@ from exporter.torch_internals import share_storage
 from onnx_ops.core.arguments import Named, leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
 
-_MOST_TRIALS = 500
+_MOST_TRIALS = 5000
 
 
 def link(source: Alias, copy: Alias, target: OpOverload, named: Named, symbols: Symbols, where: str) -> None:
@@ -26,12 +26,13 @@ def link(source: Alias, copy: Alias, target: OpOverload, named: Named, symbols: 
 
     @functools.cache
     def hazard() -> str | None:
-        for sizes in itertools.islice(_trials(named, scope), _MOST_TRIALS):
-            if _aliases_at(target, named, sizes):
+        for count, sizes in enumerate(_trials(named, scope)):
+            if count == _MOST_TRIALS or _aliases_at(target, named, sizes):
                 when = " and ".join(f"{symbols.label(symbol)} is {size}" for symbol, size in sizes.items())
+                when = f"returns an alias when {when}" if count < _MOST_TRIALS else "has too many sizes to try them all"
                 return (
                     f"it reads a tensor after a write that reaches it only at some sizes: {target} ({where}) copies "
-                    f"in general, but returns an alias when {when}. Clone there, or narrow the dynamic range"
+                    f"in general, but {when}. Clone there, or narrow the dynamic range"
                 )
         return None
 

@@ -74,3 +74,12 @@ def test_the_largest_of_a_selection_whose_error_is_caught():
     exported = assert_exports(model, ramp(4), dynamic=[[0]], more=[(ramp(6) - 2,)])
     with contextlib.suppress(exporter.InvalidInputError):
         assert exported(-ramp(4)) == 0
+
+
+def test_an_expand_that_may_stretch_is_not_taken_for_contiguous():
+    def model(a, b):
+        b = b * 1
+        return b.expand_as(a).contiguous().add_(1) + b
+
+    with pytest.raises(exporter.UnsupportedError, match="only at some sizes"):
+        assert_exports(model, *rows(4, 4), dynamic=[[0], [0]])
