@@ -20,6 +20,7 @@ if sys.platform != "win32":
 
 _DESCRIPTORS = "/proc/self/fd"
 _DRAFT_SUFFIX = ".onnx-ops.tmp"
+_own_drafts: set[str] = set()  # on some network file systems, a lock does not bind the process that holds it
 
 
 @contextlib.contextmanager
@@ -42,6 +43,8 @@ def drafting(folder: Path, mode: int | None, owner: contextlib.ExitStack) -> Ite
     """A hidden file that lasts until `owner` closes. Its lock tells it from one whose process was killed."""
     _remove_abandoned_drafts(folder)
     draft = folder / f".{secrets.token_hex(8)}{_DRAFT_SUFFIX}"
+    _own_drafts.add(draft.name)
+    owner.callback(_own_drafts.discard, draft.name)
     owner.callback(draft.unlink, missing_ok=True)
     with _creating(draft, mode) as file:
         if sys.platform != "win32":
@@ -53,7 +56,8 @@ def drafting(folder: Path, mode: int | None, owner: contextlib.ExitStack) -> Ite
 
 def _remove_abandoned_drafts(folder: Path) -> None:
     if sys.platform != "win32":
-        for draft in folder.glob(f".{'[0-9a-f]' * 16}{_DRAFT_SUFFIX}"):
+        drafts = folder.glob(f".{'[0-9a-f]' * 16}{_DRAFT_SUFFIX}")
+        for draft in (draft for draft in drafts if draft.name not in _own_drafts):
             with contextlib.suppress(OSError), draft.open("r+b") as file:
                 if draft.stat().st_size:  # an empty one may be about to get its lock
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -290,6 +290,18 @@ def test_a_read_only_file_or_folder_is_refused(tmp_path):
     assert stored_weight(tmp_path / "m.onnx")[0] == 1
 
 
+@on_linux
+def test_a_save_leaves_the_draft_of_another_process_alone(tmp_path):
+    def save_as_another_process():
+        atomic._own_drafts.clear()
+        save_model(adder(2), tmp_path / "other.onnx")
+
+    with drafts.DraftFile(adder(1), tmp_path / "m.onnx", external_data=True) as draft:
+        assert in_child(save_as_another_process) == 0
+        draft.commit()
+    assert stored_weight(tmp_path / "m.onnx")[0] == 1
+
+
 def test_bad_destinations(tmp_path):
     (closed := io.BytesIO()).close()
     for destination, error, message in [
