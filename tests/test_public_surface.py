@@ -18,7 +18,7 @@ LOWERING = "opset_version=None, custom_translation_table=None"
 FUNCTIONS = {
     "export": f"(model, args=(), f=None, *, {CAPTURE}, {LOWERING}, "
     "external_data=None, optimize=True, verify=True, target='portable', "
-    "outputs=None, serving=False, quantize=None, calibration=None, "
+    "outputs=None, serving=False, precision=None, quantize=None, calibration=None, max_loss=None, keep_float32=(), "
     "more_inputs=(), guards=True, source_metadata=None, **others)",
     "coverage": f"(model, args=(), *, {CAPTURE}, {LOWERING}, target='portable')",
     "generate": "(model, prompts=(), *, chat=False, system=None, messages=None, audio=(), image=(), language=None, "
@@ -32,7 +32,8 @@ ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError"
 SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --revision --trust-remote-code --weights"
 FLAGS = {
     "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify "
-    "--no-guards --source-metadata --no-source-metadata --quantize --calibration --outputs",
+    "--no-guards --source-metadata --no-source-metadata --quantize --calibration --outputs "
+    "--precision --max-loss --keep-float32",
     "validate": f"{SOURCE} model --provider --rtol --atol",
     "run": "model inputs -o --output --provider",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from exporter.api.budget import run_within_budget
 from exporter.api.compiling import capture_and_lower, progress
 from exporter.api.exported import ExportedModel
 from exporter.api.file_validation import calls_in
@@ -23,10 +24,13 @@ from exporter.isolation.garbage import young_collections_only
 from exporter.isolation.training_mode import training_mode
 from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.passes.outputs import checked_names
-from exporter.passes.pipeline import Example, Job, Settings, passes_for, run_passes
+from exporter.passes.pipeline import Example, Job, Settings, passes_for
+from exporter.passes.precision.kept import KeptModules
+from exporter.passes.precision.request import Precision
 from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
 from exporter.targets.table import target_named
+from exporter.validation.loss_budget import LossBudget
 
 
 def export(
@@ -47,8 +51,11 @@ def export(
     target: str = "portable",
     outputs: Sequence[str] | None = None,
     serving: bool = False,
+    precision: str | Precision | None = None,
     quantize: str | None = None,
     calibration: Iterable[object] | None = None,
+    max_loss: float | LossBudget | None = None,
+    keep_float32: Sequence[str] = (),
     more_inputs: Sequence[object] = (),
     guards: bool = True,
     source_metadata: bool | None = None,
@@ -73,8 +80,11 @@ def export(
         target: "portable" uses standard ops only; "cpu" and "cuda" may use ONNX Runtime's own.
         outputs: The names of the outputs to keep. Work that only the others need is skipped; see docs/skipping.md.
         serving: Whether to write a decoding step as a server runs it, or an encoder with zeros at padded places.
+        precision: "float16" or "bfloat16", for a float32 model, wherever that is safe; see docs/precision.md.
         quantize: "int4" or "int8", to store the weights as integers; see docs/quantizing.md.
         calibration: Typical inputs for `quantize`, each a tensor, a tuple of arguments, or a dict by input name.
+        max_loss: What `precision` or `quantize` may lose: one minus the cosine, or KL for a language model's logits.
+        keep_float32: The names of modules, or patterns with `*`, that those two leave as they are.
         more_inputs: Further examples to validate on, each in the form of `args`, of `kwargs`, or the pair of them.
         guards: Whether the file checks the conditions that it relies on. Its metadata lists those on sizes either way.
         source_metadata: By default a node has its file's name and line number. True adds the text; False keeps none.
@@ -84,7 +94,7 @@ def export(
         InvalidInputError, ModelFileError: An argument or the destination is not usable.
         CaptureError: PyTorch cannot trace the model with these dynamic axes.
         UnsupportedError: Some ops cannot be exported exactly; it lists them all.
-        ValidationError: The result departs from eager. It is saved for inspection, as NAME.rejected.onnx.
+        ValidationError: The result departs from eager, or loses too much. It is saved as NAME.rejected.onnx.
     """
     torch_onnx = TorchOnnxArguments.of(others)
     options = Options(
@@ -100,12 +110,15 @@ def export(
             optimize=optimize and not torch_onnx.exposes_weights,
             outputs=checked_names(outputs),
             serving=serving,
+            precision=Precision.of(precision, model),
+            kept=KeptModules.of(keep_float32, model),
             quantize=QuantizationRequest.of(quantize, calibration),
             custom_opsets=torch_onnx.custom_opsets,
             source_metadata=source_metadata,
         ),
         verify=verify,
         more_inputs=more_inputs,
+        budget=LossBudget.of(max_loss),
         destination=f,
         external_data=external_data,
         torch_onnx=torch_onnx,
@@ -127,17 +140,27 @@ def _export(example: Example, options: Options) -> ExportedModel:
         _warn_if_training(example.model)
 
     progress("optimizing")
-    job = run_passes(Job(lowered.model, options.passes, example, [*captured.notes]), passes_for(options.passes))
+    job = Job(lowered.model, options.passes, example, [*captured.notes])
+    spending = run_within_budget(job, passes_for(options.passes), options)
     weights, seconds = job.model.graph.initializers.keys() & captured.attribute_names, time.perf_counter() - started
 
     with drafted(job.model, weights, options) as draft:
-        findings = validate_export(job, draft.source, captured, options)
+        findings = validate_export(job, draft.source, captured, options, spending)
         size = draft.publish(findings.validation)
 
     validation, quantization = findings.validation, findings.quantization
     target = options.passes.target.name
     report = ExportReport(
-        job.model, target, size, seconds, lowered.dropped, job.notes, validation, quantization, captured.listing()
+        job.model,
+        target,
+        size,
+        seconds,
+        lowered.dropped,
+        job.notes,
+        validation,
+        quantization,
+        captured.listing(),
+        findings.precision,
     )
     return ExportedModel(job.model, report, weights)
 

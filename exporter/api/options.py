@@ -11,6 +11,7 @@ from exporter.errors import InvalidInputError
 from exporter.files.saving import Destination, check_destination
 from exporter.passes.older_opsets.converting import OLDER_OPSETS
 from exporter.passes.pipeline import Settings
+from exporter.validation.loss_budget import LossBudget
 from onnx_ops.core.recorder import OPSETS
 
 
@@ -29,6 +30,7 @@ class Options:
     # Validating
     verify: bool = True
     more_inputs: Sequence[object] = ()
+    budget: LossBudget = dataclasses.field(default_factory=LossBudget)
     # Publishing
     destination: Destination | None = None
     external_data: bool | None = None
@@ -48,6 +50,12 @@ class Options:
             )
         if passes.quantize and (opset in OLDER_OPSETS or self.torch_onnx.exposes_weights):
             raise InvalidInputError("quantize needs opset 18 or later, and weights that are not inputs")
+        if passes.precision and self.torch_onnx.exposes_weights:
+            raise InvalidInputError("precision needs weights that are not inputs")
+        if passes.precision and passes.serving and passes.precision.dtype not in passes.target.serving_dtypes:
+            raise InvalidInputError(f"{passes.target.name} has no attention op for serving in {passes.precision.name}")
+        if not passes.precision and not passes.quantize and (self.budget.max_loss is not None or passes.kept.names):
+            raise InvalidInputError("max_loss and keep_float32 are for a lossy file; ask for precision or quantize too")
         if self.destination is not None:
             check_destination(self.destination, self.external_data)
 

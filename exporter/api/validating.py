@@ -8,17 +8,20 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 import torch
 
+from exporter.api.budget import Spending
 from exporter.api.compiling import lower_with, progress
 from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured
 from exporter.passes.outputs import is_masked_encoder
 from exporter.passes.pipeline import Job, Pass, passes_for, run_passes
+from exporter.passes.precision.narrowing import Narrowing
+from exporter.passes.quantize.quantizing import Quantization
+from exporter.reports.precision_report import PrecisionReport
 from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.session import Source
 from exporter.validation import verdict
 from exporter.validation.blame.finding import ExportContext
-from exporter.validation.loss import measure_loss
 from exporter.validation.quantized import verify_quantized
 from exporter.validation.report import ValidationReport
 from exporter.validation.serving import verify_serving
@@ -27,15 +30,26 @@ from exporter.validation.serving import verify_serving
 @dataclasses.dataclass(frozen=True)
 class Findings:
     validation: ValidationReport | None
+    precision: PrecisionReport | None
     quantization: QuantizationReport | None
 
 
-def validate_export(job: Job, saved: Source, captured: Captured, options: Options) -> Findings:
+def validate_export(job: Job, saved: Source, captured: Captured, options: Options, spending: Spending) -> Findings:
     """`saved` is the job's model, in a file if it has one yet. Raises ValidationError on a mismatch."""
-    example, target, quantization = job.example, job.settings.target, job.quantization
     progress("validating" if options.verify else "not validating")
-    if not options.verify:
-        return Findings(None, QuantizationReport.of(quantization) if quantization else None)
+    validation = _validation(job, saved, captured, options) if options.verify else None
+    if spending.overrun is not None:
+        raise spending.overrun
+    narrowing, quantization, losses = job.plans.get("precision"), job.plans.get("quantize"), spending.reports
+    return Findings(
+        validation,
+        PrecisionReport.of(narrowing, losses.get("precision")) if isinstance(narrowing, Narrowing) else None,
+        QuantizationReport.of(quantization, losses.get("quantize")) if isinstance(quantization, Quantization) else None,
+    )
+
+
+def _validation(job: Job, saved: Source, captured: Captured, options: Options) -> ValidationReport:
+    example, target = job.example, job.settings.target
 
     def compare(
         eager: Callable[..., object], model: ir.Model, source: Source, context: ExportContext | None = None
@@ -57,10 +71,14 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
         return run_passes(Job(lower_with(options, captured).model, job.settings, example), passes).model
 
     passes = passes_for(dataclasses.replace(job.settings, source_metadata=True))  # blame reads it
-    if not any(entry.is_lossy for entry in passes):
-        return Findings(compare(example.model, job.model, saved, ExportContext(captured, target, passes, replay)), None)
-    assert quantization is not None
-    function = example.model.module() if isinstance(example.model, torch.export.ExportedProgram) else example.model
-    validation = verify_quantized(function, quantization, lambda eager, twin: compare(eager, twin, twin))
-    loss = measure_loss(function, saved, example.args, example.kwargs, quantization)
-    return Findings(validation, QuantizationReport.of(quantization, *loss))
+    context = ExportContext(captured, target, [entry for entry in passes if not entry.is_lossy], replay)
+    match next(iter(job.plans.values()), None):
+        case Narrowing(runnable=graph):  # rounding would hide a fault; the budget holds what it adds
+            report = compare(example.model, graph, graph, context)
+            return dataclasses.replace(report, notes=("in float32, before any rounding", *report.notes))
+        case Quantization() as quantization:
+            function = (
+                example.model.module() if isinstance(example.model, torch.export.ExportedProgram) else example.model
+            )
+            return verify_quantized(function, quantization, lambda eager, twin: compare(eager, twin, twin))
+    return compare(example.model, job.model, saved, context)

@@ -8,18 +8,20 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from exporter.cli import Commands, add_target_options
 from exporter.cli.console import FORMAT_VERSION, Console
 from exporter.cli.source import add_source_options, check_not_an_input, load_source
-from exporter.errors import CaptureError
+from exporter.errors import CaptureError, InvalidInputError
 from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
     from exporter.api.exported import ExportedModel
     from exporter.hub.calibration import Sample
     from exporter.hub.parts import Part
+
+_HALVES = ("float16", "bfloat16")
 
 
 def add_parser(commands: Commands) -> None:
@@ -36,8 +38,15 @@ def add_parser(commands: Commands) -> None:
     add_target_options(add, "portable")
     add("--outputs", nargs="+", metavar="NAME", help="keep only these outputs, and skip the work behind the others")
     add("--serving", action="store_true", help="a decoder as a server runs it, or an encoder with zeros for padding")
+    add("--precision", choices=_HALVES, help="compute in it wherever that is safe, with float32 inputs and outputs")
     add("--quantize", choices=["int4", "int8"], help="store the weights as integers, and report what that costs")
-    add("--calibration", metavar="FILE", help="for --quantize: typical inputs, as tensors or as a .txt file")
+    add(
+        "--calibration",
+        metavar="PATH",
+        help="for --quantize: typical inputs, as tensors, a .txt file or a folder of images",
+    )
+    add("--max-loss", type=float, metavar="LOSS", help="one minus the cosine, or KL for a language model's logits")
+    add("--keep-float32", action="append", default=[], metavar="MODULE", help="leave it as it is; * matches any text")
     add("--external-data", action="store_true", help="put the weights in a data file even if one file holds them")
     add("--no-optimize", action="store_true", help="keep the graph as it was lowered")
     add("--no-verify", action="store_true", help="skip the comparison with eager PyTorch")
@@ -55,23 +64,29 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from exporter.cli.lossy import lossy_arguments
     from exporter.hub.calibration import read_calibration
     from exporter.hub.folder.graph_files import hub_suffix
     from exporter.hub.folder.writing import Destination, write_source
 
     console, is_hub = options.console, options.layout == "hub"
     check_not_an_input(options.output, options)
-    destination = Destination.of(options.output, hub_suffix(options.dtype, options.quantize) if is_hub else None)
+    if options.precision and options.dtype not in (None, "float32"):
+        raise InvalidInputError(f"--precision is for a float32 model, so it cannot go with --dtype {options.dtype}")
+    suffix = hub_suffix(options.precision or options.dtype, options.quantize)
+    destination = Destination.of(options.output, suffix if is_hub else None)
 
     def export(part: Part, path: os.PathLike[str]) -> ExportedModel:
         if len(source.traced_parts) > 1:
             console.progress(f"The {part.role}")
         is_main = all(part is not helper for helper in source.parts[:-1])
-        return _export(part, path, options, samples.get(id(part)), options.outputs if is_main else None)
+        lossy = lossy_arguments(source, part, options)
+        return _export(part, path, options, samples.get(id(part)), options.outputs if is_main else None, lossy)
 
     with destination.prepared():
         console.progress(f"Loading {options.source}")
-        source = load_source(options, hub_layout=is_hub)
+        wide = argparse.Namespace(**vars(options) | {"dtype": "float32"})
+        source = load_source(wide if options.dtype in _HALVES else options, hub_layout=is_hub)
         check_not_an_input(options.output, options, source)
         samples = read_calibration(options.calibration, source) if options.calibration is not None else {}
         console.progress(f"Exporting {source.description}")
@@ -107,6 +122,7 @@ def _export(
     options: argparse.Namespace,
     samples: list[Sample] | None,
     outputs: list[str] | None,
+    lossy: dict[str, Any],
 ) -> ExportedModel:
     from exporter.api.exporting import export
 
@@ -125,8 +141,8 @@ def _export(
         target=options.target,
         outputs=outputs,
         serving=options.serving,
-        quantize=options.quantize,
         calibration=samples,
+        **lossy,
         **part.options,
     )
 

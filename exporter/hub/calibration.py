@@ -1,8 +1,9 @@
-"""Calibration inputs from a file: text for a model with a tokenizer, or the model's own input tensors."""
+"""Calibration inputs from files: text or images, through the model's own preprocessing, or its input tensors."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,8 +13,16 @@ from exporter.hub.parts import Part, Source, in_precision
 from exporter.interface.caches import PAST
 from exporter.passes.serving.rewriting import context_length_of
 
+if TYPE_CHECKING:
+    from transformers import ImageProcessingMixin
+
+    from exporter.hub.graphs.layouts import Processor
+
 Sample = dict[str, torch.Tensor] | tuple[torch.Tensor, ...]
 
+_PIXELS = "pixel_values"
+_IMAGE_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_MOST_IMAGES = 128
 _PASSAGE = 256  # tokens
 _MOST_TOKENS = 1 << 16  # more would cost time and memory, and change next to nothing
 
@@ -21,6 +30,8 @@ _MOST_TOKENS = 1 << 16  # more would cost time and memory, and change next to no
 def read_calibration(file: str, source: Source) -> dict[int, list[Sample]]:
     """The samples, by the id of the part that they are for: the first whose inputs they name."""
     first = source.traced_parts[0]
+    if Path(file).is_dir():
+        return _from_images(Path(file), source)
     if Path(file).suffix.lower() == ".txt":
         return {id(first): _from_text(Path(file), first, source)}
     tensors = read_inputs(file)
@@ -46,13 +57,56 @@ def _in_batches(tensors: dict[str, torch.Tensor], part: Part) -> list[Sample]:
     return [dict(zip(tensors, batch, strict=True)) if is_named else batch for batch in batches]
 
 
+def _processor_of(source: Source) -> Processor | None:
+    from exporter.hub.folder.tokenizer_files import ProcessorFiles
+
+    return next((sidecar.processor for sidecar in source.sidecars if isinstance(sidecar, ProcessorFiles)), None)
+
+
+def _from_images(folder: Path, source: Source) -> dict[int, list[Sample]]:
+    """Spread evenly over the folder and those within it, where it holds too many."""
+    part = next((part for part in source.traced_parts if _PIXELS in part.kwargs), None)
+    if part is None or (preprocess := _image_processor_of(source)) is None:
+        raise InvalidInputError(f"{folder} is a folder, and this model brings no image processor; give input tensors")
+    from PIL import Image
+    from transformers.image_utils import load_image
+
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _IMAGE_FORMATS}
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in suffixes and path.is_file())
+    paths = [path for path in paths if not any(name.startswith(".") for name in path.relative_to(folder).parts)]
+    if not paths:
+        raise ModelFileError(f"the folder {folder} holds no images")
+    count, samples = min(len(paths), _MOST_IMAGES), []
+    for path in (paths[place * len(paths) // count] for place in range(count)):
+        try:
+            with Image.open(path) as file:
+                image = load_image(file)  # upright, and in RGB
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise ModelFileError(f"cannot read {path} as an image: {error}") from error
+        tensors = preprocess([image], return_tensors="pt")
+        samples.append({name: tensors[name] for name in tensors if name in part.kwargs})
+    if missing := [name for name in part.kwargs if name not in samples[0]]:
+        raise InvalidInputError(f"this model also takes {missing[0]}, which images do not give; give input tensors")
+    if len({sample[_PIXELS].shape for sample in samples}) > 1:
+        return {id(part): [*samples]}
+    return {id(part): _in_batches({name: torch.cat([x[name] for x in samples]) for name in samples[0]}, part)}
+
+
+def _image_processor_of(source: Source) -> ImageProcessingMixin | None:
+    if not source.sidecars:  # the user's own model, which may come without transformers
+        return None
+    import transformers
+
+    from exporter.hub.graphs.layouts import member_of
+
+    return member_of(_processor_of(source), "image_processor", transformers.ImageProcessingMixin)
+
+
 def _from_text(path: Path, part: Part, source: Source) -> list[Sample]:
     """A decoder reads the text in passages, and an encoder each line by itself."""
-    from exporter.hub.folder.tokenizer_files import ProcessorFiles
     from exporter.hub.graphs.layouts import tokenizer_of
 
-    processor = next((sidecar.processor for sidecar in source.sidecars if isinstance(sidecar, ProcessorFiles)), None)
-    tokenizer = tokenizer_of(processor)
+    tokenizer = tokenizer_of(_processor_of(source))
     if tokenizer is None or "input_ids" not in part.kwargs:
         raise InvalidInputError(f"{path} is text, which this model does not take; give its input tensors instead")
     try:

@@ -19,7 +19,11 @@ from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_ops
 from exporter.passes.ort_workarounds.pools import quick_max_pool
 from exporter.passes.ort_workarounds.quantizing_ties import quantize_directly
 from exporter.passes.outputs import is_masked_encoder, keep_outputs, zero_padded_places
+from exporter.passes.precision.kept import KeptModules
+from exporter.passes.precision.narrowing import Narrowing, plan_narrowing
+from exporter.passes.precision.request import Precision
 from exporter.passes.quantize.quantizing import Quantization, QuantizationRequest, plan_quantization
+from exporter.passes.quantize.samples import example_feed
 from exporter.passes.resizing import banded_resize
 from exporter.passes.serving.rewriting import context_length_of, rewrite_for_serving
 from exporter.passes.simplify.rules import SIMPLIFICATIONS
@@ -27,6 +31,8 @@ from exporter.passes.skipping.padding import SEQUENCES_SINCE, skip_padding, tidy
 from exporter.passes.skipping.pruning import prune_unread_places
 from exporter.passes.target import GraphPass, Target
 from exporter.runtime.versions import bar_wrong_releases, requirement_of
+
+LossyPlan = Narrowing | Quantization
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +44,9 @@ class Settings:
     optimize: bool = True
     outputs: Sequence[str] | None = None
     serving: bool = False
+    precision: Precision | None = None
     quantize: QuantizationRequest | None = None
+    kept: KeptModules = dataclasses.field(default_factory=KeptModules)
     custom_opsets: Mapping[str, int] | None = None
     source_metadata: bool | None = None
 
@@ -60,7 +68,10 @@ class Job:
     settings: Settings
     example: Example
     notes: list[str] = dataclasses.field(default_factory=list)
-    quantization: Quantization | None = None
+    plans: dict[str, LossyPlan] = dataclasses.field(default_factory=dict)  # by the name of their pass
+
+    def adopt(self, name: str, plan: LossyPlan) -> None:
+        self.plans[name], self.model = plan, plan.model()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +85,7 @@ class Pass:
 
 def passes_for(settings: Settings) -> list[Pass]:
     target = settings.target
+    fusions = [*(target.fusions_before_narrowing if settings.precision else ()), *target.fusions]
     reductions = [
         GraphPass("simplify", lambda model: apply_rules(model, SIMPLIFICATIONS)),
         *[GraphPass("tidy axes", tidy_axes)] * target.skips_padding,
@@ -81,7 +93,7 @@ def passes_for(settings: Settings) -> list[Pass]:
     ]
     can_skip = target.skips_padding and (settings.opset_version or target.default_opset) >= SEQUENCES_SINCE
     optimizations = [
-        GraphPass("fuse", lambda model: apply_rules(model, target.fusions)),
+        GraphPass("fuse", lambda model: apply_rules(model, fusions)),
         GraphPass("fold", _fold),
         GraphPass("quicker forms", lambda model: _take_quicker_forms(model, settings)),
         *target.optimizations,
@@ -92,6 +104,7 @@ def passes_for(settings: Settings) -> list[Pass]:
         *(_on_model(own, settings.optimize, "optimize=False") for own in reductions),
         Pass("skip padding", _skip_padding, settings.optimize and can_skip, "optimize=False"),
         *(_on_model(own, settings.optimize, "optimize=False") for own in optimizations),
+        Pass("precision", _narrow, settings.precision is not None, "precision=None", is_lossy=True),
         Pass("guards", lambda job: tie_guards(job.model, for_any_runtime=target.provider is None)),
         Pass("nesting", lambda job: flatten_branches(job.model)),
         Pass("later opset", lambda job: raise_opset_if_it_gains(job.model, target), settings.opset_version is None),
@@ -111,6 +124,14 @@ def run_passes(job: Job, passes: Iterable[Pass]) -> Job:
     return job
 
 
+def finished(job: Job, model: ir.Model, *, after: str) -> ir.Model:
+    """A copy of a model that this pass made, after the later passes that lose nothing. It keeps its source lines."""
+    passes = passes_for(dataclasses.replace(job.settings, source_metadata=True))
+    later = passes[[entry.name for entry in passes].index(after) + 1 :]
+    copy = Job(model.clone(), job.settings, job.example)
+    return run_passes(copy, (entry for entry in later if not entry.is_lossy)).model
+
+
 def prefix_of(passes: Sequence[Pass], count: int) -> list[Pass]:
     """The first passes, and of the later ones those that no graph can do without."""
     return [*passes[:count], *(later for later in passes[count:] if not later.avoided_by)]
@@ -128,8 +149,11 @@ def _give_up_results(job: Job) -> None:
 
 
 def _serve(job: Job) -> None:
+    target, precision = job.settings.target, job.settings.precision
+    if precision is not None and precision.dtype in target.serving_dtypes:
+        target = dataclasses.replace(target, serving_dtypes=[ir.DataType.FLOAT])
     if not is_masked_encoder(job.model.graph):
-        rewrite_for_serving(job.model, job.settings.target, context_length_of(job.example.model))
+        rewrite_for_serving(job.model, target, context_length_of(job.example.model))
 
 
 def _skip_padding(job: Job) -> None:
@@ -144,10 +168,19 @@ def _fold(model: ir.Model) -> None:
 
 def _take_quicker_forms(model: ir.Model, settings: Settings) -> None:
     target, request = settings.target, settings.quantize
-    is_static = request is not None and request.name == "int8" and bool(request.samples) and target.has_integer_products
+    is_static = request is not None and request.name == "int8" and bool(request.samples)
     pools = quick_max_pool.given(can_branch=target.provider == "cpu", rounds_activations=is_static)
     apply_rules(model, [pools, quantize_directly, banded_resize])
     register_constants(model.graph)
+
+
+def _narrow(job: Job) -> None:
+    example, settings = job.example, job.settings
+    assert settings.precision is not None
+    register_constants(job.model.graph)
+    runnable = finished(job, job.model, after="precision")
+    feed = example_feed(runnable, example.model, example.args, example.kwargs)
+    job.adopt("precision", plan_narrowing(job.model, runnable, settings.precision, settings.kept, feed))
 
 
 def _legalize(job: Job) -> None:
@@ -175,7 +208,7 @@ def _strip_source(job: Job) -> None:
 def _quantize(job: Job) -> None:
     example, settings = job.example, job.settings
     assert settings.quantize is not None
-    job.quantization = plan_quantization(
-        job.model, settings.quantize, settings.target, example.model, example.args, example.kwargs
+    plan = plan_quantization(
+        job.model, settings.quantize, settings.target, settings.kept, example.model, example.args, example.kwargs
     )
-    job.model = job.quantization.model()
+    job.adopt("quantize", plan)

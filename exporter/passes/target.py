@@ -34,6 +34,7 @@ class Target:
     later_opset: int | None = None  # taken in place of the default if more nodes then stay on the provider
 
     fusions: Sequence[Rule] = ()  # of two rules for one node, the earlier is tried first
+    fusions_before_narrowing: Sequence[Rule] = ()  # come first where `precision` will make the graph half precision
     optimizations: Sequence[GraphPass] = ()  # after the common ones
     workarounds: Callable[[ir.Graph], Sequence[Rule]] = lambda _: ()  # for faults of its kernels
     decompositions: Sequence[Rule] = ()  # for nodes that would leave the first of `kernels`
@@ -43,6 +44,7 @@ class Target:
     serving_dtypes: Sequence[ir.DataType] = ()  # those that its attention op with a cache takes
     has_integer_products: bool = True
     skips_padding: bool = False  # which needs the lengths of the rows on the host
+    has_symmetric_ranges: bool = True  # of calibrated activations, in int8, as TensorRT and OpenVINO expect
 
     @property
     def has_runtime_ops(self) -> bool:

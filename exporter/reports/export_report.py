@@ -13,6 +13,7 @@ from exporter.cuda.placement import Placement, placement
 from exporter.graph.guards import guards_of
 from exporter.interface.metadata import Interface, Port
 from exporter.lowering.requests import DroppedRequest
+from exporter.reports.precision_report import PrecisionReport
 from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.signature import describe
 from exporter.text import counted, printable
@@ -33,6 +34,7 @@ class ExportReport:
     validation: ValidationReport | None
     quantization: QuantizationReport | None
     program: str  # as it was captured
+    precision: PrecisionReport | None = None
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -53,6 +55,7 @@ class ExportReport:
                 _at(**assumption) for assumption in facts["assumptions"] if assumption["condition"] not in required
             ],
             "Validation": [self.validation.summary() if self.validation else "not run (verify=False)"],
+            "Precision": self.precision.lines() if self.precision else [],
             "Quantized": self.quantization.lines() if self.quantization else [],
             "Placement": [self.placement.summary()],
             "Dropped": [_at(f"{dropped.request} in {dropped.op}", dropped.source) for dropped in self.dropped],
@@ -72,6 +75,7 @@ class ExportReport:
             "seconds": self.seconds,
             **self._facts(),
             "validation": self.validation.to_dict() if self.validation else None,
+            "precision": self.precision.to_dict() if self.precision else None,
             "quantization": self.quantization.to_dict() if self.quantization else None,
             "placement": self.placement.to_dict(),
             "dropped": list(map(dataclasses.asdict, self.dropped)),

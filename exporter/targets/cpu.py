@@ -19,4 +19,5 @@ CPU = Target(
     workarounds=lambda _: [branch_on_special_values, topk_without_nan],
     serving_dtypes=[ir.DataType.FLOAT, ir.DataType.FLOAT16],
     skips_padding=True,
+    has_symmetric_ranges=False,
 )

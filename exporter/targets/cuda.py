@@ -26,6 +26,7 @@ CUDA = Target(
         skip_rms_norm,
         *STANDARD_FUSIONS,
     ],
+    fusions_before_narrowing=[fused_attention.given(provider="cuda", narrowed=True)],
     # A portable file keeps the Add of its attention's bias, which other runtimes look for.
     workarounds=lambda graph: [*cuda_workarounds(graph), unfused_attention_bias],
     decompositions=CUDA_DECOMPOSITIONS,

@@ -20,11 +20,13 @@ from exporter.lowering.model import Lowered
 from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.live_placement import live_placement
 from exporter.runtime.providers import choose_provider, cuda_obstacle
+from exporter.runtime.runner import Runner
 from exporter.runtime.session import OutdatedRuntimeError, Source
 from exporter.validation.blame.finding import ExportContext, find_blame
 from exporter.validation.eager.running import Eager
 from exporter.validation.forcing import Forcing
 from exporter.validation.inputs.call import Inputs
+from exporter.validation.precision import ROUNDED_AS_ON_A_GPU, refuse_overflow, with_gpu_rounding
 from exporter.validation.report import ValidationReport
 from exporter.validation.tolerance.comparison import Tolerance
 from exporter.validation.trials import File, Trials
@@ -60,6 +62,10 @@ def verify(
     ]
     eager = Eager(function, interface)
     runs_on = choose_provider(provider, eager.gpu(example.leaves.values()))
+    is_for_cuda = provider == "auto" and (context is None or context.target.may_need_gpu)
+    notes: tuple[str, ...] = ()
+    if is_for_cuda and runs_on == "cpu" and (rounded := with_gpu_rounding(onnx_model)) is not None:
+        source, onnx_model, context, notes = rounded, rounded, _with_rounding(context), (ROUNDED_AS_ON_A_GPU,)
     with interrupts.deferred(), as_file(source) as path:
         try:
             trials = Trials(eager, File(onnx_model, path, runs_on, settled), example, tolerance)
@@ -68,18 +74,27 @@ def verify(
         except ProviderError as error:
             if (foreign := _foreign_op(onnx_model)) and "is not a registered function/op" in str(error):
                 return ValidationReport("not run", notes=(f"ONNX Runtime does not have the custom op {foreign}",))
-            is_for_cuda = context is None or context.target.may_need_gpu
-            if is_for_cuda and provider == "auto" and runs_on == "cpu" and placement(onnx_model).loads:
+            if is_for_cuda and runs_on == "cpu" and placement(onnx_model).loads:
                 return ValidationReport("not run", notes=(f"only CUDA can run this file, and {cuda_obstacle()}",))
             raise
         forcing = Forcing(context.captured, lambda: context.replay(context.passes)) if context else None
         report = trials.run(others, forcing)
+        report = dataclasses.replace(report, notes=(*notes, *report.notes))
         if not report.passed:
             blame = None if trials.was_forced else find_blame(trials, onnx_model, context)
             report = dataclasses.replace(report, blame=blame)
             raise ValidationError(str(report), report)
         del trials  # so that one session holds the weights at a time
+        if context is not None:
+            refuse_overflow(eager, lambda: Runner(path, runs_on), [example, *others], report)
         return report if runs_on == "cpu" else _with_live_placement(report, path, runs_on)
+
+
+def _with_rounding(context: ExportContext | None) -> ExportContext | None:
+    if context is None:
+        return None
+    replay = context.replay
+    return dataclasses.replace(context, replay=lambda passes: with_gpu_rounding(graph := replay(passes)) or graph)
 
 
 def _with_live_placement(report: ValidationReport, path: Source, provider: str) -> ValidationReport:

@@ -24,7 +24,12 @@ _MINOR_SHARE = 0.02  # of all the weights; a table this small costs little at 8 
 class Ops(enum.Enum):
     PACKED = enum.auto()  # MatMulNBits and GatherBlockQuantized
     DEQUANTIZED = enum.auto()  # DequantizeLinear by blocks, before the float op
-    INTEGER = enum.auto()  # a scale for each row; the inputs of products are rounded too
+    INTEGER = enum.auto()  # a scale for each row; the inputs of products are rounded too, each row by its own scale
+    STATIC = enum.auto()  # the same, with those inputs rounded to a fixed, symmetric range
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self in (Ops.INTEGER, Ops.STATIC)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +41,7 @@ class WeightForm:
 def choose_forms(
     weights: Sequence[WeightMatrix], bits: int, target: Target, *, is_decoder: bool, is_static: bool
 ) -> dict[WeightMatrix, WeightForm]:
-    """A weight whose rows no block divides is left out. With `is_static`, convolutions run on integers."""
+    """A weight whose rows no block divides is left out. With `is_static`, there are samples to find ranges on."""
     total = sum(map(_size, weights))
     for_speed = is_decoder and target.provider == "cpu" and bits == 4  # zero points would cost it a tenth of its speed
     forms = {}
@@ -45,7 +50,8 @@ def choose_forms(
         is_minor_table = not products and (bits == 8 or _size(weight) < _MINOR_SHARE * total)
         is_float32 = all(node.outputs[0].dtype == ir.DataType.FLOAT for node in products)
         # A decoder's activations have outliers, which one scale for a whole tensor does not survive.
-        has_integer_products = bits == 8 and target.has_integer_products and not is_decoder and is_float32
+        is_fixed = is_static and target.has_symmetric_ranges
+        has_integer_products = bits == 8 and (target.has_integer_products or is_fixed) and not is_decoder and is_float32
         if bits == 4 and products and weight.read_by("Gather"):  # a tied embedding, whose errors count twice
             longest = 32
         else:
@@ -53,8 +59,8 @@ def choose_forms(
         block = next((size for size in _BLOCKS if size <= longest and columns % size == 0), None)
         if weight.read_by("Conv") or is_minor_table or has_integer_products:
             is_multiplied = products or (is_static and weight.read_by("Conv"))
-            taps = math.prod(weight.parts[0].shape[2:]) if is_multiplied else 0
-            forms[weight] = WeightForm(Grid(8, columns, taps=taps), Ops.INTEGER)
+            taps = math.prod(weight.parts[0].shape[2:]) if is_multiplied and target.has_integer_products else 0
+            forms[weight] = WeightForm(Grid(8, columns, taps=taps), Ops.STATIC if is_fixed else Ops.INTEGER)
         elif block is not None:
             # A lookup's zero points fill whole bytes, so that no kernel can differ on where a row's start.
             has_zero_points = bits == 4 and not for_speed and not (weight.read_by("Gather") and columns // block % 2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 import torch
@@ -35,7 +35,8 @@ def feeds_of(samples: Iterable[object], model: ir.Model, language_model: Languag
                 given = _text_inputs(tokens, language_model)
                 sample = {name: argument for name, argument in given.items() if name in signature.slots}
             args = () if isinstance(sample, Mapping) else sample if isinstance(sample, tuple | list) else [sample]
-            feed = signature.checked(bind_arguments(interface, args, sample if isinstance(sample, Mapping) else {}))
+            bound = bind_arguments(interface, args, sample if isinstance(sample, Mapping) else {})
+            feed = signature.checked(in_dtypes_of(signature, bound))
             for name, tensor in feed.items():
                 if tensor.is_floating_point() and tensor.isnan().any():
                     raise InvalidInputError(f"input {name!r} holds NaN")
@@ -45,13 +46,31 @@ def feeds_of(samples: Iterable[object], model: ir.Model, language_model: Languag
     return feeds
 
 
-def example_feeds(model: ir.Model, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensors]:
-    """The export's example as the one sample. A serving graph has dropped some of its inputs, and needs none."""
+def example_feed(
+    model: ir.Model, eager: Callable[..., Tensors], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Tensors:
+    """A serving graph takes other inputs than the model, so it gets the example's tokens as a prompt."""
     if CONTEXT_LENGTH_KEY in model.metadata_props:
-        return []
+        return feeds_of([kwargs["input_ids"]], model, LanguageModel.of(eager, kwargs, model.graph))[0]
     interface = Interface.of(model)
-    feed = Signature(model, interface).checked(bind_arguments(interface, args, kwargs))
-    return [{name: tensor.detach().cpu() for name, tensor in feed.items()}]
+    signature = Signature(model, interface)
+    feed = signature.checked(in_dtypes_of(signature, bind_arguments(interface, args, kwargs)))
+    return {name: tensor.detach().cpu() for name, tensor in feed.items()}
+
+
+def in_dtypes_of(signature: Signature, feeds: Mapping[str, object]) -> dict[str, object]:
+    """The model's inputs, for a file that may take some in half precision, or may count positions itself."""
+
+    def fitted(name: str, value: object) -> object:
+        is_half = name in signature.slots and signature.slots[name].dtype in (torch.float16, torch.bfloat16)
+        is_wide = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+        return (
+            value.to(signature.slots[name].dtype) if is_half and is_wide and isinstance(value, torch.Tensor) else value
+        )
+
+    return {
+        name: fitted(name, value) for name, value in feeds.items() if name in signature.slots or name != "position_ids"
+    }
 
 
 def _tokens_in(sample: object) -> torch.Tensor | None:

@@ -54,9 +54,9 @@ class LanguageModel:
         cache = cache or {name: tensor.repeat_interleave(rows, 0) for name, tensor in self.empty_cache.items()}
         return {name: given[name] for name in self.names} | cache
 
-    def sampled(self, rows: int, seed: int) -> torch.Tensor:
+    def sampled(self, rows: int, seed: int, length: int = _LENGTH) -> torch.Tensor:
         """Each row starts with a token of its own, which spreads the topics."""
-        generator, length = torch.Generator().manual_seed(seed), min(_LENGTH, context_length_of(self.step))
+        generator, length = torch.Generator().manual_seed(seed), min(length, context_length_of(self.step))
         tokens = torch.randint(self.vocabulary, (rows, length), generator=generator, device="cpu")
         steps = (
             (batch, at, logits)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from exporter.graph.derived import Joined
 from exporter.graph.matching import attribute
-from exporter.graph.origin import Origin
+from exporter.passes.precision.roles import is_lookup
 from onnx_ops.core.dtypes import HALVES
 
 _SMALLEST = 1024  # elements; the scales and nodes of a smaller weight cost what it saves
@@ -58,7 +58,7 @@ def find_weights(graph: ir.Graph) -> tuple[list[WeightMatrix], dict[str, str]]:
         if tensor is None or len(tensor.shape) < 2 or not tensor.size or not tensor.dtype.is_floating_point():
             continue
         uses = list(_uses(value))
-        if not any(_is_embedding(node) or node.op_type in _TAKES_WEIGHTS for node, _, _ in uses):
+        if not any(is_lookup(node) or node.op_type in _TAKES_WEIGHTS for node, _, _ in uses):
             continue
         layouts = {_is_transposed(*use) for use in uses}
         weight = WeightMatrix(value, True in layouts, tuple(node for node, _, _ in uses))
@@ -98,14 +98,9 @@ def _is_transposed(node: ir.Node, index: int, is_flipped: bool) -> bool | None:
             return is_flipped == bool(attribute(node, "transB")) if all(is_plain) else None
         case "", "Conv", 1:
             return False
-        case "", "Gather", 0 if _is_embedding(node) and not attribute(node, "axis"):
+        case "", "Gather", 0 if is_lookup(node) and not attribute(node, "axis"):
             return is_flipped
     return None
-
-
-def _is_embedding(node: ir.Node) -> bool:
-    """Other tables, such as a rotary embedding's cosines, are not learned weights."""
-    return node.op_type == "Gather" and Origin.of(node).op.startswith("aten.embedding.")
 
 
 _PLAIN_GEMM = {"transA": 0, "alpha": 1.0, "beta": 1.0}

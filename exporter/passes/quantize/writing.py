@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from exporter.graph.constants import new_constant
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import dims_of
-from exporter.passes.quantize.activations import ROUNDS_ACTIVATIONS
+from exporter.passes.quantize.activations import MIDDLE, ROUNDS_ACTIVATIONS, Range, in_range, rounded_by_rows
 from exporter.passes.quantize.forms import Ops
 from exporter.passes.quantize.rounding import Rounded, pack
 from exporter.passes.quantize.weights import WeightMatrix
@@ -22,11 +23,18 @@ _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level, at which it rounds its inp
 
 
 def write_weight(
-    editor: Editor, weight: WeightMatrix, rounded: Rounded, ops: Ops, target: Target, *, static: bool
+    editor: Editor,
+    weight: WeightMatrix,
+    rounded: Rounded,
+    ops: Ops,
+    target: Target,
+    input_ranges: Mapping[str, Range],
+    *,
+    static: bool,
 ) -> None:
     """`static` is for a convolution whose activations are quantized."""
     kinds: dict[Ops, type[_Packed | _Dequantized | _Integer]]
-    kinds = {Ops.PACKED: _Packed, Ops.DEQUANTIZED: _Dequantized, Ops.INTEGER: _Integer}
+    kinds = {Ops.PACKED: _Packed, Ops.DEQUANTIZED: _Dequantized, Ops.INTEGER: _Integer, Ops.STATIC: _Integer}
     writer = kinds[ops](weight, rounded, target)
     for node in weight.readers:
         build, result, (first, second, *rest) = Builder(editor, node), node.outputs[0], node.inputs
@@ -37,7 +45,10 @@ def write_weight(
         elif node.op_type == "Gather":
             editor.take_over(result, build.cast(writer.lookup(build, second), result.dtype))
         else:
-            product = writer.product(build, first)
+            if isinstance(writer, _Integer) and ops is Ops.STATIC:
+                product = writer.static_product(build, first, input_ranges.get(str(result.name)))
+            else:
+                product = writer.product(build, first)
             editor.take_over(result, build("Add", product, rest[0]) if any(rest) else product)
 
 
@@ -133,13 +144,30 @@ class _Integer(_Stored):
 
     def product(self, build: Builder, x: ir.Value) -> ir.Value:
         codes, scales = self.constants
-        if self.rounded.input_scales is not None:
-            x = build("Mul", x, self.rounded.input_scales)
-        rounded, scale, zero, total = (build.editor.value(dtype) for dtype in (T.UINT8, T.FLOAT, T.UINT8, T.INT32))
-        build.add("DynamicQuantizeLinear", [x], [rounded, scale, zero])
-        build.add("MatMulInteger", [rounded, self.transposed(build, codes), zero], [total])
+        rows, row_scales = rounded_by_rows(build, self._smoothed(build, x), self.columns)
+        total, middle = build.editor.value(T.INT32), build.editor.constant(MIDDLE, T.UINT8)
+        build.add("MatMulInteger", [rows, self.transposed(build, codes), middle], [total])
         build.nodes[-1].metadata_props[ROUNDS_ACTIVATIONS] = "1"
-        return build("Mul", build.cast(total, T.FLOAT), build("Mul", scale, build.cast(scales, T.FLOAT)))
+        # ONNX Runtime fuses the cast and the weights' scales into the product only beside a factor that it cannot fold.
+        is_nan = build("IsNaN", build("ReduceSum", row_scales, keepdims=0))
+        unit = build.cast(build("Equal", is_nan, is_nan), T.FLOAT)
+        product = build("Mul", build.cast(total, T.FLOAT), build("Mul", unit, build.cast(scales, T.FLOAT)))
+        return build("Mul", product, row_scales)
+
+    def static_product(self, build: Builder, x: ir.Value, found: Range | None) -> ir.Value:
+        x, matrix = self._smoothed(build, x), self._dequantized(build, axis=int(not self.by_rows))
+        product = build("MatMul", x if found is None else in_range(build, x, found), self.transposed(build, matrix))
+        build.nodes[-1].metadata_props[ROUNDS_ACTIVATIONS] = "1"
+        return product
+
+    def _smoothed(self, build: Builder, x: ir.Value) -> ir.Value:
+        return x if self.rounded.input_scales is None else build("Mul", x, self.rounded.input_scales)
+
+    def _dequantized(self, build: Builder, axis: int) -> ir.Value:
+        (codes, scales), result = self.constants, build.editor.value(T.FLOAT)
+        zeros = build.editor.constant(np.zeros(self.rows), T.INT8)
+        build.add("DequantizeLinear", [codes, build.cast(scales, T.FLOAT), zeros], [result], axis=axis)
+        return result
 
     def lookup(self, build: Builder, indices: ir.Value) -> ir.Value:
         codes, scales = self.constants
@@ -147,12 +175,9 @@ class _Integer(_Stored):
         return build("Mul", rows, build("Unsqueeze", build.cast(build("Gather", scales, indices), T.FLOAT), [-1]))
 
     def kernel(self, build: Builder, dtype: T | None, *, static: bool) -> ir.Value:
-        codes, scales = self.constants
-        scales = build.cast(scales, T.FLOAT)
         if static:
-            kernel, zeros = build.editor.value(T.FLOAT), build.editor.constant(np.zeros(self.rows), T.INT8)
-            build.add("DequantizeLinear", [codes, scales, zeros], [kernel], axis=0)
-            return kernel
+            return self._dequantized(build, axis=0)
+        codes, scales = self.constants[0], build.cast(self.constants[1], T.FLOAT)
         # ONNX Runtime folds this as it loads the file. It would run DequantizeLinear in every call.
         per_channel = build("Unsqueeze", scales, list(range(1, len(dims_of(codes)))))
         return build.cast(build("Mul", build.cast(codes, T.FLOAT), per_channel), dtype)

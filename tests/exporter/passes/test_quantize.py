@@ -1,5 +1,6 @@
 import itertools
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -125,7 +126,8 @@ def test_calibration_lowers_the_loss():
         exported = exporter.export(model, (unseen,), target="cpu", quantize="int4", calibration=calibration, **ROWS)
         errors.append((exported(unseen) - model(unseen)).norm())
     assert errors[1] < 0.6 * errors[0]
-    assert "calibration: 3 given samples" in exported.report.summary()
+    assert "calibration: 2 given samples" in exported.report.summary()
+    assert "1 calibration sample held back" in exported.report.summary()
 
 
 @pytest.mark.parametrize("is_calibrated", [False, True])
@@ -247,3 +249,36 @@ def test_a_lookup_for_cuda_always_has_zero_points(quantize, middle):
     (lookup,) = (node for node in exported.model.graph if node.op_type == "GatherBlockQuantized")
     assert set(lookup.inputs[3].const_value.numpy().flat) == {middle}
     assert exported.report.validation.status == "passed"
+
+
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+def test_a_row_in_int8_does_not_depend_on_the_others(target):
+    model, x = mlp(64, 128, 64), torch.randn(2, 3, 64)
+    exported = exporter.export(model, (x,), target=target, quantize="int8", **ROWS)
+    alone = exported(x[:1])
+    for factor in (1e4, 0, torch.inf, torch.nan):
+        assert torch.equal(exported(torch.cat([x[:1], x[1:] * factor]))[:1], alone)
+    x[1, 2, 7] = torch.nan
+    assert torch.equal(exported(x).isnan(), model(x).isnan())
+    assert exported(x[:0]).shape == (0, 3, 64)
+
+
+@pytest.mark.parametrize("target", ["portable", "cuda"])
+def test_static_int8_is_symmetric_and_signed_and_runs_in_openvino(monkeypatch, tmp_path, target):
+    model, images = (
+        nn.Sequential(cnn(), nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 32)).eval(),
+        torch.randn(9, 2, 8, 12, 12),
+    )
+    path = tmp_path / "m.onnx"
+    exported = exporter.export(model, (images[0],), path, target=target, quantize="int8", calibration=list(images[1:]))
+    for node in exported.model.graph:
+        assert not node.domain and "Integer" not in node.op_type
+        if node.op_type in ("Conv", "MatMul"):
+            sources = [value.producer() for value in node.inputs[:2]]
+            assert [source.op_type for source in sources] == ["DequantizeLinear"] * 2
+            zeros = [source.inputs[2].const_value.numpy() for source in sources]
+            assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # or the import would report itself
+    openvino = pytest.importorskip("openvino")
+    got = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(images[0].numpy())[0]
+    assert torch.cosine_similarity(torch.from_numpy(got), model(images[0])).min() > 0.999

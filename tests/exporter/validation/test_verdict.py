@@ -177,7 +177,7 @@ def test_a_foreign_file_takes_keywords_by_name():
 
 
 def test_a_file_that_only_cuda_can_run_is_not_called_passed():
-    file = model_from("g (bfloat16[2, 2] x) => (bfloat16[2, 2] y) { y = MatMul(x, x) }")
+    file = model_from("g (bfloat16[2, 2] x) => (bfloat16[2, 2] y) { untyped = MatMul(x, x) y = Identity(untyped) }")
     x = torch.randn(2, 2).bfloat16()
     with pytest.raises(exporter.ProviderError, match="cannot load"):
         exporter.validate(lambda x: x @ x, file, x, "cpu")
