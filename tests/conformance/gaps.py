@@ -27,25 +27,27 @@ def _in(*dtypes):
 _REAL_DTYPES = [dtype for dtype in DTYPES if dtype != "complex64"]
 _HALVES = _in("float16", "bfloat16")
 _NO_COMPLEX32 = "The result is complex32, for which ONNX has no type."
-_COORDINATES = "Eager's CPU kernel rounds the coordinates to half precision; the file computes them in float32."
-_PARTIAL_SUMS = "Eager rounds its intermediate results to half precision; the file keeps them in float32."
-_TIES = "The values are right, but among equal ones another index is chosen. PyTorch does not specify which."
+EAGER_IS_OFF = "The file agrees with float64."
+_COORDINATES = f"Eager's CPU kernel rounds the coordinates to half precision. {EAGER_IS_OFF}"
+_PARTIAL_SUMS = f"Eager rounds its intermediate results to half precision. {EAGER_IS_OFF}"
+_OVERFLOW = f"Eager's exp overflows to infinity in float16. {EAGER_IS_OFF}"
+TIES = "The values are right, but among equal ones another index is chosen. PyTorch does not specify which."
 _COMPLEX_CALLS = "It pads a complex tensor, and torch.onnx.export offers a custom table no complex calls."
 
 GAPS = [
     Gap("chalf", f"{_in(*DTYPES)} {GRADIENT} {TABLE}", "refused", _NO_COMPLEX32),
     Gap("complex polar view_as_complex", _in("float16"), "refused", _NO_COMPLEX32),
     Gap("hash_tensor", f"{_in(*_REAL_DTYPES)} {TABLE}", "refused", "It has no lowering."),
-    Gap("mode", f"{_HALVES} {_in('int64', 'bool')}", "WRONG", _TIES),
-    Gap("topk", _in("bfloat16", "int64"), "WRONG", _TIES),
-    Gap("kthvalue", _in("int64"), "WRONG", _TIES),
-    Gap("topk kthvalue", _HALVES, "WRONG", _TIES, is_drawn=False),
+    Gap("mode", f"{_HALVES} {_in('int64', 'bool')}", "WRONG", TIES),
+    Gap("topk", _in("bfloat16", "int64"), "WRONG", TIES),
+    Gap("kthvalue", _in("int64"), "WRONG", TIES),
+    Gap("topk kthvalue", _HALVES, "WRONG", TIES, is_drawn=False),
     Gap("_unsafe_masked_index_put_accumulate", _HALVES, "WRONG", _PARTIAL_SUMS, is_drawn=False),
     Gap("matrix_exp", _HALVES, "refused", "Eager's own result is NaN in half precision."),
     Gap("grid_sampler_2d grid_sampler_3d", _HALVES, "WRONG", _COORDINATES),
     Gap("nn.functional.grid_sample", _in("bfloat16"), "WRONG", _COORDINATES),
     Gap("nn.functional.grid_sample", _in("float16"), "WRONG", _COORDINATES, is_drawn=False),
-    Gap("nn.functional.soft_margin_loss", _in("float16"), "WRONG", "Eager's exp overflows to infinity in float16."),
+    Gap("nn.functional.soft_margin_loss", _in("float16"), "WRONG", _OVERFLOW),
     Gap("nn.functional.conv_transpose2d nn.functional.conv_transpose3d", _HALVES, "WRONG", _PARTIAL_SUMS),
     Gap("nn.functional.conv_transpose1d", "bfloat16/dynamic", "WRONG", _PARTIAL_SUMS),
     Gap("nn.functional.conv_transpose1d", f"{_in('float16')} bfloat16", "WRONG", _PARTIAL_SUMS, is_drawn=False),
