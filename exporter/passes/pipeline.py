@@ -184,7 +184,7 @@ def _narrow(job: Job) -> None:
 
 
 def _legalize(job: Job) -> None:
-    job.notes += legalize(job.model, job.settings.target)
+    legalize(job.model, job.settings.target)
 
 
 def _state_versions(job: Job) -> None:

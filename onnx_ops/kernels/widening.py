@@ -92,7 +92,7 @@ class Form:
         usable = all(dtype in floats or not dtype.is_floating_point() for dtype in binding.values())
         return self.operator.is_function and usable
 
-    def choose(self, binding: Binding, providers: Sequence[Provider], *, exact: bool) -> Binding | None:
+    def choose(self, binding: Binding, providers: Sequence[Provider], *, exact: bool = True) -> Binding | None:
         """The cheapest dtypes that run on all of these providers."""
         options = [list(enumerate(self._stand_ins(dtype, exact))) for dtype in binding.values()]
         for choice in sorted(itertools.product(*options), key=lambda choice: sum(cost for cost, _ in choice)):

@@ -57,7 +57,7 @@ class Handover:
             return inputs, outputs
         reduction = node.attributes.get_string("reduction", "") if node.op_type.startswith("Scatter") else ""
         given = operator.bind(inputs, outputs)
-        chosen = Form(operator, reduction).choose(given, ["cpu"], exact=True)
+        chosen = Form(operator, reduction).choose(given, ["cpu"])
         if chosen is None or (chosen != given and node.op_type in _NEVER_WIDENED):
             raise Unsupported(f"ONNX Runtime has no kernel for {node.op_type} on {', '.join(map(str, given.values()))}")
         return (

@@ -87,3 +87,10 @@ def test_long_sums_are_as_exact_as_eager():
     long = torch.rand(400_000, 2) + 1
     assert_exports(sums, long, tolerance=1e-6)
     assert_exports(sums, long[:9].clone(), dynamic=[[0]], more=[(long,)], tolerance=1e-6)
+
+
+@pytest.mark.parametrize("dynamic", [None, [[0]]])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_sum_of_millions_of_large_integers_is_exact(dtype, dynamic):
+    terms = torch.iinfo(dtype).max - torch.randint(1000, [2**22 + 2**20], dtype=dtype)
+    assert_exports(lambda x: (x.sum(), (-x).sum()), terms, dynamic=dynamic)

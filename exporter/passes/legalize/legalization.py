@@ -56,8 +56,8 @@ def raise_opset_if_it_gains(model: ir.Model, target: Target) -> None:
             node.version = node.version if node.domain else later
 
 
-def legalize(model: ir.Model, target: Target) -> list[str]:
-    """Change a model in place so that it loads on the target. Returns notes on precision.
+def legalize(model: ir.Model, target: Target) -> None:
+    """Change a model in place so that it loads on the target. A node never runs in a dtype that loses precision.
 
     Every value keeps its name and dtype, though another `ir.Value` may now bear them.
     """
@@ -67,7 +67,6 @@ def legalize(model: ir.Model, target: Target) -> list[str]:
         raise UnsupportedError(legalizer.problems)
     apply_rules(model, [hide_mixed_norm, *target.late_rules], keep_inputs=True)
     register_constants(model.graph)
-    return list(dict.fromkeys(legalizer.notes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +74,6 @@ class _Plan:
     operator: Operator
     given: Binding
     chosen: Binding | None  # None if nothing runs
-    exact: bool = True
     is_best_case: bool = False
 
     @functools.cached_property
@@ -96,10 +94,9 @@ def _plan(target: Target, opset: int, domain: str, op: str, reduction: str, ins:
         return None if form.runs_on(["cpu"], given) else _Plan(operator, given, None)
     if form.runs_on(tiers[0], given) and None not in outs:
         return None
-    for exact in (True, False):
-        for providers in tiers:
-            if (chosen := form.choose(given, providers, exact=exact)) is not None:
-                return _Plan(operator, given, chosen, exact, providers is tiers[0] and exact)
+    for providers in tiers:
+        if (chosen := form.choose(given, providers)) is not None:
+            return _Plan(operator, given, chosen, providers is tiers[0])
     return _Plan(operator, given, None)
 
 
@@ -107,7 +104,6 @@ class _Legalizer:
     def __init__(self, model: ir.Model, target: Target) -> None:
         self.target = target
         self.opsets = model.opset_imports
-        self.notes: list[str] = []
         self.problems: list[Problem] = []
 
     def rules(self, graph: ir.Graph) -> list[Rule]:
@@ -144,8 +140,6 @@ class _Legalizer:
         if plan.chosen is None:
             self.problems.append(problem_at(node, _why_no_kernel(plan, self.opsets[node.domain])))
             return
-        if not plan.exact:
-            self.notes.append(_precision_note(node, plan))
         _cast_inputs(build, node, plan)
         _cast_outputs(build.editor, node, plan)
 
@@ -172,7 +166,7 @@ def _cast_outputs(editor: Editor, node: ir.Node, plan: _Plan) -> None:
             result = editor.value(narrow)
             editor.take_over(wide, result)
             _cast_back(Builder(editor, node, after=True), wide, dtype, result)
-            if plan.exact and node.op_type in SELECTING:
+            if node.op_type in SELECTING:
                 editor.in_scope[result, dtype] = [wide]
         wide.type = ir.TensorType(dtype)
         if name := _DTYPE_FROM_ATTRIBUTE.get(node.op_type):
@@ -197,13 +191,6 @@ def _why_no_kernel(plan: _Plan, opset: int) -> str:
     dtypes = " and ".join(map(dtype_name, dict.fromkeys(plan.given.values())))
     cause = f"ONNX Runtime has no kernel for {operator.name} on {dtypes} in opset {opset}"
     usual = find_operator("", operator.name, DEFAULT_OPSET)
-    if usual is not None and Form(usual).choose(plan.given, ["cpu"], exact=True) and opset != DEFAULT_OPSET:
+    if usual is not None and Form(usual).choose(plan.given, ["cpu"]) and opset != DEFAULT_OPSET:
         return f"{cause}; export with opset_version={DEFAULT_OPSET}"
     return cause
-
-
-def _precision_note(node: ir.Node, plan: _Plan) -> str:
-    variable, used = max(plan.changes.items(), key=lambda change: plan.given[change[0]].bitwidth)
-    had = dtype_name(plan.given[variable])
-    cause = f"ONNX Runtime has no {had} {node.op_type}, so it runs in {dtype_name(used)} and may lose precision"
-    return str(problem_at(node, cause))

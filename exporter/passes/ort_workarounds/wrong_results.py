@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Container
+
 import onnx_ir as ir
 
 from exporter.graph.constants import elements, has_one_reader
 from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute, behind, either_way, made_by, number, operands
+from exporter.graph.origin import Origin
 from exporter.graph.patterns import op, variables
 from exporter.graph.rewriting import RuleList
 from onnx_ops.core.dtypes import HALVES
 
-_MAGNIFYING = {("Div", 1), ("Log", 0), ("Reciprocal", 0)}  # by operand
-_LONGEST_WAY_TO_A_LOGARITHM = 4
+_DIVIDING = {("Div", 1), ("Reciprocal", 0)}  # by operand
+_MAGNIFYING = {*_DIVIDING, ("Log", 0)}
+_MOVING = ("Cast", "Gather", "Identity", "Reshape", "Slice", "Transpose")
+_KEEP_SIGNS = (*_MOVING, "Mul", "Neg", "Squeeze", "Unsqueeze")
+_LONGEST_WAY = 4  # nodes
 _FUSED_WITH_MUL = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE, *HALVES)
 _X, _ROOT, _HALF = variables(3)
 _GELUS = [
@@ -116,15 +123,36 @@ def _erf_of_nan(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
 @WORKAROUNDS.add("Sigmoid")
 def _magnified_sigmoid(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
     """The kernel is exact to 1e-7 absolutely, and gives 0 below -18. A logarithm or a division would show that."""
+    if not _reaches(node, _MAGNIFYING, through=_keeps_small_values):
+        return None
+    return build("Reciprocal", build("Add", build("Exp", build("Neg", x)), 1))
+
+
+@WORKAROUNDS.add("Where")
+def _signed_zero(build: Builder, node: ir.Node, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value | None:
+    """The CPU's kernel turns a -0.0 of `x` into 0.0, which a division would show. Its reciprocal is -inf."""
+    is_plain = (constant := number(x)) is not None and (constant != 0 or math.copysign(1, constant) > 0)
+    is_the_models = Origin.of(node).op.startswith(("aten.where", "aten.masked_fill", "prims.where"))
+    if is_plain or not is_the_models or x.dtype is None or not x.dtype.is_floating_point():
+        return None
+    if not _reaches(node, _DIVIDING, through=lambda reader: reader.op_type in _KEEP_SIGNS):
+        return None
+    is_lost = build("And", condition, build("And", build("Equal", x, 0), build("Less", build("Reciprocal", x), 0)))
+    signs = build("Sub", build.editor.constant(1, x.dtype), build("Mul", build.cast(is_lost, x.dtype), 2))
+    return build("Mul", build("Where", condition, x, y), signs)
+
+
+def _reaches(node: ir.Node, ends: Container[tuple[str, int]], through: Callable[[ir.Node], bool]) -> bool:
+    """Whether a node's result soon becomes one of these operands."""
     values = list(node.outputs)
-    for _ in range(_LONGEST_WAY_TO_A_LOGARITHM):
+    for _ in range(_LONGEST_WAY):
         uses = [use for value in values for use in value.uses()]
-        if any((use.node.op_type, use.idx) in _MAGNIFYING for use in uses):
-            return build("Reciprocal", build("Add", build("Exp", build("Neg", x)), 1))
-        values = [use.node.outputs[0] for use in uses if _keeps_small_values(use.node)]
-    return None
+        if any((use.node.op_type, use.idx) in ends for use in uses):
+            return True
+        values = [use.node.outputs[0] for use in uses if through(use.node)]
+    return False
 
 
 def _keeps_small_values(node: ir.Node) -> bool:
     is_shift = node.op_type in ("Add", "Max", "Min", "Sub") and any(number(value) is not None for value in node.inputs)
-    return is_shift or node.op_type in ("Cast", "Clip", "Gather", "Identity", "Reshape", "Slice", "Transpose")
+    return is_shift or node.op_type in ("Clip", *_MOVING)

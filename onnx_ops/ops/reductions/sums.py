@@ -1,5 +1,6 @@
 """Sums, means, products and counts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ from onnx_ops.core import (
 from onnx_ops.core.dtypes import is_inexact, widened
 from onnx_ops.ops.reductions.axes import Dims, add_up, axes_of, count_of, reduce
 
+_MOST_TERMS_LOG2 = 31  # for a dynamic axis
+
 
 def accumulator(tensor: Tensor, dtype: DType | None) -> DType:
     """The dtype of a sum or a product: integers and booleans grow to int64 unless told otherwise."""
@@ -35,12 +38,20 @@ def sum_(self: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
         return terms.map(lambda part: add_up(op.ReduceSum, part, dim, keepdim))
     if terms.dtype.is_floating_point():
         return add_up(op.ReduceSum, terms, dim, keepdim)
-    if min(self.dtype.bitwidth, terms.dtype.bitwidth) < 64:
-        return reduce(op.ReduceSum, terms.to(INT64), dim, keepdim).to(terms.dtype)
-    # ONNX Runtime adds integers as doubles, which hold only 53 bits: the halves are added apart.
-    high = op.Div(terms, 2**32).shaped_like(terms)
-    low = (terms - high * 2**32).shaped_like(terms)
-    return reduce(op.ReduceSum, high, dim, keepdim) * 2**32 + reduce(op.ReduceSum, low, dim, keepdim)
+    bits = min(self.dtype.bitwidth, terms.dtype.bitwidth)
+    return _integer_sum(terms.to(INT64), bits, dim, keepdim).to(terms.dtype)
+
+
+def _integer_sum(terms: Value, bits: int, dim: Dims, keepdim: bool) -> Value:
+    """ONNX Runtime adds integers as doubles, which hold only 53 bits: wider ones are added in parts."""
+    sizes = [terms.dims[axis] for axis in axes_of(terms, dim)]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    room = 53 - (max(math.prod(fixed) - 1, 0).bit_length() if len(fixed) == len(sizes) else _MOST_TERMS_LOG2)
+    if bits <= room:
+        return reduce(op.ReduceSum, terms, dim, keepdim)
+    high = op.Div(terms, 2**room).shaped_like(terms)
+    low = (terms - high * 2**room).shaped_like(terms)
+    return _integer_sum(high, bits - room, dim, keepdim) * 2**room + reduce(op.ReduceSum, low, dim, keepdim)
 
 
 @lowers(prims.sum, complex=AS_WELL)

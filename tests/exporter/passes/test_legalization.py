@@ -172,12 +172,11 @@ def test_a_function_without_a_kernel_is_left_for_the_runtime_to_expand():
     torch.testing.assert_close(run(model, x), torch.nn.functional.hardswish(x))
 
 
-def test_narrowing_is_reported_with_the_source_line():
-    x = sample(torch.float64, 0)
-    model = one_node("Det", [x], torch.float64)
-    (note,) = legalize(model, "portable")
-    assert all(part in note for part in (ORIGIN.op, "float64 Det", "float32", "net.py:7"))
-    torch.testing.assert_close(run(model, x), x.det(), rtol=1e-4, atol=0)
+def test_a_node_is_refused_rather_than_run_in_a_narrower_dtype():
+    model = one_node("Det", [sample(torch.float64, 0)], torch.float64)
+    with pytest.raises(UnsupportedError) as refusal:
+        legalize(model, "portable")
+    assert all(part in str(refusal.value) for part in (ORIGIN.op, "Det on float64", "net.py:7"))
 
 
 def test_an_op_without_any_kernel_is_refused_by_name():

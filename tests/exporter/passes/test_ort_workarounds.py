@@ -65,3 +65,14 @@ def test_a_reciprocal_overflows_before_it_is_multiplied(one, optimize):
 def test_erf_keeps_nan_by_itself_unless_it_is_part_of_a_gelu(function, is_guarded):
     exported = assert_exports(function, torch.tensor([torch.nan, -9.0, -1.0, -0.3, 0.0, 2.0, 9.0]))
     assert ("Max" in op_counts(exported)) == is_guarded
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+def test_a_chosen_zero_keeps_its_sign_where_that_shows(dtype):
+    def program(mask, x, y):
+        chosen = torch.where(mask, x, y)
+        return 1 / chosen, y / chosen.t(), chosen.signbit(), torch.atan2(chosen, y), 1 / y.masked_fill(mask, -0.0)
+
+    numbers = torch.tensor([-0.0, 0.0, -1e-7, -3.0, 2.0], dtype=dtype)
+    for mask in (torch.ones(5, 5, dtype=torch.bool), torch.zeros(5, 5, dtype=torch.bool)):
+        assert_exports(program, mask, numbers[:, None], numbers.repeat(5, 1))
