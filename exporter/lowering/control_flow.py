@@ -15,7 +15,7 @@ from exporter.lowering.sizes import dtype_of_number
 from exporter.program import lists
 from exporter.program.expressions import Expr, subtract
 from exporter.program.intervals import Range
-from exporter.program.overflow import LONGEST_AXIS, Overflow
+from exporter.program.overflow import MOST_ELEMENTS, Overflow
 from exporter.program.statements import Block, If, Loop, Op, Operand, blocks_of, operands_of, variables_in, walk
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 from onnx_ops.core import BOOL, INT64, Complex, Tensor, Value, constant, emit, op, reshape, to_parts
@@ -194,7 +194,7 @@ def lower_loop(bindings: Bindings, loop: Loop, run: Run) -> None:
 
 def _note_counters(overflow: Overflow, loop: Loop) -> None:
     """The ints that change by a fixed step in each round cannot get far."""
-    overflow.note_range(loop.index, (0, LONGEST_AXIS))
+    overflow.note_range(loop.index, (0, MOST_ELEMENTS))
     for parameter, first, following, result in zip(
         loop.parameters, loop.initial, loop.body.outputs[1:], loop.results, strict=True
     ):
@@ -203,7 +203,9 @@ def _note_counters(overflow: Overflow, loop: Loop) -> None:
             if not isinstance(step := subtract(following, parameter), Expr):
                 low, high = overflow.range_of(first)
                 for symbol in (parameter, result):
-                    overflow.note_range(symbol, (low + min(step, 0) * LONGEST_AXIS, high + max(step, 0) * LONGEST_AXIS))
+                    overflow.note_range(
+                        symbol, (low + min(step, 0) * MOST_ELEMENTS, high + max(step, 0) * MOST_ELEMENTS)
+                    )
 
 
 def _gathered(bindings: Bindings, loop: Loop) -> dict[int, tuple[Variable, Variable]]:

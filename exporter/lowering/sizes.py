@@ -146,7 +146,7 @@ class Sizes:
         return quotient if name == "floordiv" else remainder
 
     def _saturated(self, number: Number) -> Scalar:
-        if not self.overflow.may_overflow(number, slack=0):
+        if not self.overflow.may_overflow(number):
             return self.unchecked(number)
         if not isinstance(number, Expr):
             return LARGEST if number > 0 else -LARGEST
@@ -154,7 +154,7 @@ class Sizes:
         return choose(self.unchecked(self.overflow.fits(number)), self.unchecked(number), nearest)
 
     def _as_float(self, number: Number) -> Scalar:
-        if not self.overflow.may_overflow(number, slack=0):
+        if not self.overflow.may_overflow(number):
             return self.unchecked(number)
         if not isinstance(number, Expr):
             return float(number)

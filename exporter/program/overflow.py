@@ -17,9 +17,7 @@ from exporter.program.functions import ROUNDINGS
 from exporter.program.intervals import ANY, Range, image, magnitude, product
 
 LARGEST = 2**63 - 1
-LONGEST_AXIS = 2**31  # and the most rounds of one loop
-_MOST_ELEMENTS = 2**40  # of one tensor
-_SLACK = 2**48  # so that adding a size to an int from a tensor needs no guard
+MOST_ELEMENTS = 2**40  # of one tensor, and the most rounds of one loop: no machine reaches either
 _FITS_BELOW = 2.0**63 * (1 - 2.0**-40)
 _CANCELS_FROM = 2.0**70
 _MAY_OVERFLOW = ("sum", "pow", "min", "max", "where", *ROUNDINGS)
@@ -42,9 +40,9 @@ class Overflow:
             self._shapes.add(shape)
             for size in shape:
                 if isinstance(size, Expr):
-                    self._limits[size] = 0, LONGEST_AXIS if size.op == "symbol" else _MOST_ELEMENTS
+                    self._limits[size] = 0, MOST_ELEMENTS
                     if (rest := ex.primitive(size)[1]).op == "symbol":
-                        self._limits.setdefault(rest, (-LONGEST_AXIS, LONGEST_AXIS))
+                        self._limits.setdefault(rest, (-MOST_ELEMENTS, MOST_ELEMENTS))
 
     def note_range(self, symbol: Expr, ends: Range) -> None:
         if symbol.kind is int:
@@ -53,12 +51,11 @@ class Overflow:
     def range_of(self, number: Number) -> Range:
         return ex.fold(number, self._range, self._ranges) if isinstance(number, Expr) else (number, number)
 
-    def may_overflow(self, number: Number, slack: int = _SLACK) -> bool:
+    def may_overflow(self, number: Number) -> bool:
         if ex.kind_of(number) is not int or (isinstance(number, Expr) and number.op not in _MAY_OVERFLOW):
             return False
         low, high = self.range_of(number)
-        slack *= isinstance(number, Expr)
-        return low < -LARGEST - 1 - slack or high > LARGEST + slack
+        return low < -LARGEST - 1 or high > LARGEST
 
     def is_exact(self, number: Number) -> Condition:
         """Whether the graph's value is Python's."""
@@ -143,10 +140,10 @@ class Overflow:
 
     def _range_of_product(self, atoms: Monomial) -> Range:
         ends = product(*map(self.range_of, atoms))
-        if len(atoms) > 1 and magnitude(ends) > _MOST_ELEMENTS:
+        if len(atoms) > 1 and magnitude(ends) > MOST_ELEMENTS:
             counts = collections.Counter(atoms)
             if any(counts <= factors for shape in self._shapes for factors in _factors_of(shape)):
-                return _within(ends, (-_MOST_ELEMENTS, _MOST_ELEMENTS))
+                return _within(ends, (-MOST_ELEMENTS, MOST_ELEMENTS))
         return ends
 
 

@@ -13,10 +13,12 @@ from torch import Tensor
 from exporter.capture.control_flow.branches import choose
 from exporter.capture.overrides.data import is_dynamic
 from exporter.capture.overrides.signatures import Function, Overrides, ToTensor, ToTensors
+from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
 from exporter.program.symbols import decide, sample
+from exporter.program.tensors import dense_strides
 from exporter.torch_internals import UPSAMPLERS, check
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
@@ -149,7 +151,24 @@ def _elementwise_loss(function: ToTensor, input: Tensor, target: Tensor, *args: 
     return function(input, target, *args, **kwargs)
 
 
+def _is_contiguous(function: Function, self: Tensor, memory_format: torch.memory_format | None = None) -> object:
+    """Exact at every size for the user's code. Libraries ask only to spare a copy, and a branch would cost more."""
+    files = (frame.f_code.co_filename for frame in model_frames())
+    asker = next((file for file in files if not file.startswith(EXPORTER)), TORCH)
+    is_plain = memory_format in (None, torch.contiguous_format)
+    is_channels_last = (memory_format, self.ndim) in ((torch.channels_last, 4), (torch.channels_last_3d, 5))
+    if asker.startswith(TORCH) or "site-packages" in asker or not (is_plain or is_channels_last):
+        return function(self, memory_format=memory_format or torch.contiguous_format)
+    shape, strides = (list(map(unwrapped, numbers)) for numbers in (self.shape, self.stride()))
+    dense = dense_strides(shape, None if is_plain else [0, *range(2, self.ndim), 1])
+    in_place = map(ex.either, map(ex.equal, strides, dense), (ex.equal(size, 1) for size in shape))
+    condition = ex.either(ex.both(*in_place), *(ex.equal(size, 0) for size in shape if is_plain))
+    known = decide(condition)
+    return current_tracer().wrapped(condition if known is None else known)
+
+
 FUNCTIONS: Overrides = {
+    Tensor.is_contiguous: _is_contiguous,
     **dict.fromkeys((F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss), _elementwise_loss),
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),

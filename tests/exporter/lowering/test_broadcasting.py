@@ -83,3 +83,11 @@ def test_an_expand_that_may_stretch_is_not_taken_for_contiguous():
 
     with pytest.raises(exporter.UnsupportedError, match="only at some sizes"):
         assert_exports(model, *rows(4, 4), dynamic=[[0], [0]])
+
+
+@pytest.mark.parametrize("view", [lambda a, b: a.t(), lambda a, b: a[:, :2], lambda a, b: b.expand_as(a)])
+def test_is_contiguous_is_right_at_size_one(view):
+    def model(a, b):
+        return a * 2 if view(a, b).is_contiguous() else a
+
+    assert_exports(model, *rows(4, 4), dynamic=[[0], [0]], more=[rows(5, 1), rows(1, 1)])
