@@ -85,8 +85,7 @@ def run(options: argparse.Namespace) -> None:
 
     with destination.prepared():
         console.progress(f"Loading {options.source}")
-        wide = argparse.Namespace(**vars(options) | {"dtype": "float32"})
-        source = load_source(wide if options.dtype in _HALVES else options, hub_layout=is_hub)
+        source = load_source(options, hub_layout=is_hub, is_narrowed_later=options.dtype in _HALVES)
         check_not_an_input(options.output, options, source)
         samples = read_calibration(options.calibration, source) if options.calibration is not None else {}
         console.progress(f"Exporting {source.description}")

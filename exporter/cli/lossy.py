@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from exporter.hub.parts import Part, Source
+from exporter.hub.sources.dtypes import float32_modules
 from exporter.passes.precision.kept import modules_named
 from exporter.passes.precision.request import Precision
 from exporter.validation.loss_budget import LossBudget
@@ -20,11 +21,14 @@ def lossy_arguments(source: Source, part: Part, options: argparse.Namespace) -> 
         is_vae = options.dtype == "float16" and part.role.startswith("vae")
         is_fed_float32 = is_vae and part.model.model.config.get("force_upcast")  # by diffusers
         precision = Precision(options.dtype, narrows_ports=not is_fed_float32, wide_ports=("timestep",) * is_by_name)
+    kept = _kept_in(part, source, options.keep_float32) if is_by_name else options.keep_float32
+    if precision and not options.quantize and isinstance(part.model, torch.nn.Module):
+        kept = [*kept, *float32_modules(part.model, getattr(torch, options.precision or options.dtype))]
     return {
         "precision": precision,
         "quantize": options.quantize,
         "max_loss": LossBudget(options.max_loss, example_is_made_up=is_by_name and not options.inputs),
-        "keep_float32": _kept_in(part, source, options.keep_float32) if is_by_name else options.keep_float32,
+        "keep_float32": kept,
     }
 
 

@@ -43,7 +43,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the Python code that a model's repository brings")
 
 
-def load_source(options: argparse.Namespace, *, hub_layout: bool = False) -> Source:
+def load_source(options: argparse.Namespace, *, hub_layout: bool = False, is_narrowed_later: bool = False) -> Source:
     import torch
 
     from exporter.hub.input_files import read_inputs
@@ -53,9 +53,11 @@ def load_source(options: argparse.Namespace, *, hub_layout: bool = False) -> Sou
     dynamic_axes: dict[str, dict[int, str]] = {}
     for name, axis, label in options.dynamic:
         dynamic_axes.setdefault(name, {})[axis] = label
+    dtype = getattr(torch, options.dtype) if options.dtype else None
     choices = Choices(
         task=options.task,
-        dtype=getattr(torch, options.dtype) if options.dtype else None,
+        dtype=torch.float32 if is_narrowed_later else dtype,
+        narrowed_to=dtype if is_narrowed_later else None,
         inputs=read_inputs(options.inputs[0]) if options.inputs else None,
         more_inputs=list(map(read_inputs, options.inputs[1:])),
         sizes=dict(options.size),

@@ -28,6 +28,7 @@ class Choices:
 
     task: str | None = None
     dtype: torch.dtype | None = None
+    narrowed_to: torch.dtype | None = None  # by the export, from `dtype`
     inputs: Mapping[str, torch.Tensor] | None = None  # replaces the example
     more_inputs: Sequence[Mapping[str, torch.Tensor]] = ()  # further examples, to validate on
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # of the example's axes, by name

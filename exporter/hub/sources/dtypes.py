@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 import torch
 
@@ -29,14 +30,28 @@ def cast_model(model: torch.nn.Module, dtype: torch.dtype, *, buffers: bool = Tr
         setattr(module, name, buffer)
 
 
+def float32_modules(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
+    """The names of those that transformers keeps in float32."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for path, owner, pattern in _patterns(model, dtype)
+        for name, _ in owner.named_modules()
+        if pattern.search(name)
+    ]
+
+
 def _float32_parameters(model: torch.nn.Module, dtype: torch.dtype) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    for module in filter(_is_of_transformers, model.modules()):
+    patterns = _patterns(model, dtype)
+    return [
+        tensor for _, owner, pattern in patterns for name, tensor in owner.named_parameters() if pattern.search(name)
+    ]
+
+
+def _patterns(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, torch.nn.Module, re.Pattern[str]]]:
+    for path, module in model.named_modules():
         globs = [glob for attribute in _KEPT.get(dtype, ()) for glob in getattr(module, attribute, None) or ()]
-        if globs:
-            pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))
-            found += [tensor for name, tensor in module.named_parameters() if pattern.search(name)]
-    return found
+        if globs and _is_of_transformers(module):
+            yield path, module, re.compile("|".join(glob.replace("*", ".*") for glob in globs))
 
 
 def _is_of_transformers(module: torch.nn.Module) -> bool:

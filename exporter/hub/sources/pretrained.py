@@ -45,8 +45,8 @@ def from_pretrained(checkpoint: Checkpoint, choices: Choices, adapter: Adapter |
             cast_model(model, model.config.dtype, buffers=False)  # as in from_pretrained
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
-        if choices.hub_layout:
-            config.dtype = None  # one config serves the graphs of every precision
+        # In the Hub's layout, one config serves the graphs of every precision.
+        config.dtype = None if choices.hub_layout else choices.narrowed_to or config.dtype
         parts = parts_of(model, processor, choices)
         missing.check_unused_by(parts)
         generation = (config, model.generation_config) if _generates_as_a_decoder(model) else None

@@ -12,6 +12,8 @@ import torch
 import transformers
 
 import exporter
+from exporter.files.reading import read_model
+from exporter.graph.origin import Origin
 from exporter.hub.graphs.transformers_graphs import parts_of
 from exporter.hub.parts import Choices, Part
 from exporter.hub.sources.checkpoints import Checkpoint
@@ -30,6 +32,14 @@ def test_a_folder_exports_with_its_config_and_tokenizer(workspace, command, save
     expected = transformers.AutoModelForMaskedLM.from_pretrained(saved("bert"))(**inputs).logits
     torch.testing.assert_close(exporter.load("out/model.onnx")(**inputs)["logits"], expected)
     assert transformers.AutoConfig.from_pretrained("out").architectures == ["BertForMaskedLM"]
+
+
+def test_half_precision_keeps_the_float32_modules_of_transformers(workspace, command, saved):
+    command("export", saved("t5"), "-o", "out", "--dtype", "float16", "--target", "cuda", "--no-cache", "--no-verify")
+    products = (node for node in read_model("out/model.onnx").graph if node.op_type in ("MatMul", "Gemm"))
+    dtypes = {(Origin.of(node).module.rpartition(".")[2], node.inputs[1].dtype.name) for node in products}
+    assert {("wi", "FLOAT16"), ("wo", "FLOAT")} <= dtypes and ("wo", "FLOAT16") not in dtypes
+    assert transformers.AutoConfig.from_pretrained("out").dtype == torch.float16
 
 
 def test_no_file_beside_the_model_is_ever_replaced(workspace, command, saved):
