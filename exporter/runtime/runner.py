@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -13,8 +14,10 @@ import torch
 
 from exporter.errors import InvalidInputError, ProviderError
 from exporter.files.reading import read_model
+from exporter.files.weight_inputs import with_weights_as_inputs
 from exporter.graph.guards import failed_guard
 from exporter.interface.metadata import UPDATED, Interface, Port
+from exporter.runtime.initial_state import InitialState
 from exporter.runtime.providers import choose_provider
 from exporter.runtime.session import Session, Source
 from exporter.runtime.signature import Signature, listed
@@ -26,9 +29,7 @@ def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
 
     `provider` is "cpu", "cuda" or "cuda:N" (which never fall back), or "auto" for CUDA where it works and else the CPU.
     """
-    runner = Runner(path, provider)
-    runner.reset()  # reads the state now, as the file may be replaced later
-    return runner
+    return Runner(path, provider)
 
 
 class Runner:
@@ -47,16 +48,23 @@ class Runner:
         self.interface = Interface.of(model)
         check_trees(self.interface)
         self.signature = Signature(model, self.interface)
-        self._session = Session(source, self.runs_on, graph_optimizations=graph_optimizations, arena=arena)
-        self._defaults = {port.name: model.graph.initializers[port.name].const_value for port in self.interface.state}
-
-    @functools.cached_property
-    def _initial_state(self) -> dict[str, torch.Tensor]:
-        return {name: self._tensor_of(name, self._defaults.pop(name)) for name in list(self._defaults)}
+        self._state_names = [port.name for port in self.interface.state]
+        self._initial = InitialState(model, self._state_names)
+        if is_fed := self._initial.is_most_of_model:  # a session would hold the defaults for good
+            source = with_weights_as_inputs(model, self._state_names, keep_values=False)
+        self._session = Session(
+            source, self.runs_on, graph_optimizations=graph_optimizations, arena=arena, memory_pattern=not is_fed
+        )
+        if is_fed:  # a graph is full of cycles, and keeps mapped what has been read of its file
+            del model, source
+            gc.collect()
 
     @functools.cached_property
     def _state(self) -> dict[str, torch.Tensor]:
-        return dict(self._initial_state)
+        return self._defaults(self._state_names)
+
+    def _defaults(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        return {name: self._initial.read(name, self._session.device) for name in names}
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         given = bind_arguments(self.interface, args, kwargs)
@@ -78,8 +86,9 @@ class Runner:
     def run(self, feeds: Mapping[str, object], *, warn: bool = True) -> dict[str, torch.Tensor]:
         """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
         tensors = self.signature.checked(feeds)
+        defaults = self._defaults(name for name in self._state_names if name not in tensors)
         with _failed_guards_as_input_errors() if warn else contextlib.nullcontext():
-            outputs = self._session.run(tensors)
+            outputs = self._session.run(defaults | tensors)
         if warn:
             self.signature.warn_of_assumptions(tensors)
         device = self._device_for_results(tensors)
@@ -109,19 +118,11 @@ class Runner:
 
     def reset(self) -> None:
         """Put the mutated buffers back to their values at the time of the export."""
-        self._state = dict(self._initial_state)
+        vars(self).pop("_state", None)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{port.name}: {self.signature.slots[port.name]}" for port in self.interface.inputs)
         return f"<Runner on {self.provider}: ({inputs}) -> {', '.join(port.name for port in self.interface.outputs)}>"
-
-    def _tensor_of(self, name: str, default: ir.TensorProtocol | None) -> torch.Tensor:
-        dtype = self.signature.slots[name].dtype
-        assert default is not None
-        if not default.size:
-            return torch.empty(default.shape.numpy(), dtype=dtype, device=self._session.device)
-        flat = torch.frombuffer(bytearray(default.tobytes()), dtype=dtype)
-        return flat.reshape(default.shape.numpy()).to(self._session.device)
 
     def _device_for_results(self, feeds: Mapping[str, torch.Tensor]) -> torch.device:
         """Where the inputs are. As in PyTorch, a tensor on a GPU outranks one on the host."""

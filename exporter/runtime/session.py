@@ -35,9 +35,18 @@ class OutdatedRuntimeError(ProviderError):
 
 
 class Session:
-    def __init__(self, source: Source, provider: str, *, graph_optimizations: bool = True, arena: bool = True) -> None:
+    def __init__(
+        self,
+        source: Source,
+        provider: str,
+        *,
+        graph_optimizations: bool = True,
+        arena: bool = True,
+        memory_pattern: bool = True,
+    ) -> None:
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena = arena
+        options.enable_mem_pattern = memory_pattern  # one more block, beside what the first run left in the arena
         if not graph_optimizations:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = start_session(source, provider, options)
