@@ -20,6 +20,7 @@ from scripts.gpu_report import (
     memory_cases,
     model_cases,
     precision_cases,
+    skipping_cases,
     table,
 )
 from scripts.gpu_report.machine import describe_machine
@@ -36,7 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if earlier["machine"] != machine:
         sys.exit(f"{stored} is from another device or other versions. Name another folder.")
     operators = list(conformance_cases.cases())[:: options.every]
-    every = [*memory_cases.cases(), *model_cases.cases(), *precision_cases.cases(), *operators, *latency_cases.cases()]
+    every = [
+        *memory_cases.cases(),
+        *model_cases.cases(),
+        *skipping_cases.cases(),
+        *precision_cases.cases(),
+        *operators,
+        *latency_cases.cases(),
+    ]
     cases = [case for case in every if re.search(options.k, case.key)]
     results = {key: Result(**fields) for key, fields in earlier["results"].items()}
     pending = [case for case in cases if case.key not in results or (options.retry and results[case.key].went_wrong)]
