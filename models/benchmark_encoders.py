@@ -1,4 +1,4 @@
-"""Text encoders on real text: our file beside torch.onnx.export's, and beside OpenVINO on the latter if it is installed.
+"""Text encoders on real text: our file beside torch.onnx.export's, and OpenVINO on the latter if it is installed.
 
     python -m models.benchmark_encoders [MODEL ...] [--threads N] [--rounds N] [--cache FOLDER]
 

@@ -6,9 +6,8 @@ An attention takes one row's tokens at a time in a Loop, or the whole batch at o
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -16,8 +15,10 @@ from exporter.graph.cleanup import remove_dead_nodes
 from exporter.graph.editing import Builder, Editor
 from exporter.graph.matching import dims_of
 from exporter.passes.skipping.axes import Axis, sizes_of
+from exporter.passes.skipping.bodies import branch, new_body
 from exporter.passes.skipping.copying import Bound, Lengths, Plumbing, copy_node, cut, read_sizes_from_inputs, resized
 from exporter.passes.skipping.demand import Window, inputs_within, results_of
+from exporter.passes.skipping.idle import Idle, Neutral, all_hold, idle_nodes
 from exporter.passes.skipping.plan import Plan, token_width
 from exporter.passes.skipping.sizes import ONE, Size
 from exporter.passes.skipping.spans import find_spans, values_read
@@ -41,9 +42,12 @@ class _Packer:
         self._count, self._span = self._sizes.new_axis("packed_tokens"), self._sizes.new_axis("row_tokens")
         first = plan.tokens.nodes[0]
         read_sizes_from_inputs(editor, self._sizes, results_of(plan.tokens.nodes))
-        _compute_before(first, values_read(plan))
+        self._idle = {node: idle_nodes(block, plan.tokens) for node, block in plan.blocks.items() if node is block[-1]}
+        wanted = dict.fromkeys(map(self._conditions, filter(self._idle.get, plan.tokens.nodes)))
+        _compute_before(first, [*values_read(plan), *(neutral.value for group in wanted for neutral in group)])
         build = Plumbing(editor, first)
-        self._spans = find_spans(build, plan, self._count)
+        self._is_unmasked = {group: all_hold(build, group) for group in wanted}
+        self._spans = find_spans(build, plan, self._count, [*self._is_unmasked.values()])
         count = build.length(self._spans.kept, 0)
         self._sizes.define(self._count.names[0], lambda _: count)
         self._sizes.share_at(build)
@@ -62,6 +66,10 @@ class _Packer:
                         Plumbing(self._editor, sink), read, selection if isinstance(selection, Window) else None
                     )
 
+    def _conditions(self, last: ir.Node) -> tuple[Neutral, ...]:
+        """On which a block can do without its idle nodes."""
+        return tuple(dict.fromkeys(idle.condition for idle in self._idle[last].values()))
+
     def _lengths(self, part: Tokens, length: Size) -> Lengths:
         return {axis: ONE if axis is part.rows else length for axis in part.axes}
 
@@ -72,6 +80,7 @@ class _Packer:
         enter: Callable[[Read], ir.Value],
         length: Size | None,
         copies: dict[Read, ir.Value],
+        left_out: Mapping[ir.Node, Idle] | None = None,
     ) -> dict[Read, ir.Value]:
         """As one row of this length, or else as they are. `copies` gains their results, and what has entered."""
         for node in nodes:
@@ -79,7 +88,10 @@ class _Packer:
             reads = zip(node.inputs, self._demands.partial[node], strict=True)
             inputs = [value if value is None or part is None else copies[value, part] for value, part in reads]
             part = self._tokens.part_of(node)
-            results = copy_node(build, self._sizes, node, inputs, self._lengths(part, length) if length else {})
+            if left_out and node in left_out:
+                results = [copies[left_out[node].operand, part]]
+            else:
+                results = copy_node(build, self._sizes, node, inputs, self._lengths(part, length) if length else {})
             copies |= {(value, part): result for value, result in zip(node.outputs, results, strict=True)}
         return copies
 
@@ -123,14 +135,19 @@ class _Packer:
     def _by_rows(self, build: Builder, block: Sequence[ir.Node]) -> None:
         made = [(value, self._tokens.part_of(node)) for node in block for value in node.outputs]
         leaving = [(v, part) for v, part in made if v.is_graph_output() or any(r not in block for r in v.consumers())]
-        with _body(build, "whole") as (inner, whole):
-            copies = self._copy(inner, block, lambda read: self._as_batch(inner, read), None, {})
-            whole.outputs.extend(self._as_packed(inner, copies[read], read) for read in leaving)
-        with _body(build, "rows") as (inner, rows):
-            rows.outputs.extend(self._loop(inner, block, leaving))
-        results = [self._editor.value(value.dtype, value.shape) for value in whole.outputs]
-        branches = {name: ir.AttrGraph(name, body) for name, body in (("then_branch", whole), ("else_branch", rows))}
-        build.add("If", [self._spans.is_whole], results, **branches)
+
+        def at_once(inner: Builder, left_out: Mapping[ir.Node, Idle] | None = None) -> list[ir.Value]:
+            copies = self._copy(inner, block, functools.partial(self._as_batch, inner), None, {}, left_out)
+            return [self._as_packed(inner, copies[read], read) for read in leaving]
+
+        def masked(inner: Builder) -> list[ir.Value]:
+            return branch(inner, self._spans.is_whole, at_once, lambda rows: self._loop(rows, block, leaving))
+
+        if idle := self._idle[block[-1]]:
+            is_unmasked = self._is_unmasked[self._conditions(block[-1])]
+            results = branch(build, is_unmasked, functools.partial(at_once, left_out=idle), masked)
+        else:
+            results = masked(build)
         for (value, part), result in zip(leaving, results, strict=True):
             if part.places:
                 self._packed[value, part] = result
@@ -156,7 +173,7 @@ class _Packer:
             return [_sequence(editor, value.dtype) for value, _ in leaving]
 
         row, going, earlier = editor.value(T.INT64, ir.Shape([])), editor.value(T.BOOL, ir.Shape([])), sequences()
-        with _body(build, "row", [row, going, *earlier]) as (inner, body):
+        with new_body(build, "row", [row, going, *earlier]) as (inner, body):
             start, stop, first, end = sides = [editor.value(T.INT64, ir.Shape([1])) for _ in range(4)]
             inner.add("Split", [inner("Gather", self._spans.bounds, row, dims=[4])], sides, num_outputs=4)
             count, this = inner("Sub", stop, start, dims=[1]), inner("Unsqueeze", row, [0], dims=[1])
@@ -214,15 +231,6 @@ def _sequence(editor: Editor, dtype: ir.DataType | None) -> ir.Value:
     value = editor.value(None)
     value.type = ir.SequenceType(ir.TensorType(dtype))
     return value
-
-
-@contextlib.contextmanager
-def _body(build: Builder, name: str, inputs: Sequence[ir.Value] = ()) -> Iterator[tuple[Builder, ir.Graph]]:
-    """A new graph, and a builder that adds to it with the origin of another's nodes."""
-    end = build.editor.node(build.anchor, "Identity", [], [])
-    graph = ir.Graph(inputs, [], nodes=[end], name=name)
-    yield Plumbing(build.editor, end), graph
-    graph.remove(end)
 
 
 def _compute_before(first: ir.Node, values: Sequence[ir.Value]) -> None:

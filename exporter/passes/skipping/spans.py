@@ -8,12 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from exporter.graph.editing import Builder
-from exporter.graph.matching import dims_of
+from exporter.graph.matching import dims_of, made_by
 from exporter.passes.skipping.axes import sizes_of
+from exporter.passes.skipping.bodies import branch
 from exporter.passes.skipping.demand import Window
 from exporter.passes.skipping.plan import CHECKED_LIMIT, Plan
 from exporter.passes.skipping.sizes import ONE, Size
@@ -36,8 +38,19 @@ def values_read(plan: Plan) -> list[ir.Value]:
     return [*(mean.softmax.mask for mean in plan.depths), *selections, *plan.checked]
 
 
-def find_spans(build: Builder, plan: Plan, packed: Size) -> Spans:
-    return _SpanFinder(build, plan).spans(packed)
+def find_spans(build: Builder, plan: Plan, packed: Size, unmasked: Sequence[ir.Value]) -> Spans:
+    """If any of the `unmasked` conditions holds, some attention sees every key, and there is no need to look."""
+
+    def found(inner: Builder) -> list[ir.Value]:
+        return list(vars(_SpanFinder(inner, plan).spans(packed)).values())
+
+    def whole(inner: Builder) -> list[ir.Value]:
+        return list(vars(_SpanFinder(inner, plan).whole_rows(packed)).values())
+
+    # ONNX Runtime warns as it loads a body that reads both a Slice and its source.
+    if not unmasked or any(made_by(value, "Slice") for value in values_read(plan)):
+        return Spans(*found(build))
+    return Spans(*branch(build, functools.reduce(functools.partial(build, "Or"), unmasked), whole, found))
 
 
 class _SpanFinder:
@@ -71,6 +84,14 @@ class _SpanFinder:
         bounds = build("Concat", *sides, axis=1, dims=[dims[0], 4])
         return Spans(is_whole, kept, build("Sub", counted, 1, dims=dims), bounds)
 
+    def whole_rows(self, packed: Size) -> Spans:
+        """Its bounds are not read, since no attention goes row by row."""
+        build, constant = self._build, self._build.editor.constant
+        kept = build("Range", 0, self._scalar(self._rows * self._length), 1, dims=[packed.dim])
+        slots = self._sizes.reshaped(build, kept, [self._rows, self._length])
+        bounds = build("Expand", constant(0, T.INT64), self._sizes.vector(build, [self._rows, Size(4)]))
+        return Spans(constant(True, T.BOOL), kept, slots, bounds)
+
     def _needed_spans(self) -> ir.Value:
         """[rows, length]. The keys that a query within a span sees must be within it too."""
         build = self._build
@@ -79,7 +100,9 @@ class _SpanFinder:
         parts = [build("Squeeze", keys, [1]) for keys in shown if keys not in by_query]
         parts += map(self._selected, dict.fromkeys(self._plan.selections))
         whole = self._sizes.vector(build, [self._rows, self._length])
-        needed = build("Sum", build("Expand", build.editor.constant(0, T.FLOAT), whole), *parts)
+        nothing = build.editor.value(T.FLOAT)
+        build.add("ConstantOfShape", [whole], [nothing])
+        needed = build("Sum", nothing, *parts)
         if not by_query:
             return self._filled(needed)
         sight = functools.reduce(functools.partial(build, "Add"), by_query)
