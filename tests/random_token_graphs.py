@@ -76,6 +76,7 @@ HEADS_OF_MODEL = {
     "first": lambda x, mask: x[:, 0],
     "last": lambda x, mask: x[:, -1],
     "last two": lambda x, mask: x[:, -2:],
+    "last real": lambda x, mask: x[torch.arange(x.shape[0]), (mask != 0).sum(1) - 1],
     "first row": lambda x, mask: x[0],
     "sum": lambda x, mask: (x * mask[..., None]).sum(1),
     "expanded sum": lambda x, mask: (x * mask[..., None].expand(x.shape).float()).sum(1),

@@ -91,7 +91,8 @@ def passes_for(settings: Settings) -> list[Pass]:
         *[GraphPass("tidy axes", tidy_axes)] * target.skips_padding,
         GraphPass("prune", prune_unread_places),
     ]
-    can_skip = target.skips_padding and (settings.opset_version or target.default_opset) >= SEQUENCES_SINCE
+    has_sequences = (settings.opset_version or target.default_opset) >= SEQUENCES_SINCE
+    can_skip = target.skips_padding and has_sequences and settings.precision is None  # its proof is for float32
     optimizations = [
         GraphPass("fuse", lambda model: apply_rules(model, fusions)),
         GraphPass("fold", _fold),

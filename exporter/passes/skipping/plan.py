@@ -98,7 +98,7 @@ def _blocks(tokens: TokenDemands) -> dict[ir.Node, Sequence[ir.Node]] | None:
     """
     order = {node: at for at, node in enumerate(tokens.encoder.graph)}
     groups = {node: [node] for node in tokens.nodes}
-    mixing = {node for node in tokens.nodes if node in tokens.means}
+    mixing = groups.keys() & {*tokens.means, *(mean.softmax.node for mean in tokens.means.values())}
     for node in tokens.nodes:
         for value, part in tokens.demands.read_by(node):
             producer, is_packed = value.producer(), token_width(value, part) is not None

@@ -99,10 +99,7 @@ class _SpanFinder:
         by_query = [keys for keys in shown if dims_of(keys)[1] != 1]
         parts = [build("Squeeze", keys, [1]) for keys in shown if keys not in by_query]
         parts += map(self._selected, dict.fromkeys(self._plan.selections))
-        whole = self._sizes.vector(build, [self._rows, self._length])
-        nothing = build.editor.value(T.FLOAT)
-        build.add("ConstantOfShape", [whole], [nothing])
-        needed = build("Sum", nothing, *parts)
+        needed = build("Sum", self._zeros([self._rows, self._length]), *parts)
         if not by_query:
             return self._filled(needed)
         sight = functools.reduce(functools.partial(build, "Add"), by_query)
@@ -145,9 +142,15 @@ class _SpanFinder:
             picked = build("Slice", places, [selection.start], [selection.stop], [0])
             return build("ReduceSum", self._flag(build("Equal", build("Unsqueeze", picked, [1]), places)), [0])
         (axis,) = selection.part.places
-        is_set = build.cast(selection.by, T.BOOL)
-        flags = self._flag(is_set if selection.kept else build("Not", is_set))
-        flags = self._sizes.reshaped(build, flags, sizes_of(selection.by)[:2])
+        leading = [self._rows, self._length] if axis.index else [self._length, self._rows]
+        if selection.reads == "listed":
+            pairs = build("Reshape", selection.by, [-1, 2])
+            ones = build("Expand", build.editor.constant(1, T.FLOAT), build.length(pairs, 0))
+            flags = build("ScatterND", self._zeros(leading), pairs, ones)
+        else:
+            is_set = build.cast(selection.by, T.BOOL)
+            flags = self._flag(is_set if selection.reads == "nonzero" else build("Not", is_set))
+            flags = self._sizes.reshaped(build, flags, leading)
         return flags if axis.index else build("Transpose", flags, perm=(1, 0))
 
     def _filled(self, needed: ir.Value) -> ir.Value:
@@ -158,6 +161,11 @@ class _SpanFinder:
 
     def _require(self, holds: ir.Value) -> None:
         self._faults.append(self._build("ReduceSum", self._flag(self._build("Not", holds)), keepdims=0))
+
+    def _zeros(self, sizes: Sequence[Size]) -> ir.Value:
+        zeros = self._build.editor.value(T.FLOAT)
+        self._build.add("ConstantOfShape", [self._sizes.vector(self._build, sizes)], [zeros])
+        return zeros
 
     def _flag(self, condition: ir.Value) -> ir.Value:
         return self._build("Cast", condition, to=T.FLOAT)

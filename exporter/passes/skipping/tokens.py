@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import onnx_ir as ir
 
-from exporter.graph.matching import behind, dims_of, present_inputs
+from exporter.graph.matching import attribute, behind, dims_of, made_by, present_inputs
 from exporter.passes.skipping.axes import Axis, has_known_shape, operand_axes, sizes_of, weight_of
 from exporter.passes.skipping.bounds import Bounds
 from exporter.passes.skipping.demand import Demands, Reads, Window, computed_from, find_demands, results_of
@@ -30,11 +31,11 @@ class Tokens:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """A node that reads a token only where `by`, which has a value for each, is `kept`: true, or other than 0."""
+    """A node that reads only some tokens: where `by` is other than 0, where it is 0, or those that it lists."""
 
     part: Tokens
     by: ir.Value
-    kept: bool = True
+    reads: Literal["nonzero", "zero", "listed"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,6 +186,10 @@ class TokenDemands:
     def _selection(self, node: ir.Node, at: int, part: Tokens) -> Selection | Window | None:
         if (window := Window.taken_by(node)) is not None:
             return window if at == 0 and window.axis in part.places else None
+        if at == 0 and made_by(node.outputs[0], "GatherND") and not attribute(node, "batch_dims"):
+            pairs = present_inputs(node)[1]
+            is_usable = dims_of(pairs)[-1:] == (2,) and pairs not in self.encoder.late
+            return Selection(part, pairs, "listed") if is_usable else None
         if node.domain or (node.op_type, at) not in (("Mul", 0), ("Mul", 1), ("Where", 1), ("Where", 2)):
             return None
         by = present_inputs(node)[1 - at if node.op_type == "Mul" else 0]
@@ -193,4 +198,4 @@ class TokenDemands:
         rank = len(dims_of(node.inputs[at]))
         is_per_token = part in self.layouts_of(by) and dims_of(by)[2:] == (1,) * (rank - 2)
         is_usable = is_per_token and by not in self.encoder.late and len(dims_of(node.outputs[0])) == rank
-        return Selection(part, by, at != 2) if is_usable else None
+        return Selection(part, by, "zero" if at == 2 else "nonzero") if is_usable else None

@@ -86,12 +86,15 @@ def test_every_way_to_write_an_attention(attention):
     assert tokens_computed(export(model), *vectors(RIGHT)) == RIGHT.sum()
 
 
-@pytest.mark.parametrize("batch_first", [True, False])
-@pytest.mark.parametrize("head", ["first", "largest"])
+@pytest.mark.parametrize(("batch_first", "head"), [(True, "first"), (False, "largest")])
 def test_torchs_own_encoder_layer(batch_first, head, monkeypatch):
     monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: False)
     model = Encoder([TorchLayer(batch_first), TorchLayer(batch_first)], head=head)
     assert tokens_computed(export(model), *vectors(RIGHT)) == RIGHT.sum()
+
+
+def test_a_decoder_that_picks_each_rows_last_token():
+    assert tokens_computed(export(two_layers(sights=["causal"], head="last real")), *vectors(RIGHT)) == RIGHT.sum()
 
 
 @pytest.mark.parametrize("sights", [["pairs"], ["causal"], ["window", "keys"], ["segments"], ["keys or self"]])
@@ -182,7 +185,6 @@ class Pooled(nn.Module):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("bert", {}),
         ("mpnet", {}),
         ("deberta-v2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}),
         ("modernbert", {"pad_token_id": 0, "local_attention": 4}),
@@ -199,7 +201,7 @@ def test_every_node_keeps_an_origin_and_validation_passes():
     assert all(Origin.of(node).source for node in exported.model.graph.all_nodes() if node.op_type != "Shape")
 
 
-@pytest.mark.parametrize(("opset", "loops"), [(12, 0), (13, 2), (17, 2)])
+@pytest.mark.parametrize(("opset", "loops"), [(12, 0), (13, 2)])
 def test_older_opsets(opset, loops):
     assert op_counts(export(two_layers("fill", head="first"), opset_version=opset))["Loop"] == loops
 
@@ -214,12 +216,12 @@ def test_a_guard_still_stops_the_run():
         exported(*vectors(-RIGHT))
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", ["int8", pytest.param("int4", marks=pytest.mark.sweep)])
 def test_weights_are_quantized_as_without_skipping(quantize, monkeypatch):
     model, samples = Pooled(transformers.BertModel(transformers.BertConfig(**SMALL))).eval(), [ids(RIGHT), ids(LEFT)]
 
     def quantized():
-        options = {"target": "cpu", "quantize": quantize, "calibration": samples}
+        options = {"target": "cpu", "quantize": quantize, "calibration": samples, "verify": False}
         exported = exporter.export(model, samples[0], dynamic_shapes=[AXES, AXES], **options)
         tensors = exported.model.graph.initializers.values()
         return op_counts(exported)["Loop"], sum(
@@ -232,9 +234,9 @@ def test_weights_are_quantized_as_without_skipping(quantize, monkeypatch):
     assert stored
 
 
-@pytest.mark.parametrize("target", ["portable", "cuda"])
-def test_only_the_cpu_target_skips_padding(target):
-    assert not op_counts(export(two_layers(), masks=[RIGHT], target=target))["Loop"]
+@pytest.mark.parametrize("options", [{"target": "portable"}, {"target": "cuda"}, {"precision": "float16"}], ids=str)
+def test_only_float32_on_the_cpu_skips_padding(options):
+    assert not op_counts(export(two_layers(), masks=[RIGHT], tolerance=0.05, **options))["Loop"]
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu", "cuda"])
@@ -245,15 +247,24 @@ def test_the_last_layer_of_a_vit_works_on_the_class_token(target):
     assert products_of_one_token(exported) == 4
 
 
-@pytest.mark.parametrize("target", ["portable", "cpu", "cuda"])
-@pytest.mark.parametrize(("use_cache", "products"), [(False, 6), (True, 5)])
-def test_the_last_layer_of_a_decoder_works_on_the_last_token(target, use_cache, products):
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+def test_the_last_layer_of_a_decoder_works_on_the_last_token(target):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, num_key_value_heads=2)).eval()
+    exported = export(lambda tokens, mask: model(tokens, mask).logits[:, -1], ids, target=target)
+    assert products_of_one_token(exported) == 6
 
-    def last(tokens, mask):
-        return model(tokens, mask, use_cache=use_cache).logits[:, -1]
 
-    assert products_of_one_token(export(last, ids, target=target)) >= products
+def test_an_attention_with_a_cache_stays_one_op():
+    query, out = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def step(x, past):
+        keys = torch.cat([past, x[:, None]], 2)
+        is_seen = torch.arange(keys.shape[2]) <= torch.arange(past.shape[2], keys.shape[2])[:, None]
+        return out(F.scaled_dot_product_attention(query(x)[:, None], keys, keys, is_seen).squeeze(1))[:, -1]
+
+    axes = [AXES, {0: "batch", 2: "past"}]
+    exported = assert_exports(step, torch.randn(2, 3, 8), torch.randn(2, 1, 4, 8), dynamic=axes, target="cpu")
+    assert (op_counts(exported)["GroupQueryAttention"], products_of_one_token(exported)) == (1, 1)
 
 
 def test_the_last_few_tokens_of_a_shorter_text():

@@ -30,15 +30,16 @@ def check(seed, monkeypatch):
     whole = export()
     for _ in range(12):
         inputs = random_inputs(rng, rows or rng.randint(1, 4), length or rng.choice([1, 2, 11, 17, LONGEST]))
+        inputs = inputs if rng.random() < 0.85 else (inputs[0], torch.ones_like(inputs[1]))
         assert_same(skipping(*inputs), whole(*inputs), 1e-3 if inputs[0].abs().max() > 100 else None)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_same_outputs(seed, monkeypatch):
     check(seed, monkeypatch)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(20, 500))
+@pytest.mark.parametrize("seed", range(10, 500))
 def test_same_outputs_at_many_seeds(seed, monkeypatch):
     check(seed, monkeypatch)
