@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 import onnx_ir as ir
 import torch
 
-from exporter.graph.guards import is_named_as_guard
+from exporter.graph.origin import Origin
 from exporter.isolation.line_tracing import lines_traced
 from exporter.validation.eager.mutation_tracker import EndlessRun, Work
 from exporter.validation.eager.running import Eager
@@ -34,9 +34,9 @@ class Cases:
         """`work` is that of the example."""
         self._most_elements = max(_LARGE_RESULT, 16 * work.largest_result)
         self._bounds = index_bounds(model.graph)
-        # Without any of these, no loop in the model's Python depends on the inputs.
-        self._may_not_end = bool(eager.interface.assumptions) or any(
-            node.op_type == "Loop" or is_named_as_guard(node) for node in model.graph.all_nodes()
+        # Tracing is slow. A loop in Python that depends on the inputs leaves a Loop, or a guard of the capture's.
+        self._may_not_end = any(
+            node.op_type == "Loop" or Origin.of(node).op == "requires" for node in model.graph.all_nodes()
         )
         self._eager, self._axes, self._tolerance = eager, axes, tolerance
         self.pattern = example  # what inputs of other sizes are made from
