@@ -8,6 +8,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exporter.cli import Commands, add_target_options
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from exporter.api.exported import ExportedModel
     from exporter.hub.calibration import Sample
     from exporter.hub.parts import Part
+    from exporter.reports.export_report import ExportReport
 
 _HALVES = ("float16", "bfloat16")
 
@@ -98,8 +100,7 @@ def run(options: argparse.Namespace) -> None:
     reports, folder, names = written.reports, written.sidecars.folder, written.sidecars.names
     console.summary("\n\n".join(f"Saved {path}\n{report.summary()}" for path, report in reports.items()))
     for path, report in reports.items():
-        if report.validation is not None and not report.validation.passed:
-            warnings.warn(f"{path} is not validated; validation was {report.validation.summary()}", stacklevel=1)
+        _warn_if_not_run(path, report)
     if folder != destination.folder:
         console.summary(f"Saved {', '.join(names)} in {folder}, as other files have those names beside it")
         warnings.warn(
@@ -113,6 +114,18 @@ def run(options: argparse.Namespace) -> None:
         graphs = [{"file": str(path), **report.to_dict()} for path, report in reports.items()]
         files = [str(folder / name) for name in names]
         console.data({"format_version": FORMAT_VERSION, "source": source.description, "graphs": graphs, "files": files})
+
+
+def _warn_if_not_run(path: Path, report: ExportReport) -> None:
+    """The summary says so too, but --quiet hides that."""
+    from exporter.validation.precision import ROUNDED_AS_ON_A_GPU
+
+    if report.validation is None:
+        return
+    if not report.validation.passed:
+        warnings.warn(f"{path} is not validated; validation was {report.validation.summary()}", stacklevel=1)
+    elif report.target == "cuda" and ROUNDED_AS_ON_A_GPU in report.validation.notes:
+        warnings.warn(f"{path} was not run on CUDA; a copy that rounds as a GPU does passed on the CPU", stacklevel=1)
 
 
 def _export(

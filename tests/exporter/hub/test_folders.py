@@ -91,6 +91,12 @@ def test_a_validation_that_did_not_run_is_told_even_when_quiet(workspace, comman
     assert "m.onnx is not validated" in command("export", "net.py:build", "-o", "m.onnx", "-q").err
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the file would run")
+def test_a_file_that_only_a_copy_stood_in_for_is_told_even_when_quiet(workspace, command):
+    (workspace / "net.py").write_text(NET.replace("eval()", "eval().bfloat16()").replace("2),)", "2).bfloat16(),)"))
+    assert "was not run on CUDA" in command("export", "net.py:build", "-o", "m.onnx", "--target", "cuda", "-q").err
+
+
 def test_terminal_escapes_stay_text(workspace, command):
     escape = "\x1b]0;title\x07"
     (workspace / "net.py").write_text(f"{NET}def fail(): raise ValueError('{escape}')\n")
