@@ -16,7 +16,7 @@ from exporter.passes.guards import tie_guards
 from exporter.passes.legalize.legalization import legalize, raise_opset_if_it_gains
 from exporter.passes.nesting import flatten_branches
 from exporter.passes.older_opsets.converting import OLDER_OPSETS, convert_to_opset
-from exporter.passes.ort_workarounds.pools import quick_max_pool
+from exporter.passes.ort_workarounds.pools import mean_outside_a_network, quick_max_pool
 from exporter.passes.ort_workarounds.quantizing_ties import quantize_directly
 from exporter.passes.outputs import is_masked_encoder, keep_outputs, zero_padded_places
 from exporter.passes.precision.kept import KeptModules
@@ -171,7 +171,7 @@ def _take_quicker_forms(model: ir.Model, settings: Settings) -> None:
     target, request = settings.target, settings.quantize
     is_static = request is not None and request.name == "int8" and bool(request.samples)
     pools = quick_max_pool.given(can_branch=target.provider == "cpu", rounds_activations=is_static)
-    apply_rules(model, [pools, quantize_directly, banded_resize])
+    apply_rules(model, [pools, mean_outside_a_network, quantize_directly, banded_resize])
     register_constants(model.graph)
 
 

@@ -93,4 +93,4 @@ def test_long_sums_are_as_exact_as_eager():
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_a_sum_of_millions_of_large_integers_is_exact(dtype, dynamic):
     terms = torch.iinfo(dtype).max - torch.randint(1000, [2**22 + 2**20], dtype=dtype)
-    assert_exports(lambda x: (x.sum(), (-x).sum()), terms, dynamic=dynamic)
+    assert_exports(lambda x: (x.sum(), (-x).sum(), x[:9].sum(), (x[:3] + 1000).sum()), terms, dynamic=dynamic)

@@ -1,4 +1,4 @@
-"""TopK on keys that are finite and distinct, for which CUDA and the CPU agree."""
+"""TopK on keys that are finite, and in a long row distinct, for which CUDA and the CPU agree."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 
 import onnx_ir as ir
 
-from exporter.cuda.limits import DISTINCT_KEYS, sorts_unlike_cpu
+from exporter.cuda.limits import DISTINCT_KEYS, LONGEST_STABLE_SORT, sorts_unlike_cpu
 from exporter.graph.formulas import formula_rule
 from exporter.graph.matching import attribute
 from onnx_ops.core import DOUBLE, FLOAT, INT64, Value, axis_of, narrow, op, positions
@@ -25,7 +25,7 @@ def topk_of_keys(x: Value, k: Value, axis: int, largest: int) -> list[Value]:
     axis = axis_of(x, axis)
     later = -1 if largest else 1  # the side on which a later element belongs
     if x.dtype.bitwidth < 64:
-        indices = _topk(_narrow_keys(x, positions(x, axis), later), k, axis, largest)[1]
+        indices = _topk(_narrow_keys(x, axis, later), k, axis, largest)[1]
     elif x.dtype == INT64 and k.known is not None and k.known.item() == 1:
         is_best = op.Equal(x, _topk(x, k, axis, largest)[0])
         indices = op.ArgMax(is_best.to(FLOAT), axis=axis, keepdims=1)
@@ -42,12 +42,14 @@ def _topk(keys: Value, k: Value | list[Value | int], axis: int, largest: int) ->
     return values, indices
 
 
-def _narrow_keys(x: Value, places: Value, later: int) -> Value:
+def _narrow_keys(x: Value, axis: int, later: int) -> Value:
     """Each element's place goes into the low bits that 64 have to spare: 31 of an integer, and 26 of a float."""
     if not x.dtype.is_floating_point():
-        return x.to(INT64) * 2**31 + places * later
+        return x.to(INT64) * 2**31 + positions(x, axis) * later
     finite = op.Where(op.IsNaN(x), 2 * _PAST_FLOAT32, op.Clip(x.to(DOUBLE), -_PAST_FLOAT32, _PAST_FLOAT32))
-    return finite + op.Max(abs(finite), _BELOW_FLOAT32) * (places.to(DOUBLE) * (later * 2.0**-51))
+    if isinstance(length := x.dims[axis], int) and length <= LONGEST_STABLE_SORT:
+        return finite
+    return finite + op.Max(abs(finite), _BELOW_FLOAT32) * (positions(x, axis).to(DOUBLE) * (later * 2.0**-51))
 
 
 def _ranks(x: Value, axis: int) -> tuple[Value, Value]:

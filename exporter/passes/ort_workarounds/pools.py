@@ -14,10 +14,10 @@ import onnx_ir as ir
 from exporter.graph import patterns
 from exporter.graph.editing import Builder
 from exporter.graph.formulas import build_formula
-from exporter.graph.matching import made_by, number, present_inputs
+from exporter.graph.matching import dims_of, made_by, number, present_inputs
 from exporter.graph.patterns import Pattern, variables
 from exporter.graph.rewriting import rule
-from onnx_ops.core import BFLOAT16, FLOAT, FLOAT16, Value, full, op
+from onnx_ops.core import BFLOAT16, FLOAT, FLOAT16, Value, full, narrow, op, permute, reshape
 from onnx_ops.core.dtypes import HALVES, widened
 
 IMAGES, _NAN = variables(2)
@@ -31,6 +31,7 @@ EXACT_POOL = Pattern(
 
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softmax")
 _KEEP_SIGNS = ("Add", "AveragePool", "Concat", "MaxPool")
+_WIDEST_TILE = 8
 _LONGEST_SEARCH = 6  # nodes
 
 
@@ -48,7 +49,29 @@ def quick_max_pool(
         return found[PLAIN_POOL]
     if can_branch and images.dtype not in HALVES and not (is_convolved and len(window["kernel_shape"]) == 2):
         return None
+    if _tiles_a_row(images, window):
+        return build_formula(build, lambda x: _maxima_of_tiles(x, *window["kernel_shape"]), images)
     return build_formula(build, lambda x: _pool_and_sums(x, window, not _is_never_negative(images)), images)
+
+
+@rule("GlobalAveragePool")
+def mean_outside_a_network(build: Builder, node: ir.Node, images: ir.Value) -> ir.Value | None:
+    """For this op alone, ONNX Runtime would copy the images into its blocked layout and back."""
+    axes = list(range(2, len(dims_of(images))))
+    return build("ReduceMean", images, axes) if axes and not _follows_convolution(images) else None
+
+
+def _tiles_a_row(images: ir.Value, window: dict[str, Any]) -> bool:
+    (size, *others), length = window["kernel_shape"], dims_of(images)[-1]
+    is_plain = not any(window["pads"]) and set(window.get("dilations", [1])) == {1}
+    return not others and is_plain and window["strides"][0] == size <= _WIDEST_TILE and isinstance(length, int)
+
+
+def _maxima_of_tiles(rows: Value, size: int) -> Value:
+    """Max keeps NaN and -inf by itself."""
+    count = rows.static_size(-1) // size
+    tiles = permute(reshape(narrow(rows, -1, 0, count * size), [-1, size]), [1, 0])
+    return reshape(op.Max(*op.Split(tiles, axis=0, num_outputs=size)), [*rows.sizes()[:-1], count])
 
 
 def _pool_and_sums(images: Value, window: dict[str, Any], is_signed: bool) -> Value | None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from exporter.graph.editing import Builder
 from exporter.graph.formulas import build_formula
 from exporter.graph.matching import attribute, dims_of
-from exporter.graph.patterns import Pattern, op, variables
+from exporter.graph.patterns import op, variables
 from exporter.graph.rewriting import rule
 from exporter.passes.cuda_workarounds.sorting import topk_of_keys
 from exporter.passes.ort_workarounds.pools import EXACT_POOL, IMAGES, PLAIN_POOL
@@ -22,26 +22,29 @@ from onnx_ops.core import Value, branch, emit
 
 _FEWEST_ELEMENTS = 1 << 14  # on fewer, the If costs as much as it saves
 
-_X, _AXES, _NAN = variables(3)
+_X, _AXES, _NAN, _COUNTDOWN, _LENGTH = variables(5)
 _HOLDS_NAN = op.IsNaN(op.ReduceSum(op.Abs(_X), _AXES))
-_FIRST_NAN = op.ArgMax(op.Cast(op.IsNaN(_X)))
-_PLAIN_FORMS = [
-    *((_NAN, Pattern(name, _X, _AXES)) for name in ("ReduceMax", "ReduceMin")),
-    *((_FIRST_NAN, Pattern(name, _X)) for name in ("ArgMax", "ArgMin")),
-]
+_FIRST_NAN = op.ReduceMax(op.Cast(op.IsNaN(_X)) * _COUNTDOWN, _AXES)
+_EXTREMES, _PLACES = [op.ReduceMax(_X, _AXES), op.ReduceMin(_X, _AXES)], [op.ArgMax(_X), op.ArgMin(_X)]
+_ERF = op.Erf(_X)
 # Each exact form, the part of it that will do for ordinary numbers, and its operand.
 _FORMS = [
     (EXACT_POOL, PLAIN_POOL, IMAGES),
-    *((op.Where(_HOLDS_NAN, special, plain), plain, _X) for special, plain in _PLAIN_FORMS),
+    *((op.Where(_HOLDS_NAN, _NAN, plain), plain, _X) for plain in _EXTREMES),
+    *(
+        (op.Where(op.Greater(_FIRST_NAN, 0), op.Sub(_LENGTH, op.Cast(_FIRST_NAN)), plain), plain, _X)
+        for plain in _PLACES
+    ),
+    (_ERF * op.Clip(_X, 1, 1), _ERF, _X),
 ]
 
 
-@rule("Where")
+@rule("Mul", "Where")
 def branch_on_special_values(build: Builder, node: ir.Node, *_: ir.Value) -> ir.Value | None:
     for exact, plain, operand in _FORMS:
         if (found := exact.match(node.outputs[0])) is not None and not _is_small(x := found[operand]):
             is_ordinary = _is_ordinary(build, x, allow_infinity=exact is not EXACT_POOL)
-            inner = {value for pattern, value in found.items() if pattern not in (operand, _AXES)}
+            inner = {value for pattern, value in found.items() if pattern not in (operand, _AXES, _COUNTDOWN, _LENGTH)}
             quick, slow = (_body(build, found[pattern], inner) for pattern in (plain, exact))
             result = build.editor.value(node.outputs[0].dtype, node.outputs[0].shape)
             branches = {"then_branch": quick, "else_branch": slow}

@@ -117,7 +117,7 @@ def _erf_of_nan(build: Builder, node: ir.Node, x: ir.Value) -> ir.Value | None:
         value = reader.outputs[0]
         if any(gelu.match(value) for gelu in _GELUS):
             return None
-    return build("Max", build("Erf", x), build("Min", x, -1))
+    return build("Mul", build("Erf", x), build("Clip", x, 1, 1))
 
 
 @WORKAROUNDS.add("Sigmoid")

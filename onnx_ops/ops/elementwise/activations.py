@@ -17,7 +17,7 @@ from onnx_ops.core import (
 )
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.elementwise.blocks import unless_float64
-from onnx_ops.ops.elementwise.exponentials import expm1, log1p
+from onnx_ops.ops.elementwise.exponentials import expm1, log1p, lost_beside_one
 from onnx_ops.ops.elementwise.selection import clamp, maximum
 from onnx_ops.ops.special.error_functions import erf
 
@@ -132,9 +132,11 @@ def softplus(self: Value, beta: Scalar, threshold: Scalar) -> Value:
     return op.Where(steep > threshold, x, _log1p_exp(steep) / beta).to(self.dtype)
 
 
-@lowers(aten.log_sigmoid)
+@lowers(aten.log_sigmoid, widen=True)
 def log_sigmoid(self: Value) -> Value:
-    return -_log1p_exp(-self)
+    """Spelled out, as the CPU's Softplus takes four times as long."""
+    tail = op.Exp(-abs(self))
+    return op.Min(self, 0) - (op.Log(tail + 1) + lost_beside_one(tail))
 
 
 @lowers(aten.mish)

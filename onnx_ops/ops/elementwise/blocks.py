@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, DType, Scalar, Value, constant, op, partwise
+from onnx_ops.core import BOOL, DOUBLE, INT64, Complex, DType, Scalar, Value, op, partwise
 from onnx_ops.core.arguments import map_leaves
 
 Result = TypeVar("Result")
@@ -40,7 +40,7 @@ def signbit(x: Value) -> Value:
 
 
 def with_sign_of(source: Value, magnitude: Value) -> Value:
-    return magnitude * op.Where(signbit(source), constant(-1, magnitude.dtype), 1)
+    return magnitude * (1 - signbit(source).to(magnitude.dtype) * 2)
 
 
 def in_float64(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -19,6 +19,7 @@ from onnx_ops.core import (
     prims,
 )
 from onnx_ops.ops.elementwise.blocks import anywhere, in_float64, known_number, piecewise, with_sign_of
+from onnx_ops.ops.elementwise.selection import clamp
 
 lowers(aten.exp, prims.exp, promote=INT_TO_FLOAT)(op.Exp)
 lowers(aten.log, prims.log, promote=INT_TO_FLOAT)(op.Log)
@@ -38,11 +39,13 @@ def expm1(self: Value) -> Value:
 
 @lowers(aten.log1p, prims.log1p, promote=INT_TO_FLOAT, widen=True)
 def log1p(self: Value) -> Value:
-    """The logarithm of the rounded sum, corrected by how much of `self` that sum kept."""
-    total = self + 1
-    kept = total - 1
-    corrected = op.Log(total) * (self / kept)
-    return op.Where(op.IsNaN(corrected) & (total > 0), self, corrected)
+    """The logarithm of the rounded sum, plus what that sum lost of `self`. Away from 0 the loss does not matter."""
+    return op.Log(self + 1) + lost_beside_one(clamp(self, constant(-0.5, self.dtype), constant(1, self.dtype)))
+
+
+def lost_beside_one(x: Value) -> Value:
+    """What rounding takes from `x` in `x + 1`."""
+    return x - (x + 1 - 1)
 
 
 def _logarithm(self: Value, base: int) -> Value:

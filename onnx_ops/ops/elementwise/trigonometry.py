@@ -44,7 +44,7 @@ def acos(self: Value) -> Value:
 @lowers(aten.atan2, prims.atan2, promote=INT_TO_FLOAT, widen=True)
 def atan2(y: Value, x: Value) -> Value:
     rise, run = abs(y), abs(x)
-    angle = atan(op.Where(op.Equal(rise, run), op.Sign(rise), rise / run))  # 0 / 0 counts as 0, inf / inf as 1
+    angle = atan(op.Where(op.Equal(rise, run), (rise > 0).to(y.dtype), rise / run))  # 0 / 0 counts as 0, inf / inf as 1
     return with_sign_of(y, op.Where(signbit(x), math.pi - angle, angle))
 
 

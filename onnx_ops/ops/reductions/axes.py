@@ -9,6 +9,7 @@ from onnx_ops.core import DOUBLE, FLOAT, Size, Tensor, Value, axis_of, permute, 
 Dims: TypeAlias = int | Sequence[int] | None
 
 _MOST_FLOAT32_TERMS = 1 << 14  # no layer is wider, so the sums in norms keep the form that runtimes fuse
+_FLOAT32_ROWS = range(16, 4097)
 
 
 def axes_of(tensor: Tensor, dim: Dims) -> list[int]:
@@ -33,6 +34,13 @@ def add_up(operation: Callable[..., Value], value: Value, dim: Dims, keepdim: bo
     is_short = len(fixed) == len(sizes) and math.prod(fixed) <= _MOST_FLOAT32_TERMS
     if value.dtype != FLOAT or is_short:
         return reduce(operation, value, dim, keepdim)
+    if (
+        len(sizes) > 1
+        and axes_of(value, dim)[-1] == value.rank - 1
+        and isinstance(sizes[-1], int)
+        and sizes[-1] in _FLOAT32_ROWS
+    ):
+        value = reduce(operation, value, -1, keepdim=True)  # so that only the rows' sums are widened
     return reduce(operation, value.to(DOUBLE), dim, keepdim).to(FLOAT)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from onnx_ops.core import (
+    DOUBLE,
     FLOAT,
     INT64,
     Value,
@@ -15,6 +16,7 @@ from onnx_ops.core import (
     flatten,
     lowers,
     op,
+    positions,
     prims,
     reshape,
     squeeze,
@@ -87,7 +89,11 @@ def _place(value: Value, dim: int | None, keepdim: bool, *, greatest: bool) -> V
     place = (op.ArgMax if greatest else op.ArgMin)(value, **along)
     if not value.dtype.is_floating_point():
         return place
-    return op.Where(_holds_nan(value, dim, keepdim), op.ArgMax(op.IsNaN(value).to(FLOAT), **along), place)
+    length = value.size(dim)
+    exact = FLOAT if isinstance(length, int) and length <= 2**24 else DOUBLE
+    countdown = (length - positions(value, dim)).to(exact)
+    first_nan = reduce(op.ReduceMax, op.IsNaN(value).to(exact) * countdown, dim, keepdim)  # counted from the end
+    return op.Where(first_nan > 0, length - first_nan.to(INT64), place).shaped_like(first_nan)
 
 
 @lowers(aten.amax, aten.max.default, prims.amax)

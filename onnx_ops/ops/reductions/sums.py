@@ -7,6 +7,7 @@ from typing import Any
 from onnx_ops.core import (
     AS_WELL,
     BOOL,
+    DOUBLE,
     INT32,
     INT64,
     UINT8,
@@ -49,9 +50,14 @@ def _integer_sum(terms: Value, bits: int, dim: Dims, keepdim: bool) -> Value:
     room = 53 - (max(math.prod(fixed) - 1, 0).bit_length() if len(fixed) == len(sizes) else _MOST_TERMS_LOG2)
     if bits <= room:
         return reduce(op.ReduceSum, terms, dim, keepdim)
-    high = op.Div(terms, 2**room).shaped_like(terms)
-    low = (terms - high * 2**room).shaped_like(terms)
-    return _integer_sum(high, bits - room, dim, keepdim) * 2**room + reduce(op.ReduceSum, low, dim, keepdim)
+    room -= 1  # the quotient is rounded, so what it leaves may be a little larger
+    high = op.Floor(terms.to(DOUBLE) * 2.0**-room).shaped_like(terms)
+    low = (terms - high.to(INT64) * 2**room).shaped_like(terms)
+    if bits - room <= room:
+        upper = reduce(op.ReduceSum, high, dim, keepdim).to(INT64)
+    else:
+        upper = _integer_sum(high.to(INT64), bits - room, dim, keepdim)
+    return upper * 2**room + reduce(op.ReduceSum, low.to(DOUBLE), dim, keepdim).to(INT64)
 
 
 @lowers(prims.sum, complex=AS_WELL)

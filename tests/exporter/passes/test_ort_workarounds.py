@@ -64,7 +64,7 @@ def test_a_reciprocal_overflows_before_it_is_multiplied(one, optimize):
 )
 def test_erf_keeps_nan_by_itself_unless_it_is_part_of_a_gelu(function, is_guarded):
     exported = assert_exports(function, torch.tensor([torch.nan, -9.0, -1.0, -0.3, 0.0, 2.0, 9.0]))
-    assert ("Max" in op_counts(exported)) == is_guarded
+    assert ("Clip" in op_counts(exported)) == is_guarded
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])

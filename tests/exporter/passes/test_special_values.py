@@ -88,3 +88,18 @@ def test_no_form_for_cuda_copies_from_the_device():
 
     exported = exporter.export(program, (torch.randn(2, 16, 16, 18),), target="cuda", verify=False)
     assert not exported.report.placement.copies
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_windows_that_tile_a_row_need_no_pool(size):
+    first, *more = hard_inputs(2, 4, 11)
+    exported = assert_exports(lambda x: F.max_pool1d(x, size), *first, dynamic=[[0, 1]], more=more, tolerance=0)
+    assert "MaxPool" not in op_counts(exported)
+
+
+@pytest.mark.parametrize("function", [torch.erf, lambda x: x.amin(1), lambda x: x.argmin(0), lambda x: x.argmax(1)])
+def test_on_the_cpu_only_a_tensor_with_nan_takes_the_exact_form(function):
+    first, *more = hard_inputs(5, 7)
+    graph = assert_exports(function, *first, dynamic=[[0]], more=more, target="cpu").model.graph
+    (branch,) = (node for node in graph if node.op_type == "If")
+    assert len(branch.attributes["then_branch"].value) == 1

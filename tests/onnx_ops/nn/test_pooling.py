@@ -50,9 +50,10 @@ def test_masked_maxima_after_a_convolution_keep_their_infinities():
     assert_exports(pool, torch.randn(1, 2, 6), torch.randn(2, 2, 1), torch.arange(6) > 2)
 
 
-def test_average_pools_are_one_node_each():
-    exported = assert_exports(nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.AdaptiveAvgPool2d(1)), torch.randn(1, 2, 8, 8))
-    assert op_counts(exported) == {"AveragePool": 1, "GlobalAveragePool": 1}
+def test_average_pools_of_a_convolutional_network_are_one_node_each():
+    network = nn.Sequential(nn.Conv2d(2, 3, 1), nn.AdaptiveAvgPool2d(2), nn.AdaptiveAvgPool2d(1))
+    exported = assert_exports(network, torch.randn(1, 2, 8, 8))
+    assert op_counts(exported) == {"Conv": 1, "AveragePool": 1, "GlobalAveragePool": 1}
 
 
 def test_adaptive_windows_follow_dynamic_sizes():
