@@ -1,9 +1,10 @@
 """Householder reflections and the QR factorization, with LAPACK's signs."""
 
-from onnx_ops.core import Size, aten, op
+from typing import Any
+
+from onnx_ops.core import Size, Tensor, aten, op
 from onnx_ops.core.complex import partwise
 from onnx_ops.ops.linalg.matrices import (
-    Matrix,
     adjoint,
     as_row,
     column,
@@ -28,16 +29,16 @@ from onnx_ops.ops.linalg.matrices import (
 )
 
 
-def _reflect(target: Matrix, direction: Matrix, tau: Matrix) -> Matrix:
+def _reflect(target: Tensor, direction: Tensor, tau: Tensor) -> Any:
     return target - (direction * tau) * (adjoint(direction) @ target)
 
 
 @lowers_in_float64(aten.geqrf)
-def geqrf(matrix: Matrix) -> list[Matrix]:
+def geqrf(matrix: Tensor) -> list[Any]:
     """R, with the direction of each reflection below its diagonal; and their factors."""
     rows, columns = grid(matrix)
 
-    def eliminate(k: Size, work: Matrix, taus: Matrix) -> list[Matrix]:
+    def eliminate(k: Size, work: Tensor, taus: Tensor) -> list[Any]:
         lead, on_diagonal = where(rows < k, 0, column(work, k)), op.Equal(rows, k)
         head, scale = row(lead, k), nonzero(greatest(taxicab(lead), -2))
         length = op.Sqrt(total(squared_modulus(lead / scale), -2)) * scale
@@ -56,13 +57,13 @@ def geqrf(matrix: Matrix) -> list[Matrix]:
 
 
 @lowers_in_float64(aten.ormqr)
-def ormqr(packed: Matrix, taus: Matrix, other: Matrix, left: bool = True, transposed: bool = False) -> Matrix:
+def ormqr(packed: Tensor, taus: Tensor, other: Tensor, left: bool = True, transposed: bool = False) -> Any:
     """The product of another matrix with the Q that these reflections make."""
     if not left:
         return adjoint(ormqr(packed, taus, adjoint(other), True, not transposed))
     rows, count, factors = grid(packed)[0], taus.size(-1), as_row(conj(taus) if transposed else taus)
 
-    def apply(step: Size, product: Matrix) -> list[Matrix]:
+    def apply(step: Size, product: Tensor) -> list[Any]:
         k = step if transposed else count - 1 - step
         direction = where(rows > k, column(packed, k), op.Equal(rows, k).to(real(packed).dtype))
         return [_reflect(product, direction, column(factors, k))]
@@ -71,12 +72,12 @@ def ormqr(packed: Matrix, taus: Matrix, other: Matrix, left: bool = True, transp
 
 
 @lowers_in_float64(aten.linalg_householder_product)
-def householder_product(packed: Matrix, taus: Matrix) -> Matrix:
+def householder_product(packed: Tensor, taus: Tensor) -> Any:
     return ormqr(packed, taus, identity(packed))
 
 
 @lowers_in_float64(aten.linalg_qr)
-def qr(matrix: Matrix, mode: str) -> list[Matrix]:
+def qr(matrix: Tensor, mode: str) -> list[Any]:
     packed, taus = geqrf(matrix)
     count = matrix.size(-2) if mode == "complete" else shorter_side(matrix)
     basis = zeros([0], matrix.dtype) if mode == "r" else ormqr(packed, taus, identity(matrix, columns=count))

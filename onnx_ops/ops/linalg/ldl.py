@@ -1,11 +1,11 @@
 """The LDL factorization of symmetric and Hermitian matrices: Bunch and Kaufman's pivoting, in LAPACK's layout."""
 
 import math
+from typing import Any
 
-from onnx_ops.core import BOOL, INT32, INT64, Complex, Size, Value, aten, expand, op, smallest
+from onnx_ops.core import BOOL, INT32, INT64, Complex, Size, Tensor, Value, aten, expand, op, smallest
 from onnx_ops.ops.linalg.lu import permutation_matrix, solve
 from onnx_ops.ops.linalg.matrices import (
-    Matrix,
     adjoint,
     as_column,
     as_vector,
@@ -35,11 +35,11 @@ _THRESHOLD = (1 + math.sqrt(17)) / 8  # makes entries grow least
 
 
 @lowers_in_float64(aten.linalg_ldl_factor_ex)
-def ldl_factor_ex(matrix: Matrix, *, hermitian: bool, check_errors: bool) -> list[Matrix]:
+def ldl_factor_ex(matrix: Tensor, *, hermitian: bool, check_errors: bool) -> list[Any]:
     (rows, columns), count = grid(matrix), matrix.size(-1)
     mirror = adjoint if hermitian else transpose
 
-    def eliminate(k: Size, before: Matrix, pivots: Value, done: Value) -> list[Matrix]:
+    def eliminate(k: Size, before: Tensor, pivots: Value, done: Value) -> list[Any]:
         """One column, or two at once. `done` marks the matrices whose last step took this column too."""
         best, is_pair = _choose_pivot(before, k)
         last = k + is_pair.to(INT64)
@@ -65,11 +65,11 @@ def ldl_factor_ex(matrix: Matrix, *, hermitian: bool, check_errors: bool) -> lis
 
 
 @lowers_in_float64(aten.linalg_ldl_factor)
-def ldl_factor(matrix: Matrix, *, hermitian: bool) -> list[Matrix]:
+def ldl_factor(matrix: Tensor, *, hermitian: bool) -> list[Any]:
     return ldl_factor_ex(matrix, hermitian=hermitian, check_errors=False)[:2]
 
 
-def _choose_pivot(matrix: Matrix, k: Size) -> tuple[Value, Value]:
+def _choose_pivot(matrix: Tensor, k: Size) -> tuple[Value, Value]:
     """The row to swap in, and whether it makes a 2 x 2 block with row k."""
     rows, sizes = grid(matrix)[0], taxicab(matrix)
     lead = column(sizes, k)
@@ -81,12 +81,12 @@ def _choose_pivot(matrix: Matrix, k: Size) -> tuple[Value, Value]:
     return where(moves, rival, k), moves & (pick(rivals, rival, -2) < row_peak * _THRESHOLD)
 
 
-def _filled(lower: Matrix, hermitian: bool) -> Matrix:
+def _filled(lower: Tensor, hermitian: bool) -> Any:
     return lower.map(hermitian_from) if isinstance(lower, Complex) and not hermitian else hermitian_from(lower)
 
 
 @lowers_in_float64(aten.linalg_ldl_solve)
-def ldl_solve(packed: Matrix, lapack_pivots: Value, rhs: Matrix, *, hermitian: bool) -> Matrix:
+def ldl_solve(packed: Tensor, lapack_pivots: Value, rhs: Tensor, *, hermitian: bool) -> Any:
     rows, columns = grid(packed)
     pivots = as_column(lapack_pivots.to(INT64))
     paired = pivots < 0
@@ -95,7 +95,7 @@ def ldl_solve(packed: Matrix, lapack_pivots: Value, rhs: Matrix, *, hermitian: b
     blocks = _filled(where(columns >= block_start, packed, 0), hermitian)
 
     # LAPACK leaves each swap out of the columns that came before it.
-    def catch_up(k: Size, lower: Matrix, order: Value) -> list[Matrix]:
+    def catch_up(k: Size, lower: Tensor, order: Value) -> list[Any]:
         exchange = swapped(rows, k, row(partners, k))
         return [where(columns < row(block_start, k), pick(lower, exchange, -2), lower), pick(order, exchange, -2)]
 

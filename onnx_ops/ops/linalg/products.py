@@ -1,5 +1,7 @@
 """Products of vectors, and the grouped and low-precision matrix products."""
 
+from typing import Any
+
 from onnx_ops.core import (
     AS_WELL,
     BOOL,
@@ -11,9 +13,11 @@ from onnx_ops.core import (
     DType,
     Scalar,
     Size,
+    Tensor,
     Unsupported,
     Value,
     aten,
+    cast,
     flatten,
     full,
     loop,
@@ -24,36 +28,36 @@ from onnx_ops.core import (
 from onnx_ops.core.complex import partwise
 from onnx_ops.core.dtypes import HALVES
 from onnx_ops.ops.linalg.matmul import linear, matmul, scaled_sum
-from onnx_ops.ops.linalg.matrices import Matrix, as_column, conj, iterate, total, transpose
+from onnx_ops.ops.linalg.matrices import as_column, conj, iterate, total, transpose
 
 
 @lowers(aten.vdot, complex=AS_WELL)
-def vdot(self: Matrix, other: Matrix) -> Matrix:
+def vdot(self: Tensor, other: Tensor) -> Any:
     return conj(self) @ other
 
 
 @lowers(aten.outer, aten.ger, promote=COMMON, complex=AS_WELL)
-def outer(self: Matrix, other: Matrix) -> Matrix:
+def outer(self: Tensor, other: Tensor) -> Any:
     return as_column(self) & other if self.dtype == BOOL else as_column(self) * other
 
 
 @lowers(aten.addbmm, complex=AS_WELL)
-def addbmm(self: Matrix, batch1: Matrix, batch2: Matrix, *, beta: Scalar, alpha: Scalar) -> Matrix:
+def addbmm(self: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Scalar, alpha: Scalar) -> Any:
     if self.dtype not in HALVES:
         return scaled_sum(self, total(matmul(batch1, batch2), 0, keepdims=False), beta, alpha)
-    products = batch1.to(FLOAT) @ batch2.to(FLOAT)
+    products = cast(batch1, FLOAT) @ cast(batch2, FLOAT)
 
     def accumulate(index: Size, running: Value) -> list[Value]:
         """Eager rounds after each product, which shows where they cancel."""
         return [(running + op.Gather(products, index) * alpha).to(self.dtype).to(FLOAT)]
 
-    start = scaled_sum(self.to(FLOAT), full(products.sizes()[1:], 0, FLOAT), beta, 1)
+    start = scaled_sum(cast(self, FLOAT), full(products.sizes()[1:], 0, FLOAT), beta, 1)
     return iterate(products.size(0), [start], accumulate)[0].to(self.dtype)
 
 
 @lowers(aten.linalg_cross, widen=True, complex=AS_WELL)
-def cross(self: Matrix, other: Matrix, *, dim: int) -> Matrix:
-    def turned(vectors: Matrix, by: int) -> Matrix:
+def cross(self: Tensor, other: Tensor, *, dim: int) -> Any:
+    def turned(vectors: Tensor, by: int) -> Any:
         return partwise(op.Gather, vectors, [(index + by) % 3 for index in range(3)], axis=dim)
 
     return turned(self, 1) * turned(other, 2) - turned(self, 2) * turned(other, 1)

@@ -3,6 +3,8 @@
 The vectors are unique only up to a sign or phase, and may differ from eager's by one.
 """
 
+from typing import Any
+
 import torch
 
 from onnx_ops.core import (
@@ -11,6 +13,7 @@ from onnx_ops.core import (
     DOUBLE,
     Scalar,
     Size,
+    Tensor,
     Value,
     arange,
     aten,
@@ -25,7 +28,6 @@ from onnx_ops.core.complex import partwise
 from onnx_ops.core.dtypes import to_torch
 from onnx_ops.ops.linalg.householder import qr
 from onnx_ops.ops.linalg.matrices import (
-    Matrix,
     adjoint,
     as_column,
     as_row,
@@ -56,16 +58,16 @@ _ORTHOGONAL = 1e-15  # the cosine below which two columns are left alone
 _VANISHED = 1e-100  # the squared length of a column that is only rounding error, where the largest entry is 1
 
 
-def _orthogonalize(matrix: Matrix) -> tuple[Matrix, Matrix]:
+def _orthogonalize(matrix: Tensor) -> tuple[Any, Any]:
     """`matrix @ V`, whose columns are orthogonal, and the unitary V. The entries must be of order 1 at most."""
     count = matrix.size(-1)
     columns = arange(count)
 
-    def rotate(turn: Size, work: Matrix, basis: Matrix, moved: Value) -> list[Matrix]:
+    def rotate(turn: Size, work: Tensor, basis: Tensor, moved: Value) -> list[Any]:
         """Every column with one partner. In `count` turns all pairs meet."""
         partners = (turn - columns) % count
 
-        def across(tensor: Matrix) -> Matrix:
+        def across(tensor: Tensor) -> Any:
             return partwise(op.Gather, tensor, partners, axis=-1)
 
         others, own = across(work), total(squared_modulus(work), -2)
@@ -90,7 +92,7 @@ def _orthogonalize(matrix: Matrix) -> tuple[Matrix, Matrix]:
     return work, basis
 
 
-def _magnitude(matrix: Matrix) -> Value:
+def _magnitude(matrix: Tensor) -> Value:
     """What to divide a matrix by, so that its squares neither overflow nor vanish."""
     peak = greatest(taxicab(matrix), -2, -1)
     return where(peak > 0, peak, 1)
@@ -105,8 +107,8 @@ def _sorted(values: Value, count: Size, *, descending: bool) -> tuple[Value, Val
 
 @lowers_in_float64(aten._linalg_svd)
 def svd(
-    matrix: Matrix, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None
-) -> list[Matrix]:
+    matrix: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None
+) -> list[Any]:
     rows, columns = matrix.dims[-2:]
     if isinstance(rows, int) and isinstance(columns, int) and rows < columns:
         left, values, right = svd(adjoint(matrix), full_matrices, compute_uv)
@@ -126,7 +128,7 @@ def svd(
 
 
 @lowers_in_float64(aten._linalg_eigh)
-def eigh(matrix: Matrix, uplo: str = "L", compute_v: bool = True) -> list[Matrix]:
+def eigh(matrix: Tensor, uplo: str = "L", compute_v: bool = True) -> list[Any]:
     """Shifted until it is positive definite, a matrix has its eigenvectors for singular vectors."""
     matrix = hermitian_from(matrix, upper=uplo.upper() == "U")
     unit = matrix / _magnitude(matrix)
@@ -136,19 +138,19 @@ def eigh(matrix: Matrix, uplo: str = "L", compute_v: bool = True) -> list[Matrix
 
 
 @lowers_in_float64("aten.linalg_matrix_sqrth")
-def hermitian_square_root(matrix: Matrix) -> Matrix:
+def hermitian_square_root(matrix: Tensor) -> Any:
     values, vectors = eigh(matrix)
     return (vectors * as_row(op.Sqrt(where(values < 0, 0, values)))) @ adjoint(vectors)
 
 
 @lowers_in_float64("aten.linalg_polar")
-def polar(matrix: Matrix) -> list[Matrix]:
+def polar(matrix: Tensor) -> list[Any]:
     left, values, right = svd(matrix)
     return [left @ right, adjoint(right) @ (right * as_column(values))]
 
 
 @lowers(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float, complex=AS_WELL)
-def pinv(matrix: Matrix, *, atol: Scalar | None, rtol: Scalar | None, hermitian: bool) -> Matrix:
+def pinv(matrix: Tensor, *, atol: Scalar | None, rtol: Scalar | None, hermitian: bool) -> Any:
     absolute = as_column(constant(0 if atol is None else atol, DOUBLE))
     if rtol is None:
         rounding = constant(largest(*matrix.sizes()[-2:]), DOUBLE) * torch.finfo(to_torch(matrix.dtype)).eps
@@ -159,7 +161,7 @@ def pinv(matrix: Matrix, *, atol: Scalar | None, rtol: Scalar | None, hermitian:
 
 
 @in_float64
-def _pseudoinverse(matrix: Matrix, atol: Value, rtol: Value) -> Matrix:
+def _pseudoinverse(matrix: Tensor, atol: Value, rtol: Value) -> Any:
     left, values, right = svd(matrix)
     kept = values > op.Max(narrow(values, -1, 0, 1) * rtol, atol)
     return (adjoint(right) * as_row(where(kept, 1 / values, 0))) @ adjoint(left)

@@ -1,8 +1,9 @@
 """Triangular systems, and the Cholesky factorization."""
 
-from onnx_ops.core import Size, Value, aten, lowers, op
+from typing import Any
+
+from onnx_ops.core import Size, Tensor, Value, aten, lowers, op
 from onnx_ops.ops.linalg.matrices import (
-    Matrix,
     adjoint,
     broadcast_batch,
     column,
@@ -22,8 +23,8 @@ from onnx_ops.ops.linalg.matrices import (
 
 @lowers_in_float64(aten.linalg_solve_triangular)
 def solve_triangular(
-    matrix: Matrix, rhs: Matrix, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Matrix:
+    matrix: Tensor, rhs: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
     """By substitution. The other triangle may hold anything."""
     if not left:
         return transpose(
@@ -31,7 +32,7 @@ def solve_triangular(
         )
     rows, count = grid(matrix)[0], matrix.size(-1)
 
-    def substitute(step: Size, unknowns: Matrix) -> list[Matrix]:
+    def substitute(step: Size, unknowns: Tensor) -> list[Any]:
         k = count - 1 - step if upper else step
         weights, solved = column(matrix, k), row(unknowns, k)
         if not unitriangular:
@@ -43,7 +44,7 @@ def solve_triangular(
 
 
 @lowers_in_float64(aten.triangular_solve)
-def triangular_solve(rhs: Matrix, matrix: Matrix, upper: bool, transposed: bool, unitriangular: bool) -> list[Matrix]:
+def triangular_solve(rhs: Tensor, matrix: Tensor, upper: bool, transposed: bool, unitriangular: bool) -> list[Any]:
     used = transpose(matrix) if transposed else matrix
     return [
         solve_triangular(used, rhs, upper=upper != transposed, unitriangular=unitriangular),
@@ -52,13 +53,13 @@ def triangular_solve(rhs: Matrix, matrix: Matrix, upper: bool, transposed: bool,
 
 
 @lowers_in_float64(aten.linalg_cholesky, "aten.cholesky")
-def cholesky(matrix: Matrix, upper: bool = False) -> Matrix:
+def cholesky(matrix: Tensor, upper: bool = False) -> Any:
     """A matrix that is not positive definite gives NaN from the first bad pivot on."""
     if upper:
         return adjoint(cholesky(adjoint(matrix)))
     rows, columns = grid(matrix)
 
-    def eliminate(k: Size, work: Matrix) -> list[Matrix]:
+    def eliminate(k: Size, work: Tensor) -> list[Any]:
         lead = column(work, k)
         root = op.Sqrt(real(row(lead, k)))
         lead = where(op.Equal(rows, k), root, lead / root)
@@ -68,19 +69,19 @@ def cholesky(matrix: Matrix, upper: bool = False) -> Matrix:
 
 
 @lowers_in_float64(aten.linalg_cholesky_ex)
-def cholesky_ex(matrix: Matrix, *, upper: bool, check_errors: bool) -> list[Matrix]:
+def cholesky_ex(matrix: Tensor, *, upper: bool, check_errors: bool) -> list[Any]:
     factor = cholesky(matrix, upper=upper)
     return [factor, first_true(~(real(diagonal(factor)) > 0))]
 
 
 @lowers_in_float64(aten.cholesky_solve, aten._cholesky_solve_helper)
-def cholesky_solve(rhs: Matrix, factor: Matrix, upper: bool) -> Matrix:
+def cholesky_solve(rhs: Tensor, factor: Tensor, upper: bool) -> Any:
     first, second = (adjoint(factor), factor) if upper else (factor, adjoint(factor))
     return solve_triangular(second, solve_triangular(first, rhs, upper=False), upper=True)
 
 
 @lowers_in_float64(aten.cholesky_inverse)
-def cholesky_inverse(factor: Matrix, upper: bool) -> Matrix:
+def cholesky_inverse(factor: Tensor, upper: bool) -> Any:
     inverse = solve_triangular(factor, identity(factor), upper=upper)
     return inverse @ adjoint(inverse) if upper else adjoint(inverse) @ inverse
 
