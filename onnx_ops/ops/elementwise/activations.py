@@ -17,10 +17,18 @@ from onnx_ops.core import (
 )
 from onnx_ops.core.dtypes import widened
 from onnx_ops.ops.elementwise.blocks import unless_float64
-from onnx_ops.ops.elementwise.exponentials import expm1, log1p, lost_beside_one
+from onnx_ops.ops.elementwise.exponentials import expm1, log1p
 from onnx_ops.ops.elementwise.selection import clamp, maximum
 from onnx_ops.ops.special.error_functions import erf
+from onnx_ops.ops.special.series import polynomial
 
+_TWICE_ATANH = [
+    2.00000001,
+    0.66666317,
+    0.40024839,
+    0.27961494,
+    0.28174741,
+]  # 2 atanh(s) / s by powers of s^2, fitted to 1e-8 up to s = 1/3
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -134,9 +142,12 @@ def softplus(self: Value, beta: Scalar, threshold: Scalar) -> Value:
 
 @lowers(aten.log_sigmoid, widen=True)
 def log_sigmoid(self: Value) -> Value:
-    """Spelled out, as the CPU's Softplus takes four times as long."""
+    """By the series of atanh, as the CPU's Softplus takes five times as long, and its Log twice."""
+    if self.dtype == DOUBLE:
+        return -_log1p_exp(-self)
     tail = op.Exp(-abs(self))
-    return op.Min(self, 0) - (op.Log(tail + 1) + lost_beside_one(tail))
+    ratio = tail / (tail + 2)
+    return op.Min(self, 0) - ratio * polynomial(ratio * ratio, _TWICE_ATANH)
 
 
 @lowers(aten.mish)

@@ -40,12 +40,8 @@ def expm1(self: Value) -> Value:
 @lowers(aten.log1p, prims.log1p, promote=INT_TO_FLOAT, widen=True)
 def log1p(self: Value) -> Value:
     """The logarithm of the rounded sum, plus what that sum lost of `self`. Away from 0 the loss does not matter."""
-    return op.Log(self + 1) + lost_beside_one(clamp(self, constant(-0.5, self.dtype), constant(1, self.dtype)))
-
-
-def lost_beside_one(x: Value) -> Value:
-    """What rounding takes from `x` in `x + 1`."""
-    return x - (x + 1 - 1)
+    near = clamp(self, constant(-0.5, self.dtype), constant(1, self.dtype))
+    return op.Log(self + 1) + (near - (near + 1 - 1))
 
 
 def _logarithm(self: Value, base: int) -> Value:

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnx_ops.core import (
     INT64,
+    INT_TO_FLOAT,
     Size,
     Unsupported,
     Value,
@@ -29,6 +30,7 @@ from onnx_ops.ops.nn.padding import pad_last
 from onnx_ops.ops.nn.softmax import log_softmax
 from onnx_ops.ops.nn.windows import along
 from onnx_ops.ops.reductions.axes import reduce
+from onnx_ops.ops.reductions.sums import mean, sum_
 
 _REDUCTIONS = ("none", "mean", "sum")
 _NONE, _MEAN = 0, 1
@@ -37,6 +39,13 @@ _NONE, _MEAN = 0, 1
 def _reduced(losses: Value, reduction: int, count: Size) -> Value:
     total = losses if reduction == _NONE else reduce(op.ReduceSum, losses, None)
     return total / count if reduction == _MEAN else total
+
+
+@lowers(aten.mse_loss, promote=INT_TO_FLOAT, widen=True)
+def mse_loss(self: Value, target: Value, reduction: int) -> Value:
+    errors = self - target
+    squares = errors * errors
+    return squares if reduction == _NONE else (mean if reduction == _MEAN else sum_)(squares)
 
 
 def _class_axis(scores: Value) -> int:

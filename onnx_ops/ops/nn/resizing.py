@@ -205,7 +205,8 @@ def smoothing_taps(axis: ResizedAxis, step: Value, filter: Filter) -> tuple[Valu
     widening = op.Max(step, 1)
     reach, centres = widening * filter.radius, unsqueeze((arange(axis.size).to(dtype) + 0.5) * step, [1])
     first, stop = op.Max(op.Floor(centres - reach + 0.5), 0), op.Min(op.Floor(centres + reach + 0.5), axis.length)
-    places = first + arange(op.Ceil(reach).to(INT64).as_number() * 2 + 1).to(dtype)
+    # As many taps as fit within the reach on both sides, and a little for rounding.
+    places = first + arange((reach * 2 + 1.01).to(INT64).as_number()).to(dtype)
     distances = abs((places - centres + 0.5) / widening)
     weights = op.Where((places < stop) & (distances < filter.radius), filter.weight(distances), 0)
     return op.Min(places, stop - 1), weights / op.ReduceSum(weights, [1])

@@ -272,3 +272,11 @@ def test_in_place_forms():
         return F.elu_(x)
 
     assert_exports(update, torch.randn(9), torch.arange(9))
+
+
+@pytest.mark.parametrize("function", [torch.log1p, torch.nn.functional.logsigmoid])
+def test_logarithms_near_zero_are_exact_relatively(function):
+    sizes = torch.logspace(-30, 1.9, 2000)
+    x = torch.cat([sizes, -sizes, torch.tensor([-1, torch.inf, -torch.inf, torch.nan])])
+    actual = assert_exports(function, x)(x)
+    torch.testing.assert_close(actual.double(), function(x.double()), rtol=5e-7, atol=0, equal_nan=True)
