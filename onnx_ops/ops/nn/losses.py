@@ -1,4 +1,4 @@
-"""The classification losses. The others are short formulas, which PyTorch's decompositions give."""
+"""The classification losses, and the squared error. PyTorch's decompositions give the others."""
 
 import math
 from collections.abc import Sequence
