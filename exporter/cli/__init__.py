@@ -169,4 +169,4 @@ def _details(error: Exception) -> dict[str, object]:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"onnx-ops: warning: {printable(str(message))}", file=sys.stderr)
+    Console.warning(str(message))

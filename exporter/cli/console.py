@@ -32,6 +32,11 @@ class Console:
         if not self.quiet:
             print(printable(text), file=sys.stderr, flush=True)
 
+    @staticmethod
+    def warning(text: str) -> None:
+        """Past Python's filters, with which a model's code often silences every warning."""
+        print(f"onnx-ops: warning: {printable(text)}", file=sys.stderr)
+
     def summary(self, text: str) -> None:
         if not self.quiet:
             self.result(text)

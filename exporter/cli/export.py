@@ -100,7 +100,7 @@ def run(options: argparse.Namespace) -> None:
     reports, folder, names = written.reports, written.sidecars.folder, written.sidecars.names
     console.summary("\n\n".join(f"Saved {path}\n{report.summary()}" for path, report in reports.items()))
     for path, report in reports.items():
-        _warn_if_not_run(path, report)
+        _warn_if_not_run(console, path, report)
     if folder != destination.folder:
         console.summary(f"Saved {', '.join(names)} in {folder}, as other files have those names beside it")
         warnings.warn(
@@ -116,16 +116,16 @@ def run(options: argparse.Namespace) -> None:
         console.data({"format_version": FORMAT_VERSION, "source": source.description, "graphs": graphs, "files": files})
 
 
-def _warn_if_not_run(path: Path, report: ExportReport) -> None:
+def _warn_if_not_run(console: Console, path: Path, report: ExportReport) -> None:
     """The summary says so too, but --quiet hides that."""
     from exporter.validation.precision import ROUNDED_AS_ON_A_GPU
 
     if report.validation is None:
         return
     if not report.validation.passed:
-        warnings.warn(f"{path} is not validated; validation was {report.validation.summary()}", stacklevel=1)
+        console.warning(f"{path} is not validated; validation was {report.validation.summary()}")
     elif report.target == "cuda" and ROUNDED_AS_ON_A_GPU in report.validation.notes:
-        warnings.warn(f"{path} was not run on CUDA; a copy that rounds as a GPU does passed on the CPU", stacklevel=1)
+        console.warning(f"{path} was not run on CUDA; a copy that rounds as a GPU does passed on the CPU")
 
 
 def _export(

@@ -87,7 +87,7 @@ def test_one_rejected_graph_keeps_all_from_their_names(workspace, command, saved
 
 def test_a_validation_that_did_not_run_is_told_even_when_quiet(workspace, command, monkeypatch):
     monkeypatch.setattr("exporter.validation.verdict.verify", lambda *_, **__: ValidationReport("not run"))
-    (workspace / "net.py").write_text(NET)
+    (workspace / "net.py").write_text(f"{NET}import warnings; warnings.simplefilter('ignore')")
     assert "m.onnx is not validated" in command("export", "net.py:build", "-o", "m.onnx", "-q").err
 
 
