@@ -147,12 +147,14 @@ def _product(rows: Value, taps: _Taps) -> Value:
     Eager's weights have up to 22 bits. Taken as a whole part and a fraction, each part's sums are exact in float32.
     """
     windows = (largest(taps.kept, 1) + _RESULTS_IN_A_WINDOW - 1) // _RESULTS_IN_A_WINDOW
-    width, total = taps.span(_RESULTS_IN_A_WINDOW), windows * _RESULTS_IN_A_WINDOW
+    width, total = taps.span(_RESULTS_IN_A_WINDOW) + 1, windows * _RESULTS_IN_A_WINDOW
     results = reshape(op.Min(taps.first + arange(total), taps.places.size(0) - 1), [windows, _RESULTS_IN_A_WINDOW])
     places, weights = (op.Gather(table, results, axis=0) for table in (taps.places, taps.weights))
     starts = op.Gather(op.Gather(places, 0, axis=1), [0], axis=1)
     blank = full([windows, _RESULTS_IN_A_WINDOW, width], 0, DOUBLE)
-    bands = op.ScatterElements(blank, places - unsqueeze(starts, [1]), weights * _UNIT, axis=2, reduction="add")
+    # Only taps of no weight repeat a place. They go to a spare column, as a scatter that adds needs opset 16.
+    columns = op.Where(op.Equal(weights, 0), width - 1, places - unsqueeze(starts, [1]))
+    bands = op.ScatterElements(blank, columns, weights * _UNIT, axis=2)
     parts = op.Concat(op.Round(bands), bands - op.Round(bands), axis=1).to(FLOAT)
     taken = op.Gather(rows, op.Min(starts + arange(width), rows.size(0) - 1), axis=0).to(FLOAT)
     whole, fraction = op.Split(parts @ taken, axis=1, num_outputs=2)

@@ -63,3 +63,8 @@ def test_on_cuda_the_tables_of_a_dynamic_image_need_no_copy_from_the_device():
 
     settings = {"dynamic_shapes": [{2: "height", 3: "width"}], "target": "cuda", "verify": False}
     assert not exporter.export(resize, (image(1, 3, 37, 50),), **settings).report.placement.copies
+
+
+def test_an_old_opset_takes_the_banded_form():
+    transform = v2.Compose([v2.Resize(24), v2.CenterCrop(20)])
+    assert op_counts(assert_exports(transform, image(3, 37, 50), opset_version=13))["MatMul"] == 2
