@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from exporter.api.exporting import export
     from exporter.api.file_validation import validate
     from exporter.api.model_coverage import coverage
+    from exporter.api.profiling import profile
     from exporter.cuda.placement import placement
     from exporter.generation.generating import generate
     from exporter.runtime.runner import load
@@ -37,6 +38,7 @@ __all__ = [
     "generate",
     "load",
     "placement",
+    "profile",
     "validate",
 ]
 
@@ -48,6 +50,7 @@ _HOME_OF = {
     "generate": "exporter.generation.generating",
     "load": "exporter.runtime.runner",
     "placement": "exporter.cuda.placement",
+    "profile": "exporter.api.profiling",
     "validate": "exporter.api.file_validation",
 }
 

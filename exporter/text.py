@@ -24,6 +24,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
+def in_units(size: int) -> str:
+    unit, scale = next((pair for pair in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)] if size >= pair[1]), ("", 0))
+    return f"{size / scale:.1f} {unit}" if unit else counted(size, "byte")
+
+
 def plain_console() -> Console:
     """A console that takes strings literally, and folds no line that goes to a file or a pipe."""
     console = Console(markup=False, emoji=False, highlight=False)
@@ -43,6 +48,13 @@ def plain_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> 
     for row in rows:
         table.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
     return table
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """Names to the left, and figures to the right."""
+    rows = [list(map(printable, row)) for row in rows]
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip() for name, *cells in rows]
 
 
 def markdown_text(text: str) -> str:

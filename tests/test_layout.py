@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # Each imports only from those before it. "shared" stands for the small modules that are not named here.
 ORDER = [
     *("shared", "isolation", "interface", "graph", "program", "capture", "lowering", "files", "runtime", "cuda"),
-    *("passes", "targets", "validation", "reports", "api", "hub", "generation", "cli", "__main__"),
+    *("passes", "targets", "validation", "profiling", "reports", "api", "hub", "generation", "cli", "__main__"),
 ]
 MAY_USE_PRIVATE_NAMES = {
     "onnx_ops.torch_internals",

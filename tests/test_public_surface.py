@@ -26,6 +26,7 @@ FUNCTIONS = {
     "top_p=None, seed=None, checkpoint_sampling=False, on_text=None, provider='auto', trust_remote_code=False)",
     "load": "(path, provider='auto')",
     "placement": "(path)",
+    "profile": "(files, inputs=None, *, sizes=None, against=None, threads=None, provider='auto', seconds=2.0)",
     "validate": "(model, path, args=(), provider='auto', *, kwargs=None, rtol=None, atol=None, more_inputs=())",
 }
 ERRORS = ["CaptureError", "InvalidInputError", "ModelFileError", "ProviderError", "UnsupportedError", "ValidationError"]
@@ -34,13 +35,15 @@ FLAGS = {
     "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify "
     "--no-guards --source-metadata --no-source-metadata --quantize --calibration --outputs "
     "--precision --max-loss --keep-float32",
-    "validate": f"{SOURCE} model --provider --rtol --atol",
-    "run": "model inputs -o --output --provider",
+    "validate": f"{SOURCE} model --provider --rtol --atol --text --image",
+    "run": "model inputs -o --output --provider --text --image --trust-remote-code",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "
     "--temperature --top-k --top-p --seed --trust-remote-code --provider "
     "--system --messages --translate --timestamps --stop --num-beams --checkpoint-sampling",
     "coverage": f"{SOURCE} -o --output --format -k --target --opset",
     "placement": "model",
+    "profile": "files --inputs --size --text --image --trust-remote-code --against --threads --seconds --provider "
+    "-o --output",
 }
 
 
@@ -69,6 +72,8 @@ def test_the_attributes_of_results(tmp_path):
         (exporter.load(path), "provider reset run state"),
         (exporter.validate(model, path, args), "blame largest_error notes passed provider status summary to_dict"),
         (exporter.coverage(model, args), "complete ops problems render save summary to_dict"),
+        (profile := exporter.profile(path, seconds=0), "eager files notes save summary to_dict"),
+        (profile.files[0], "by latency peak_bytes"),
         (exporter.placement(path), "copies findings loads summary to_dict"),
     ]:
         assert set(attributes.split()) <= set(dir(result))

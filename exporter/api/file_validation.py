@@ -31,12 +31,17 @@ def validate(
     Tolerances come from the model's own rounding unless `rtol` or `atol` is given. A mismatch raises
     ValidationError, whose `report` names the first op that departs.
     """
+    tolerance = checked_tolerance(rtol, atol)
+    args, kwargs = example_arguments(model, args, kwargs)
+    more = calls_in(more_inputs, args, kwargs)
+    return verify(model, path, args, kwargs, provider, tolerance, more_inputs=more)
+
+
+def checked_tolerance(rtol: float | None, atol: float | None) -> Tolerance:
     for name, bound in (("rtol", rtol), ("atol", atol)):
         if bound is not None and not (isinstance(bound, int | float) and 0 <= bound < math.inf):
             raise InvalidInputError(f"{name} must be a finite number that is not negative, not {bound!r}")
-    args, kwargs = example_arguments(model, args, kwargs)
-    more = calls_in(more_inputs, args, kwargs)
-    return verify(model, path, args, kwargs, provider, Tolerance(rtol, atol), more_inputs=more)
+    return Tolerance(rtol, atol)
 
 
 def calls_in(more_inputs: Sequence[Any], args: Sequence[object], kwargs: Mapping[str, object]) -> list[Call]:

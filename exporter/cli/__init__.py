@@ -25,7 +25,7 @@ from exporter.isolation.interrupts import stopping_native_calls
 from exporter.runtime import PROVIDER  # and with it, no telemetry
 from exporter.text import printable
 
-COMMANDS = ("export", "validate", "run", "generate", "coverage", "placement")
+COMMANDS = ("export", "validate", "run", "generate", "profile", "coverage", "placement")
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals

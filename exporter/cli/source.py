@@ -28,7 +28,9 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         help="example inputs, in a .npz, .npy, .safetensors, .pt or .json file; further files are validated on too",
     )
     add("--weights", metavar="FILE", help="a state dict for your own model, from torch.save or safetensors")
-    add("--size", type=_size, action="append", default=[], metavar="AXIS=N", help="of the example, as in height=384")
+    add(
+        "--size", type=axis_size, action="append", default=[], metavar="AXIS=N", help="of the example, as in height=384"
+    )
     add("--static", action="store_true", help="fix every axis but those in --dynamic")
     add(
         "--dynamic",
@@ -88,7 +90,7 @@ def check_not_an_input(output: str, options: argparse.Namespace, source: Source 
     check_not_among(output, filter(None, given))
 
 
-def _size(text: str) -> tuple[str, int]:
+def axis_size(text: str) -> tuple[str, int]:
     if not (match := re.fullmatch(r"(\w+)=([1-9]\d*)", text)):
         raise argparse.ArgumentTypeError(f"expected an axis and a positive size, as in height=384, not {text!r}")
     return match[1], int(match[2])

@@ -1,4 +1,4 @@
-"""`onnx-ops validate`: compare an ONNX file with the PyTorch model that it stands for."""
+"""`onnx-ops validate`: compare an ONNX file with the PyTorch model that it stands for, or with another file."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from exporter.cli import Commands, add_provider_option
+from exporter.cli.compare import is_exported, run_comparison
+from exporter.cli.media import add_media_options
 from exporter.cli.source import add_source_options, load_source
-from exporter.errors import ValidationError
+from exporter.errors import InvalidInputError, ValidationError
 from exporter.hub.sources.unsupported import KINDS
 
 if TYPE_CHECKING:
@@ -22,20 +24,28 @@ _EXIT_STATUS = {"failed": 1, "not run": 3, "passed": 0}  # the worst first
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser(
         "validate",
-        help="compare an ONNX file with eager PyTorch, and find the op where they part",
+        help="compare an ONNX file with eager PyTorch or with another file, and find where they part",
         description="Compare an ONNX file, whoever exported it, with eager PyTorch at the example and at other sizes. "
+        "Given two ONNX files, compare their outputs, and those of each module where onnx-ops exported both. "
         "The status is 1 on a mismatch, and 3 if only CUDA can run the file and there is no GPU.",
     )
-    parser.add_argument("source", metavar="SOURCE", help=KINDS)
+    parser.add_argument("source", metavar="SOURCE", help=f"{KINDS}; or another ONNX file")
     parser.add_argument("model", metavar="MODEL", help="the ONNX file, or the folder of an export")
     add_provider_option(parser)
     parser.add_argument("--rtol", type=float, help="a relative tolerance, in place of the measured one")
     parser.add_argument("--atol", type=float, help="an absolute tolerance, in place of the measured one")
     add_source_options(parser)
+    add_media_options(parser.add_argument_group("the inputs of two ONNX files").add_argument, has_trust_option=True)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
+    if is_exported(Path(options.source)):
+        return run_comparison(options)
+    if options.text or options.image:
+        raise InvalidInputError(
+            "--text and --image are for comparing two ONNX files; give a model's example with --inputs"
+        )
     from exporter.files.reading import read_model
     from exporter.hub.folder.graph_files import find_main_graph, graph_beside, is_merged
 

@@ -105,7 +105,7 @@ def _place_of(finding: Finding) -> str:
 
 def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
     """Predict which nodes of any ONNX model CUDA leaves on the CPU, why, and how many copies that costs."""
-    model = _typed_and_flat(path if isinstance(path, ir.Model) else read_model(path), shared=isinstance(path, ir.Model))
+    model = typed_and_flat(path if isinstance(path, ir.Model) else read_model(path), shared=isinstance(path, ir.Model))
     partition = Partition(model)
     diagnoses = {
         node: diagnose_node(node, partition.support(node), model.opset_imports.get(node.domain, 1))
@@ -121,7 +121,7 @@ def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
     limits = [(node, Diagnosis(LIMIT, *limit)) for node in on_cuda for limit in limits_of(node)]
     groups = collections.defaultdict[tuple[str, Diagnosis, str, bool], list[ir.Node]](list)
     for node, diagnosis in (*diagnoses.items(), *limits):
-        groups[node.op_type, diagnosis, _source_of(node), partition.places[node] is not Place.NOWHERE].append(node)
+        groups[node.op_type, diagnosis, source_of(node), partition.places[node] is not Place.NOWHERE].append(node)
     findings = []
     for (op, diagnosis, source, loads), nodes in groups.items():
         cost = 0 if diagnosis.kind == LIMIT else sum(copies[node] for node in nodes)
@@ -132,7 +132,7 @@ def placement(path: str | os.PathLike[str] | ir.Model) -> Placement:
     return Placement(tuple(findings), *places, tables_version(), _installed_version())
 
 
-def _typed_and_flat(model: ir.Model, *, shared: bool) -> ir.Model:
+def typed_and_flat(model: ir.Model, *, shared: bool) -> ir.Model:
     """The model as ONNX Runtime sees it: functions inlined, and a type on every value."""
     nodes = ir.traversal.RecursiveGraphIterator(model.graph)
     if shared and not model.functions and all(v.type or not is_read(v) for node in nodes for v in node.outputs):
@@ -158,7 +158,7 @@ def _name_of(node: ir.Node) -> str:
     return node.name or next((value.name for value in node.outputs if value.name), "")
 
 
-def _source_of(node: ir.Node) -> str:
+def source_of(node: ir.Node) -> str:
     """The line that this exporter recorded, or the innermost one outside PyTorch that torch.onnx.export did."""
     frames = _FRAME.findall(node.metadata_props.get(_PEER_TRACE, ""))
     own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])] or frames

@@ -16,7 +16,7 @@ from exporter.lowering.requests import DroppedRequest
 from exporter.reports.precision_report import PrecisionReport
 from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.signature import describe
-from exporter.text import counted, printable
+from exporter.text import counted, in_units, printable
 from exporter.validation.report import ValidationReport
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class ExportReport:
 
     def summary(self) -> str:
         facts = self._facts()
-        size = "not saved" if self.size is None else _in_units(self.size)
+        size = "not saved" if self.size is None else in_units(self.size)
         graph = f"{counted(facts['nodes'], 'node')}, opset {facts['opset']}, target {self.target}"
         required = {guard["condition"] for guard in facts["requirements"]}
         sections = {
@@ -125,8 +125,3 @@ def _port_lines(ports: Sequence[dict[str, Any]]) -> list[str]:
 
 def _at(condition: str, source: str) -> str:
     return f"{condition}\n    at {source}" if source else condition
-
-
-def _in_units(size: int) -> str:
-    unit, scale = next((pair for pair in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)] if size >= pair[1]), ("", 0))
-    return f"{size / scale:.1f} {unit}" if unit else counted(size, "byte")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from exporter.errors import ModelFileError
+from exporter.errors import InvalidInputError, ModelFileError
 
 PAIR_KEY = "onnx_ops.pair"  # graphs that were exported together have the same value here
 HUB_FOLDER = "onnx"
@@ -75,6 +75,17 @@ def find_main_graph(path: Path) -> Path:
         found = f"{len(graphs)} models ({', '.join(graph.name for graph in graphs)})" if graphs else "no models"
         raise ModelFileError(f"the folder {path} holds {found}; name the .onnx file to use")
     return graphs[0]
+
+
+def find_only_graph(path: Path) -> Path:
+    """The file itself, or the graph of a folder that runs without another."""
+    main = find_main_graph(path)
+    helpers = helpers_of(main) if path.is_dir() else []
+    if helpers and main.parent.name != "vae_decoder" and main.stem == "model":
+        return main  # a language model, whose image encoder is optional
+    if helpers:
+        raise InvalidInputError(f"{path} holds several graphs; name one of {', '.join(map(str, [*helpers, main]))}")
+    return main
 
 
 def helpers_of(main: Path) -> list[Path]:
