@@ -22,8 +22,8 @@ def _without_the_threads_of_xdist(monkeypatch):
     def is_of_xdist(frame):
         return any("execnet" in outer.f_code.co_filename for outer, _ in traceback.walk_stack(frame))
 
-    every = randomness._other_threads
-    monkeypatch.setattr(randomness, "_other_threads", lambda: {k: f for k, f in every().items() if not is_of_xdist(f)})
+    every = randomness.other_threads
+    monkeypatch.setattr(randomness, "other_threads", lambda: {k: f for k, f in every().items() if not is_of_xdist(f)})
 
 
 def pytest_runtest_setup(item):

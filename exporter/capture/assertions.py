@@ -1,4 +1,4 @@
-"""An `assert`, or an `if` that only raises, is no branch, unless the model catches what it raises."""
+"""Whether a test leads straight to a `raise`, and whether the model might catch an error."""
 
 from __future__ import annotations
 
@@ -6,14 +6,19 @@ import ast
 import bisect
 import dis
 import functools
-from collections.abc import Collection
 from types import CodeType, FrameType
 
-from exporter.capture.sources import EXPORTER, TORCH, model_frames
+from exporter.capture.sources import model_frames
+from exporter.capture.syntax.exits import goes_on_after
+from exporter.capture.syntax.scopes import may_suppress
 from exporter.capture.syntax.source_files import syntax_tree
+from exporter.isolation.code_usage import Home, home_of
 
 _FILLERS = ("EXTENDED_ARG", "NOP", "NOT_TAKEN")
 _LEAVING = ("JUMP", "RETURN", "YIELD", "FOR_ITER")
+_CAUGHT_BY_PYTHON = ("__getitem__", "__next__", "__getattr__")  # a loop or `hasattr` may take their errors as answers
+_NOT_OF_OPS = {"ImportError", "KeyError", "AttributeError", "StopIteration", "OutOfMemoryError", "KeyboardInterrupt"}
+_NOT_OF_OPS |= {"AssertionError", "OverflowError", "ValueError", "ZeroDivisionError"}
 
 
 def truth_that_passes(frame: FrameType) -> bool | None:
@@ -34,31 +39,44 @@ def truth_that_passes(frame: FrameType) -> bool | None:
     return raises[False] if mismatch is None else raises[mismatch] or None
 
 
-def catching_frame(errors: Collection[str] | None = None) -> FrameType | None:
-    """The innermost frame within a `try` that would go on after one of these errors, or after any."""
+def is_raising(frame: FrameType) -> bool:
+    """Whether it comes to a `raise` before any jump."""
+    code = _instructions(frame.f_code)
+    return _raises(code, _index(code, frame.f_lasti))
+
+
+def catching_frame(*, of_op: bool = False) -> FrameType | None:
+    """The innermost frame that might go on after an error. In doubt it says that one might."""
     for frame in model_frames():
-        code = frame.f_code
-        if code.co_exceptiontable and not code.co_filename.startswith((TORCH, EXPORTER)):
-            for lines, caught in _handlers(syntax_tree(code.co_filename, frame.f_globals)):
+        code, home = frame.f_code, home_of(frame.f_code.co_filename)
+        if home is Home.USER and code.co_name in _CAUGHT_BY_PYTHON:
+            return frame
+        if code.co_exceptiontable and home >= Home.PACKAGE:
+            if (tree := syntax_tree(code.co_filename, frame.f_globals)) is None:
+                return frame
+            for lines, caught in _handlers(tree, home):
                 is_within = frame.f_lineno in lines and lines.start >= code.co_firstlineno
-                if is_within and (errors is None or not caught or caught.intersection(errors)):
+                if is_within and not (of_op and caught and caught <= _NOT_OF_OPS):
                     return frame
     return None
 
 
 @functools.lru_cache(maxsize=64)
-def _handlers(tree: ast.Module | None) -> list[tuple[range, set[str]]]:
-    """The lines of each `try` body, and the names in each of its handlers that does not end by raising."""
-    return [
-        (
-            range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1),
-            {name.id for name in ast.walk(handler.type or ast.Pass()) if isinstance(name, ast.Name)},
-        )
-        for node in ast.walk(tree or ast.Pass())
-        if isinstance(node, ast.Try)
-        for handler in node.handlers
-        if not isinstance(handler.body[-1], ast.Raise)
-    ]
+def _handlers(tree: ast.Module, home: Home) -> list[tuple[range, set[str]]]:
+    """The lines of each block after which an error may be dropped, and the names of those errors if they are known."""
+    found: list[tuple[ast.Try | ast.TryStar | ast.With, set[str]]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Try, ast.TryStar)):
+            found += [(node, _names_in(handler)) for handler in node.handlers if goes_on_after(handler.body)]
+            found += [(node, set[str]())] * any(isinstance(last, ast.Return) for last in node.finalbody)
+        elif isinstance(node, ast.With) and may_suppress(node):
+            found += [(node, set())] if home is Home.USER or "suppress" in ast.unparse(node.items[0]) else []
+    return [(range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1), names) for node, names in found]
+
+
+def _names_in(handler: ast.ExceptHandler) -> set[str]:
+    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else filter(None, [handler.type])
+    return {ast.unparse(kind).rpartition(".")[2] for kind in kinds}
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import gc
 import traceback
@@ -11,21 +12,27 @@ from typing import Any
 
 import torch
 
-from exporter.capture.attributes import Update, assignments
+from exporter.capture.control_flow import lookalikes
+from exporter.capture.control_flow.forks import Reruns
 from exporter.capture.control_flow.sequences import NUMBERS
+from exporter.capture.control_flow.sites import Implied
 from exporter.capture.failures import explain
 from exporter.capture.inputs import programs
 from exporter.capture.inputs.examples import ExampleCall, Input, port_names
 from exporter.capture.inputs.models import function_of
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
-from exporter.capture.names import attributes_of, modules_of, trained_outside
+from exporter.capture.names import modules_of, trained_outside
 from exporter.capture.numbers import pythons_operators
 from exporter.capture.overrides.symbolics import ops_with_symbolics
 from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
-from exporter.capture.signals import Plan, Signal
-from exporter.capture.sources import enter_model
+from exporter.capture.signals import Plan, Refusal, Signal, Site
+from exporter.capture.sources import describe, enter_model
+from exporter.capture.stand_ins import StandIns, answering_as_plain_numbers
+from exporter.capture.state.carrying import Carried, Carrier
+from exporter.capture.state.history import History
+from exporter.capture.state.updates import Update, drop_unread, leftovers_of
 from exporter.capture.syntax.conversion import Conversions
 from exporter.capture.tracer import Tracer
 from exporter.capture.training.step import state_lent, training_watched
@@ -35,15 +42,18 @@ from exporter.interface.metadata import Tree
 from exporter.interface.pytree import Path, PyTree
 from exporter.isolation.interrupts import deferred
 from exporter.isolation.patches import attributes_replaced
+from exporter.isolation.python_state import PythonState
 from exporter.isolation.randomness import private_randomness
-from exporter.isolation.snapshot import Snapshot
+from exporter.isolation.running_code import is_watching, unwatched, watching
 from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.program.aliasing import Aliasing, analyze
 from exporter.program.expressions import Expr
 from exporter.program.listing import listing
-from exporter.program.statements import Program
+from exporter.program.statements import Operand, Program
 from exporter.program.symbols import Symbols
 from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
+
+_MOST_TRACES = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,22 +108,31 @@ def capture(
     if isinstance(model, torch.export.ExportedProgram):
         programs.inherit_dynamic_axes(model, call)
     _make_static(call, fixed)
-    plan = Plan()
+    plan, carried = Plan(), Carried()
     with (
         ONE_AT_A_TIME,
         deferred(),
         private_randomness(),
         attributes_replaced(pythons_operators()),
+        answering_as_plain_numbers(),
         Conversions(plan) as conversions,
     ):
-        while True:
+        for _ in range(_MOST_TRACES):
             root = modules_of(function)
             with state_lent(plan):
-                captured = _Attempt(function, root, call, plan).run(output_names or (), dynamic_axes or {})
+                attempt = _Attempt(function, root, call, plan, carried)
+                captured = contextvars.copy_context().run(attempt.run, output_names or (), dynamic_axes or {})
             if captured is not None:
                 return captured
             if plan.to_convert:
                 conversions.convert_pending()
+    lines = (
+        f"\n    at {describe(site.file, site.line)}: {it.reason}" for site, it in list(plan.graph_breaks.items())[-3:]
+    )
+    raise CaptureError(
+        f"cannot capture the model: {_MOST_TRACES} traces have each found something else to do differently"
+        f"{''.join(lines)}\nWrite that part with tensor ops, or with fewer dynamic axes."
+    )
 
 
 def example_arguments(
@@ -136,9 +155,13 @@ def _make_static(call: ExampleCall, axes: Iterable[FixedAxis]) -> None:
 class _Attempt:
     """One trace of the model."""
 
-    def __init__(self, function: Callable[..., Any], root: torch.nn.Module, call: ExampleCall, plan: Plan) -> None:
+    def __init__(
+        self, function: Callable[..., Any], root: torch.nn.Module, call: ExampleCall, plan: Plan, carried: Carried
+    ) -> None:
         self._function, self._call, self._plan, self._root = function, call, plan, root
         self._tracer = Tracer(self._root, plan, OVERRIDES | ops_with_symbolics(), Symbols())
+        self._tracer.forks = Reruns(self._tracer)
+        self._carried, self._carrier, self._stand_ins = carried, Carrier(self._tracer, carried), StandIns(self._tracer)
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
         for operand, given in zip(self._symbols.operands, call.inputs, strict=True):
             self._tracer.example.add_input(operand, given.example)
@@ -146,12 +169,18 @@ class _Attempt:
     def run(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured | None:
         """None if the plan has changed."""
         tracer, patches = self._tracer, patched(differentiates=self._plan.differentiates)
+        given = (leaf for _, leaf in self._call.pytree.leaves())
         try:
-            with Snapshot(self._root, trained_outside(self._root)), tracer.cleanup, patches, tracing(tracer):
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(patches)  # first, or those of the model's own classes would count as its changes
+                tracer.python = PythonState(self._root, self._function, trained_outside(self._root), *given)
+                for context in (tracer.python.restored(), watching(self._stand_ins), tracer.cleanup, tracing(tracer)):
+                    stack.enter_context(context)
                 return self._trace(output_names, dynamic_axes)
-        except (Exception, Signal) as error:
-            tracer.conditions.convert_after(error)
-            failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.graph_breaks)
+        except (Exception, SystemExit, Signal) as error:
+            if not tracer.is_lost:
+                self._plan_after(error)
+            failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.reasons())
             traceback.clear_frames(error.__traceback__)
             if tracer.is_lost:
                 return None
@@ -159,24 +188,60 @@ class _Attempt:
         finally:
             self._repair_survivors()
 
-    def _trace(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured:
-        tracer, call = self._tracer, self._call
-        traced = {given.path: tracer.wrapped(op) for given, op in zip(call.inputs, self._symbols.operands, strict=True)}
-        with training_watched(tracer, self._function, self._root):
-            results = PyTree.of(enter_model(self._function, *call.pytree.filled(traced)))
+    def _plan_after(self, error: BaseException) -> None:
+        """The cause may be a stand-in, which a conversion would do without."""
+        tracer = self._tracer
+        tracer.conditions.convert_after(error)
+        with contextlib.suppress(Signal):
+            self._stand_ins.convert_askers()
+            if not isinstance(error, OnnxOpsError) and (site := lookalikes.of(tracer).suspect(error)):
+                tracer.give_up(site, "a number that it gives is then needed as a plain one")
+
+    def _call_model(self, inputs: Sequence[Operand]) -> tuple[PyTree, Mapping[Path, object]]:
+        """The results, and the tensors and numbers among them."""
+        tracer, call, function, carrier = self._tracer, self._call, self._function, self._carrier
+        traced = {given.path: tracer.wrapped(operand) for given, operand in zip(call.inputs, inputs, strict=True)}
+        returned = None
+
+        def model() -> object:
+            result = enter_model(function, *call.pytree.filled(traced))
+            drop_unread(tracer.python)
+            return result
+
+        def run() -> None:
+            nonlocal returned
+            returned = carrier.call(model)
+
+        tracer.forks.part(Site("", 0, Implied.WHOLE_CALL), run)
+        results = PyTree.of(returned)
         outputs = {path: leaf for path, leaf in results.leaves() if isinstance(leaf, (torch.Tensor, *NUMBERS))}
         if any(map(is_traceable_wrapper_subclass, outputs.values())):
             raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
+        return results, outputs
+
+    def _trace(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured:
+        tracer, call = self._tracer, self._call
+        with training_watched(tracer):
+            results, outputs = self._call_model(self._symbols.operands)
+        if not is_watching():
+            raise Refusal("the model starts a profiler, which hides its calls from the trace.", "Export it without.")
+        self._stand_ins.convert_askers()
         for check in tracer.final_checks:
             check()
-        updates, caches = assignments(tracer, attributes_of(self._root))
+        leftovers = unwatched(leftovers_of, tracer)
+        updates, caches = leftovers.updates, leftovers.caches
         tracer.body.outputs = [*map(tracer.operand, outputs.values()), *(update.new for update in updates)]
         if tracer.signal is not None and not tracer.is_lost:
             tracer.give_up(tracer.sites[next(reversed(tracer.sites))], "the model catches every exception in it")
         if tracer.is_lost:
             tracer.retrace()
+
+        def call_again(inputs: Sequence[Operand]) -> list[Operand]:
+            return list(map(tracer.operand, self._call_model(inputs)[1].values()))
+
+        History(tracer, self._carried, self._carrier, self._symbols.operands, call_again).settle(leftovers)
         program = Program(tracer.symbols, self._symbols.operands, [*tracer.weights.by_variable.values()], tracer.body)
-        aliasing = analyze(program)
+        aliasing = unwatched(analyze, program)
         self._check_known_values(aliasing, updates)
         if aliasing.obstacle:
             storage, reason = aliasing.obstacle
@@ -189,7 +254,7 @@ class _Attempt:
         if unknown := [name for name in dynamic_axes if name not in input_names + names]:
             raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
         notes = [f"forward sets the attribute {name!r}; the file always behaves as on a first call" for name in caches]
-        notes += [f"{cause}, so the file requires the example's path" for cause in tracer.conditions.graph_breaks]
+        notes += [f"{cause}, so the file requires the example's path" for cause in tracer.conditions.reasons()]
         return Captured(
             program,
             aliasing,
@@ -222,7 +287,7 @@ class _Attempt:
                 raise CaptureError(
                     f"{axis} is marked dynamic, but the model fixes its size to {axis.input.size(axis.index)}"
                     + (f"\n    at {axis.source}" if axis.source else "")
-                    + "".join(f"\n{graph_break}" for graph_break in self._tracer.conditions.graph_breaks)
+                    + "".join(f"\n{graph_break}" for graph_break in self._tracer.conditions.reasons())
                     + "\nLeave the axis out of the dynamic ones, or make the code take the size from the shape."
                 )
         if fixed:

@@ -2,38 +2,55 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import inspect
+import math
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
+import torch
 
 from exporter.capture.assertions import catching_frame, truth_that_passes
-from exporter.capture.shortcuts import shortcut_answer
-from exporter.capture.signals import GraphBreak, Plan, Site
+from exporter.capture.shortcuts import is_unchecked, shortcut_answer
+from exporter.capture.signals import Plan, Refusal, Site
 from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
 from exporter.capture.symbolic import Question
 from exporter.capture.values import ExampleValues
 from exporter.graph.origin import Origin
+from exporter.isolation.code_usage import Home, home_of, is_models, usage_of
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.statements import Block, Guard
-from exporter.program.symbols import Symbols, decide, sample
-from exporter.torch_internals import running_backward
+from exporter.program.symbols import Symbols, bounds, decide, sample
+from exporter.program.tensors import Variable
+from exporter.torch_internals import running_backward, untraced
+from onnx_ops.core.arguments import map_leaves
 
-_OP_ERRORS = ("BaseException", "Exception", "RuntimeError", "IndexError")
 # These ask only to choose a layout or a shortcut, and the way for large sizes is right for all.
 _RIGHT_EITHER_WAY = ("AccumulateGrad", "CumsumBackward0", "RepeatBackward0")
 _MOST_GUESSES = 200
+_MOST_GUARDS = 256  # from one line: beyond that, a loop is following the example without an end in sight
+_MOST_VALUES = 32  # of a number that is needed as a plain one, for each to get a side
+_LARGEST_PROBE = 1 << 16  # elements
 _RELAYS = (EXPORTER, *(os.path.join(TORCH, name) for name in ("__init__.py", "fx", "_tensor.py", "overrides.py")))
 _RELAYS += (os.path.dirname(np.__file__) + os.sep,)
 _OPS_IN_PYTHON = os.path.join(TORCH, "_")
 
 
-class DependsOnData(RuntimeError):
-    """A float that comes from an input is needed as a plain number."""
+class Caught(BaseException):
+    """Leaves an op's shape rule with a condition of that op, where the model might catch the op's error."""
+
+    def __init__(self, condition: Expr) -> None:
+        self.condition = condition
+
+
+class _Forks(Protocol):
+    def answer(self, condition: Expr) -> bool | None: ...
 
 
 class _Tracer(Protocol):
@@ -46,6 +63,8 @@ class _Tracer(Protocol):
     is_decomposing: bool
     locate: Callable[[], tuple[str, str]]
 
+    @property
+    def forks(self) -> _Forks: ...
     @property
     def is_at_top(self) -> bool: ...
     @property
@@ -61,16 +80,21 @@ class Conditions:
     def __init__(self, tracer: _Tracer) -> None:
         self._tracer = tracer
         self._guesses = 0
-        self.graph_breaks: dict[str, None] = {}  # each branch or loop that stayed Python, and why
+        self._guards: collections.Counter[str] = collections.Counter()
+        self._op_start: int | None = None  # while an op is inferred, the serial of the first symbol that it makes
+        self.graph_breaks: dict[str, str] = {}  # the line of each branch or loop that has become a guard, and why
         self.stated: dict[Expr, str] = {}  # what holds for the whole program, with the line that says so
 
     def truth(self, condition: Expr, question: Question) -> bool:
         if question in (Question.OR_FALSE, Question.OR_TRUE):
             return question is Question.OR_TRUE
         frame = None if self._tracer.is_decomposing else _asking_frame()
+        if question is Question.CHECK and frame is not None and _is_called_check(frame):
+            return self.passes(condition)
         if question in (Question.CHECK, Question.NATIVE_CHECK):
             # PyTorch's own code turns a broadcast that it cannot decide into a check for equal sizes.
-            is_suspect = condition.op == "zero" and (question is Question.NATIVE_CHECK or self._tracer.is_decomposing)
+            is_pytorchs = question is Question.NATIVE_CHECK or self._tracer.is_decomposing
+            is_suspect = condition.op == "zero" and (is_pytorchs or (frame is None and self._op_start is None))
             return self.follow(condition, True) if is_suspect else self.assume(condition)
         if question is Question.NATIVE and running_backward() in _RIGHT_EITHER_WAY:
             return bool(sample(condition))
@@ -78,24 +102,78 @@ class Conditions:
             return self.follow(condition, bool(sample(condition)))
         if (answer := shortcut_answer(condition, frame)) is not None:
             return answer
-        if (passing := truth_that_passes(frame)) is not None and not catching_frame():
-            return self.assume(condition if passing else ex.negate(condition)) == passing
-        if not self.can_convert(frame):
-            return self.follow(condition)
-        self._guesses += 1  # this trace is lost, but it may find more to convert
-        if self._guesses > _MOST_GUESSES:
+        passing = True if _is_called_check(frame) else truth_that_passes(frame)
+        if passing is not None and not (catching_frame() and self.can_convert(frame)):
+            return self.passes(condition if passing else ex.negate(condition)) == passing
+        if self.can_convert(frame):
+            return self._guess(condition)
+        return (
+            self.follow(condition) if frame.f_code in self._tracer.plan.without_source else self.either_way(condition)
+        )
+
+    def _guess(self, condition: Expr) -> bool:
+        """This trace is lost, but it may find more to convert."""
+        self._guesses += 1
+        may_not_end = any(
+            home_of(f.f_code.co_filename) is Home.USER and usage_of(f.f_code).has_while for f in model_frames()
+        )
+        if may_not_end or self._guesses > _MOST_GUESSES:
             self._tracer.retrace()
         answer = bool(sample(condition))
         self._tracer.symbols.assume(condition if answer else ex.negate(condition))
         return answer
+
+    def either_way(self, condition: Condition, otherwise: bool | None = None) -> bool:
+        """A plain answer. The file has both if the code around the question can be run for each, or else a guard."""
+        if (known := decide(condition)) is not None or not isinstance(condition, Expr):
+            return bool(known)
+        answer = self._forked(condition)
+        return self.follow(condition, otherwise) if answer is None else answer
+
+    def _forked(self, condition: Expr) -> bool | None:
+        if self._tracer.is_lost:
+            return self._guess(condition)
+        return None if self._op_start is not None else self._tracer.forks.answer(condition)
+
+    def passes(self, condition: Condition) -> bool:
+        """For a condition without which Python raises. It is a guard, or a branch if the model might catch that."""
+        if (known := decide(condition)) is not None or not isinstance(condition, Expr):
+            return bool(known)
+        tracer, asking = self._tracer, _asking_frame()
+        if asking is None or asking.f_code.co_filename.startswith(TORCH) or is_unchecked(asking):
+            return self.assume(condition)
+        if catcher := catching_frame():
+            self.can_convert(catcher)
+            return self.either_way(condition, True)
+        if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
+            return False
+        self.require(condition)
+        return True
 
     def value(self, number: Expr) -> int | float:
         frame = None if self._tracer.is_decomposing else _asking_frame()
         if frame is not None and self.can_convert(frame):
             self._tracer.retrace()
         if number.kind is float and self._tracer.example.of(number, run=False) is None:
-            raise DependsOnData
-        return self._fixed(number)
+            raise Refusal(
+                "Python code needs a float that depends on the inputs as a plain number, which a graph cannot give it.",
+                "Keep it a tensor, or pass it to a function that takes one.",
+            )
+        return self._fixed(number) if frame is None else self.plain(number)
+
+    def plain(self, number: Expr) -> Any:
+        """With a side for each value, if it can have only a few."""
+        low, high = bounds(number) if number.kind is int else (0, math.inf)
+        if high - low >= _MOST_VALUES:
+            return self._fixed(number)
+        while low < high:
+            is_low = number <= (middle := int(low + high) // 2)
+            if (answer := decide(is_low)) is None and isinstance(is_low, Expr):
+                answer = self._forked(is_low)
+            if answer is None:
+                return self._fixed(number)
+            low, high = (low, middle) if answer else (middle + 1, high)
+        return int(low)
 
     def _fixed(self, number: Expr) -> Any:
         value = self._at_example(number)
@@ -104,12 +182,40 @@ class Conditions:
         self.require(ex.equal(number, value))
         return value
 
+    @contextlib.contextmanager
+    def within_op(self) -> Iterator[None]:
+        outer, self._op_start = self._op_start, self._tracer.symbols.next_serial
+        try:
+            yield
+        finally:
+            self._op_start = outer
+
+    def check_op(self, condition: Expr, target: Callable[..., object], operands: Sequence[Any]) -> None:
+        """On the side where the condition fails, the op runs on zeros so as to raise the very error of eager."""
+        if self.either_way(condition, True):
+            return
+        with untraced():
+            args, kwargs = map_leaves(self._zeros_for, operands)
+            target(*args, **kwargs)
+        self._tracer.give_up_block("the error of an op in it cannot be found")
+
+    def _zeros_for(self, operand: object) -> object:
+        if not isinstance(operand, Variable):
+            return sample(operand)
+        if sample(operand.type.numel) > _LARGEST_PROBE:
+            self._tracer.give_up_block("the error of an op in it cannot be found")
+        return torch.zeros(list(map(sample, operand.shape)), dtype=operand.dtype)
+
     def assume(self, condition: Condition) -> bool:
-        """For a condition without which eager raises. False if the example is seen to fail it."""
+        """For a condition without which an op raises. False if the example is seen to fail it."""
         tracer = self._tracer
         if not isinstance(condition, Expr):
             return condition
-        if catching_frame(_OP_ERRORS):
+        start = self._op_start
+        is_about_result = start is not None and any(symbol.serial >= start for symbol in condition.symbols)
+        if decide(condition) is None and not is_about_result and catching_frame(of_op=start is not None):
+            if start is not None and not tracer.is_decomposing:
+                raise Caught(condition)
             return self.follow(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
             return False
@@ -129,21 +235,43 @@ class Conditions:
 
     def follow_at(self, site: Site, condition: Condition, otherwise: bool | None = None) -> bool:
         """For a branch or a loop that could not be converted."""
-        graph_break = self._note(site)
-        return self.follow(condition, graph_break.safe_answer if otherwise is None else otherwise)
+        if (known := decide(condition)) is not None or not isinstance(condition, Expr):
+            return bool(known)
+        graph_break = self._tracer.plan.graph_breaks[site]
+        guards = self._guards.total()
+        safe_answer = graph_break.safe_answer if otherwise is None else otherwise
+        is_settled = graph_break.safe_answer is not None and not graph_break.is_caught
+        answer = (self.follow if is_settled else self.either_way)(condition, safe_answer)
+        if self._guards.total() > guards:
+            self.note(site)
+        return answer
 
     def value_at(self, site: Site, number: Expr) -> int:
-        self._note(site)
-        return self._fixed(number)
+        guards = self._guards.total()
+        value = self.plain(number)
+        if self._guards.total() > guards:
+            self.note(site)
+        return value
 
-    def _note(self, site: Site) -> GraphBreak:
-        graph_break = self._tracer.plan.graph_breaks[site]
-        self.graph_breaks[f"{describe(site.file, site.line)} cannot be converted as it is: {graph_break.reason}"] = None
-        return graph_break
+    def note(self, site: Site) -> None:
+        reason = self._tracer.plan.graph_breaks[site].reason
+        self.graph_breaks.setdefault(describe(site.file, site.line), reason)
+
+    def reasons(self) -> list[str]:
+        return [f"{line} cannot be converted as it is: {reason}" for line, reason in self.graph_breaks.items()]
 
     def require(self, condition: Condition) -> None:
         if isinstance(condition, Expr) and not decide(condition):
-            self._tracer.block.statements.append(Guard(condition, self._tracer.origin("requires")))
+            origin = self._tracer.origin("requires")
+            self._guards[origin.source] += 1
+            if self._guards[origin.source] > _MOST_GUARDS and origin.source:
+                raise Refusal(
+                    f"a loop that cannot be converted has come to this line {_MOST_GUARDS} times.",
+                    "Give the loop a test or a `break` on a tensor, and keep its state in tensors of fixed ranks.",
+                )
+            if (frame := _asking_frame()) is not None and frame.f_code in self._tracer.plan.without_source:
+                self.graph_breaks.setdefault(origin.source, "its source is not available; put the function in a file")
+            self._tracer.block.statements.append(Guard(condition, origin))
             self._state(condition)
 
     def _state(self, condition: Expr) -> None:
@@ -157,18 +285,43 @@ class Conditions:
 
     def convert_after(self, error: BaseException) -> None:
         """Code that needs a real int fails on a dynamic one without asking. Its converted form may not."""
-        if (isinstance(error, TypeError) and "Sym" in str(error)) or "TracedArray" in str(error):
+        if is_about_stand_in(error):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            for frame in [caller for caller in frames if not caller.f_code.co_filename.startswith((TORCH, *_RELAYS))][
-                -2:
-            ]:
+            for frame in [caller for caller in frames if is_models(caller.f_code)][-2:]:
                 self.can_convert(frame)
 
+    def converts_caller(self) -> bool:
+        """Whether the next trace will run the model's innermost function in its converted form."""
+        frame = next((frame for frame in model_frames() if is_models(frame.f_code)), None)
+        return frame is not None and self.can_convert(frame)
+
     def can_convert(self, frame: FrameType) -> bool:
-        plan = self._tracer.plan
-        if frame.f_code not in plan.converted:
-            plan.to_convert[frame.f_code] = frame.f_globals
-        return frame.f_code in plan.to_convert
+        plan, code = self._tracer.plan, frame.f_code
+        if code not in plan.converted:
+            plan.to_convert[code] = frame.f_globals
+        # A generator's loop can be converted only together with the one that takes its items.
+        consumer = frame.f_back if code.co_flags & inspect.CO_GENERATOR else None
+        while (
+            consumer is not None
+            and consumer.f_code.co_filename.startswith(EXPORTER)
+            and consumer.f_code.co_flags & inspect.CO_GENERATOR
+        ):
+            consumer = consumer.f_back
+        is_with_consumer = consumer is not None and is_models(consumer.f_code) and self.can_convert(consumer)
+        return code in plan.to_convert or is_with_consumer
+
+
+def is_about_stand_in(error: BaseException) -> bool:
+    text = str.__str__(str(error)) if isinstance(error, (TypeError, AttributeError, Refusal)) else ""
+    return any(
+        name in text for name in ("SymInt", "SymFloat", "SymBool", "TracedArray", "DynamicSequence", "TensorList")
+    )
+
+
+def _is_called_check(asking: FrameType) -> bool:
+    """Whether this frame has called `torch._assert`, `torch._check` or one of their like."""
+    called = next((frame for frame in model_frames() if frame.f_back is asking), asking).f_code
+    return called.co_filename.startswith(TORCH) and called.co_name.startswith(("_assert", "_check"))
 
 
 def _asking_frame() -> FrameType | None:

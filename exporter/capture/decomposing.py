@@ -13,7 +13,7 @@ from exporter.capture.modes import tracing
 from exporter.capture.overrides.symbolics import ops_with_symbolics
 from exporter.capture.overrides.table import OVERRIDES
 from exporter.capture.patches import patched
-from exporter.capture.signals import Plan
+from exporter.capture.signals import Plan, Refusal
 from exporter.capture.tracer import Tracer
 from exporter.program.statements import Block, Weight
 from exporter.program.tensors import Variable
@@ -39,5 +39,8 @@ def trace_decomposition(
     block = Block(tracer.symbols.scope.child())
     with tracer.inside(block), without_autocast(), patched(), tracing(tracer):
         wrapped_args, wrapped_kwargs = map_leaves(tracer.wrapped, [args, dict(kwargs)])
-        results = map_leaves(tracer.operand, decomposition(*wrapped_args, **wrapped_kwargs))
+        try:
+            results = map_leaves(tracer.operand, decomposition(*wrapped_args, **wrapped_kwargs))
+        except Refusal as refusal:
+            raise RuntimeError(str(refusal)) from refusal
     return Decomposition(block, results, tracer.weights.by_variable)

@@ -6,15 +6,12 @@ import re
 import traceback
 from collections.abc import Iterable
 
+from exporter.capture.signals import Refusal
 from exporter.capture.sources import source_of
 from exporter.errors import CaptureError
 
 _LONGEST_CAUSE = 400
 _KNOWN = {
-    r"DependsOnData": (
-        "Python code needs a float that depends on the inputs as a plain number, which a graph cannot give it.",
-        "Keep it a tensor, or pass it to a function that takes one.",
-    ),
     r"\.numpy\(\)|data pointer|data_ptr": (
         "A tensor's memory is handed to code outside PyTorch, which cannot be traced.",
         "Use torch's own ops here, or wrap the code with torch.library.custom_op and give it a translation.",
@@ -34,6 +31,8 @@ _KNOWN = {
 def explain(error: BaseException, graph_breaks: Iterable[str]) -> CaptureError:
     text = f"{type(error).__name__}: {error}"
     cause, remedy = next((known for pattern, known in _KNOWN.items() if re.search(pattern, text)), ("", ""))
+    if isinstance(error, Refusal):
+        cause, remedy = str(error), error.remedy or remedy
     remedy = remedy or "Check that the model runs on the example inputs, then try with fewer dynamic axes."
     lines = [f"cannot capture the model: {cause or _first_paragraph(error)}"]
     lines += [f"    at {source}"] if (source := _failing_source(error)) else []
@@ -46,7 +45,8 @@ def summary_of(error: BaseException) -> str:
 
 
 def _first_paragraph(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".strip().split("\n\n")[0].split())[:_LONGEST_CAUSE]
+    kind = "" if isinstance(error, Refusal) else f"{type(error).__name__}: "
+    return " ".join(f"{kind}{error}".strip().split("\n\n")[0].split())[:_LONGEST_CAUSE]
 
 
 def _failing_source(error: BaseException) -> str:

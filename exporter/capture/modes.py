@@ -5,18 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from exporter import torch_internals as internals
+from exporter.capture.assertions import catching_frame
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.fallible import can_fail_on_values, checked_call
 from exporter.capture.overrides.arrays import as_operands
 from exporter.capture.overrides.cuda_kernels import CUDA_KERNELS
+from exporter.capture.seeded import Seeded
 from exporter.capture.symbolic import answered_by
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer, active
+from exporter.isolation.running_code import unwatched, watching
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
 
@@ -37,6 +42,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
             contextlib.nullcontext() if tracer.plan.differentiates else internals.below_autograd(),
             internals.lazy_signs_kept(),
             answered_by(tracer.conditions),
+            contextlib.nullcontext() if tracer.is_decomposing else watching(ops.seeded),
             ops,
             _FunctionMode(tracer, ops),
         ):
@@ -49,6 +55,8 @@ class _OpMode(internals.TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer
+        self.seeded = Seeded(tracer)
+        self._is_checking = False
         self.is_autocasting = False  # which cannot be seen from in here
 
     @classmethod
@@ -75,7 +83,16 @@ class _OpMode(internals.TorchDispatchMode):
                 return parts(*args, **kwargs)
         if has_subclass:
             return NotImplemented  # what it does with its inner tensors comes back here
+        if (
+            can_fail_on_values(func)
+            and not (self._is_checking or self.tracer.is_decomposing)
+            and catching_frame(of_op=True)
+        ):
+            return self._checked(func, args, kwargs)
         with internals.without_torch_function():
+            is_random = torch.Tag.nondeterministic_seeded in func.tags and not self.tracer.is_decomposing
+            if is_random and (drawn := self.seeded.draw(func, args, kwargs)) is not NotImplemented:
+                return drawn
             if func is aten.lift_fresh.default:
                 if isinstance(args[0], Traced):
                     return args[0]
@@ -83,6 +100,14 @@ class _OpMode(internals.TorchDispatchMode):
             if func.overloadpacket in _CASTS and isinstance(args[0], (int, float)):  # `vmap` casts a number so
                 args = [torch.tensor(args[0], dtype=torch.float64 if isinstance(args[0], float) else None), *args[1:]]
             return self.tracer.call(func, args, kwargs)
+
+    def _checked(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
+        self._is_checking = True
+        try:
+            with self, internals.redispatching():
+                return checked_call(func, args, kwargs, lambda: func(*args, **kwargs))
+        finally:
+            self._is_checking = False
 
 
 def _device_type(args: object) -> str:
@@ -130,6 +155,10 @@ class _FunctionMode(TorchFunctionMode):
         return self._call(func, args, kwargs)
 
     def _call(self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        may_call_back = isinstance(func, FunctionType) and func.__module__ != "torch.nn.functional"
+        return self._run(func, args, kwargs) if may_call_back else unwatched(self._run, func, args, kwargs)
+
+    def _run(self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         override = self.tracer.overrides.get(func)
         if override is not None:
             return override(func, *args, **kwargs)

@@ -11,6 +11,7 @@ import torch
 from exporter.torch_internals import tensor_tables, without_torch_function
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_MOST_NAMED = 4096  # a larger container is data, such as a vocabulary
 _OF_TRAINING = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.nn.Parameter)
 
 
@@ -67,7 +68,7 @@ def attributes_of(root: torch.nn.Module) -> dict[str, object]:
         for name, member in vars(module).items():
             if name not in _OF_EVERY_MODULE:
                 found[prefix + name] = member
-                if type(member) in (list, tuple, dict):
+                if type(member) in (list, tuple, dict) and len(member) <= _MOST_NAMED:
                     entries = member.items() if isinstance(member, dict) else enumerate(member)
                     found |= {f"{prefix}{name}.{key}": entry for key, entry in entries}
     with without_torch_function():

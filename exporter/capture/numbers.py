@@ -46,7 +46,7 @@ def applied(op: str, *operands: Number) -> Any:
 def _raise_unless(condition: Condition, error: Exception) -> None:
     tracer = current_tracer()
     statements, count = tracer.block.statements, len(tracer.block.statements)
-    if not tracer.conditions.follow(condition, True):
+    if not tracer.conditions.passes(condition):
         raise error
     for guard in statements[count:]:
         guard.origin = dataclasses.replace(guard.origin, op=ARITHMETIC_GUARD)
@@ -87,7 +87,7 @@ def _round(number: Any, digits: Number | None = None) -> Number:
     return number if step == 1 else (number + step // 2 - 1 + number // step % 2) // step * step  # a tie goes to even
 
 
-def _is_for_the_model() -> bool:
+def is_for_the_model() -> bool:
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_RELAYS):
         frame = frame.f_back
@@ -99,7 +99,7 @@ def _method(kind: type, name: str, function: Callable[..., Number]) -> Replaceme
 
     def method(self: Any, *others: object) -> object:
         are_numbers = all(other is None or isinstance(other, (int, float, *SYMBOLIC)) for other in others)
-        if not (are_numbers and isinstance(self.node, Node) and _is_for_the_model()):
+        if not (are_numbers and isinstance(self.node, Node) and is_for_the_model()):
             return plain(self, *others)
         return current_tracer().wrapped(function(*map(unwrapped, (self, *others))))
 

@@ -1,4 +1,4 @@
-"""Tests in libraries that only pick a quicker way to the same values, and the answer that is right for every input."""
+"""Tests in libraries that a file does without: those that pick a quicker way to the same values, and some checks."""
 
 from __future__ import annotations
 
@@ -29,3 +29,11 @@ _ANSWERS: dict[tuple[str, str], Callable[[Expr, Mapping[str, Any]], bool | None]
 def shortcut_answer(condition: Expr, frame: FrameType) -> bool | None:
     answer = _ANSWERS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
     return answer(condition, frame.f_locals) if answer else None
+
+
+# Checks of a library's own that would cost a copy from the device, or that an op repeats.
+_UNCHECKED: set[tuple[str, str]] = set()
+
+
+def is_unchecked(frame: FrameType) -> bool:
+    return (frame.f_globals.get("__name__", ""), frame.f_code.co_name) in _UNCHECKED

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from exporter.program.tensors import TensorType
+
 Place = tuple[str, int, int]  # a `Site` as converted code gives it
 
 
@@ -27,6 +29,22 @@ class Retrace(Signal):
     pass
 
 
+class Refusal(Signal):
+    """The model does something that a trace cannot follow. Eager has no such error, so no handler may take it."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
+class Grows(Signal):
+    """A list changes in a block in a way that only a TensorList can, so it has to be one before that block starts."""
+
+    def __init__(self, items: list[object], filler: TensorType | type | None = None) -> None:
+        """`filler` is the type of the item that is to replace a None."""
+        self.items, self.filler = items, filler
+
+
 @dataclasses.dataclass
 class GraphBreak:
     """Why a site could not be converted."""
@@ -34,6 +52,7 @@ class GraphBreak:
     reason: str
     safe_answer: bool | None = None  # the side that can be traced, if the other raised
     count: int = 1
+    is_caught: bool = False  # whether the model might go on after what the other side raised
 
 
 @dataclasses.dataclass
@@ -43,11 +62,13 @@ class Plan:
     converted: set[CodeType] = dataclasses.field(default_factory=set)  # nothing more can be done for these
     to_convert: dict[CodeType, dict[str, object]] = dataclasses.field(default_factory=dict)  # with their globals
     graph_breaks: dict[Site, GraphBreak] = dataclasses.field(default_factory=dict)
+    without_source: set[CodeType] = dataclasses.field(default_factory=set)
+    parts: set[Site] = dataclasses.field(default_factory=set)  # those that may have to run again; see `forks`
+    live_loops: set[Site] = dataclasses.field(default_factory=set)  # their bodies change the lists that they go over
     mutable: set[int] = dataclasses.field(default_factory=set)  # storages of weights whose values are not known
     differentiates: bool = False
     differentiates_twice: bool = False
     trains: bool = False
-    has_counter: bool = False  # the next trace looks for its line
     gradients: dict[torch.Tensor, torch.Tensor] = dataclasses.field(default_factory=dict)  # zeros, for None
     # By optimizer, id of the parameter and key: the parameter, and the value that the first step starts from.
     optimizer_state: dict[tuple[torch.optim.Optimizer, int, str], tuple[torch.Tensor, object]] = dataclasses.field(

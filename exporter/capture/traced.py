@@ -37,8 +37,12 @@ class Traced(torch.Tensor):
             return NotImplemented
         raise RuntimeError(f"{func} runs outside the trace, such as in another thread, on a tensor of the trace")
 
+    def described(self) -> str:
+        sizes = ", ".join(size.node.str() if isinstance(size, torch.SymInt) else str(size) for size in self.shape)
+        return f"tensor(..., size=({sizes}), dtype={self.dtype})"
+
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
+        return self.tracer.override(torch.Tensor.__repr__, self)
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)

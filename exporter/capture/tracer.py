@@ -11,18 +11,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from exporter.capture.conditions import Conditions
+from exporter.capture.conditions import Caught, Conditions
 from exporter.capture.names import attributes_of
 from exporter.capture.scalars import Scalars
 from exporter.capture.shape_rules.inference import Inference, may_change_geometry
-from exporter.capture.signals import GraphBreak, Plan, Retrace, Signal, Site
-from exporter.capture.sources import SourceLocator
+from exporter.capture.signals import GraphBreak, Plan, Refusal, Retrace, Signal, Site
+from exporter.capture.sources import SourceLocator, describe
 from exporter.capture.symbolic import BY_SAMPLE, SYMBOLIC, Environment, answered_by, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.values import ExampleValues, KnownValues
 from exporter.capture.weights import Weights
 from exporter.graph.origin import Origin
 from exporter.isolation.interrupts import checkpoint
+from exporter.isolation.python_state import PythonState
+from exporter.isolation.running_code import unwatched
 from exporter.program.expressions import Expr, Size
 from exporter.program.statements import Block, Op, variables_in
 from exporter.program.symbols import Symbols, simplified
@@ -33,6 +35,7 @@ from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
 _READING_A_VALUE = (aten.item.default, aten._local_scalar_dense.default)
+_MOST_FALLBACKS = 32
 _NO_GRADIENT = "gradients would have to flow through it"
 
 active: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
@@ -42,6 +45,18 @@ def current_tracer() -> Tracer:
     tracer = active.get()
     assert tracer is not None
     return tracer
+
+
+class Forks:
+    """What a trace does without `control_flow.forks`: it runs each part once."""
+
+    def part(
+        self, site: Site, run: Callable[[], object], dead: Any = (), cells: Any = None, is_block: bool = False
+    ) -> None:
+        run()
+
+    def answer(self, condition: Expr) -> bool | None:
+        return None
 
 
 class Tracer:
@@ -60,7 +75,11 @@ class Tracer:
         self.locate: Callable[[], tuple[str, str]] = SourceLocator(root)
         self.open_blocks = [self.body]
         self.sites: dict[Block | Storage, Any] = {}  # the branch or loop that a block or a merged tensor belongs to
-        self.states: list[Any] = []  # what `control_flow` saved on entering each open branch or loop
+        self.python = PythonState()  # as the call found it
+        self.states: list[PythonState] = []  # as each open branch or loop found it
+        self.forks = Forks()
+        self.notes: dict[object, Any] = {}  # what modules of `control_flow` keep for the length of the trace
+        self.op_checks: list[Callable[[Op], None]] = []
         self.signal: Signal | None = None  # one that is on its way up
         self.cleanup = contextlib.ExitStack()
         self.final_checks: list[Callable[[], None]] = []  # for when the model has returned
@@ -88,6 +107,14 @@ class Tracer:
 
     def call(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """Record an op, and give the model its results."""
+        while True:
+            try:
+                with self.conditions.within_op():
+                    return unwatched(self._call, target, args, kwargs)
+            except Caught as caught:
+                self.conditions.check_op(caught.condition, target, map_leaves(self.operand, [args, kwargs]))
+
+    def _call(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         checkpoint()
         if self.signal is not None:
             raise self.signal
@@ -107,6 +134,7 @@ class Tracer:
             with untraced():
                 return value.item()
         if target in _READING_A_VALUE and (size := self._size_in(operands[0])) is not None:
+            self.known.uses += 1
             return self.wrapped(size)
         first_new = self.symbols.next_serial
         results = self._inference(target, operands, named)
@@ -134,6 +162,8 @@ class Tracer:
         self.block.statements.append(op)
         self.known.history.append((op, self.block))
         self._scalars.note(op)
+        for check in self.op_checks:
+            check(op)
 
     def origin(self, op: str, name: str = "") -> Origin:
         name = name.strip("_") or op
@@ -154,7 +184,7 @@ class Tracer:
             weight = self.weights.variable(tensor)
             return self.weights.rebound.get(weight, weight)
         if tensor.tracer is not self:
-            raise RuntimeError("a tensor of another trace is still in use")
+            raise Refusal("a tensor of another trace is still in use")
         if tensor.block not in self.open_blocks:  # a cache may have kept it
             value = self.known.of(tensor.variable, [*self.open_blocks, tensor.block])
             if value is None:
@@ -185,7 +215,7 @@ class Tracer:
         if not isinstance(tensor, Traced):
             return self._rebind_weight(self.weights.variable(tensor), variable, cause)
         if self.example.is_input(tensor.variable):
-            raise RuntimeError(f"{cause} changes the shape or strides of an input in place")
+            raise Refusal(f"{cause} changes the shape or strides of an input in place")
         if tensor.block is not self.block:
             self.give_up_block("it changes the shape of an outer tensor in place")
         with untraced():
@@ -198,7 +228,7 @@ class Tracer:
         if (now.storage, now.type) == (variable.storage, variable.type):  # as after `weight.data -= step`
             return
         if isinstance(cause, OpOverload) or (weight.shape, weight.dtype) != (variable.shape, variable.dtype):
-            raise RuntimeError(f"{cause} changes the shape, strides or dtype of a weight in place")
+            raise Refusal(f"{cause} changes the shape, strides or dtype of a weight in place")
         if not self.is_at_top:
             self.give_up_block("it assigns to a weight's `.data`")
         self.weights.rebound[weight] = variable
@@ -226,16 +256,18 @@ class Tracer:
     def retrace(self) -> NoReturn:
         self.send(Retrace())
 
-    def give_up(self, site: Site, reason: str, safe_answer: bool | None = None) -> NoReturn:
+    def give_up(self, site: Site, reason: str, safe_answer: bool | None = None, is_caught: bool = False) -> NoReturn:
         """Trace again, and take the next fallback at this branch or loop."""
         if not self.is_lost:  # or the cause may be a guess
-            earlier = self.plan.graph_breaks.get(site)
-            self.plan.graph_breaks[site] = GraphBreak(reason, safe_answer, earlier.count + 1 if earlier else 1)
+            count = earlier.count + 1 if (earlier := self.plan.graph_breaks.get(site)) else 1
+            if count > _MOST_FALLBACKS:
+                raise Refusal(f"{describe(site.file, site.line)} cannot be converted: {reason}")
+            self.plan.graph_breaks[site] = GraphBreak(reason, safe_answer, count, is_caught)
         self.retrace()
 
     def give_up_block(self, reason: str) -> NoReturn:
         if self.is_decomposing or self.block not in self.sites:
-            raise RuntimeError(reason)
+            raise (RuntimeError if self.is_decomposing else Refusal)(reason)
         self.give_up(self.sites[self.block], reason)
 
     def survivors(self) -> list[Traced]:

@@ -15,7 +15,8 @@ from exporter.program.statements import Block, Op, Operand, Statement, blocks_of
 from exporter.program.symbols import sample
 from exporter.program.tensors import Storage, Variable
 from exporter.torch_internals import storage_id, untraced
-from onnx_ops.core.arguments import leaves
+from onnx_ops.core.arguments import bind, leaves
+from onnx_ops.torch_internals import OpOverload
 
 aten = torch.ops.aten
 _FILLED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full)
@@ -28,6 +29,7 @@ class KnownValues:
         self.history: list[tuple[Op, Block]] = []
         self.shared: set[Storage] = set()  # these passed through an If, a Loop or a list, so they have other names
         self.trusted: set[Variable] = set()  # weights whose values the trace has used
+        self.uses = 0  # how many values it has given
         self._weights, self._mutable = weights, mutable
 
     def of(self, variable: Variable, open_blocks: Sequence[Block]) -> torch.Tensor | None:
@@ -47,6 +49,7 @@ class KnownValues:
                 interpreter.bind(weight.variable, weight.tensor.detach())
             interpreter.run(ops)
         self.trusted |= leaves
+        self.uses += 1
         return interpreter.value(variable)
 
     def when_made(self, variable: Variable) -> torch.Tensor | None:
@@ -82,6 +85,14 @@ class KnownValues:
         return None if storages & self.shared else (ops[::-1], wanted)
 
 
+def may_draw(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """PyTorch marks dropout, attention and recurrent layers as random, whether or not their dropout is on."""
+    if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded not in target.tags:
+        return False
+    named = bind(target, args, kwargs)
+    return not any(named.get(switch, True) in (0, False) for switch in ("train", "training", "dropout_p", "dropout"))
+
+
 def _is_repeatable(op: Op) -> bool:
     if not hasattr(op.target, "tags") or torch.Tag.nondeterministic_seeded in op.target.tags:
         return False
@@ -96,10 +107,15 @@ class ExampleValues:
         self._inputs: dict[Operand, object] = {}
         self._latest = Interpreter()
         self._statements_run = 0
+        self._written: set[Storage] = set()  # the interpreter has its own copies of these
 
     def add_input(self, operand: Operand, example: object) -> None:
         self._inputs[operand] = example
         self._latest.bind(operand, example)
+        self._statements_run = 0
+
+    def given(self, operand: Operand) -> object:
+        return self._inputs[operand]
 
     @property
     def numbers(self) -> dict[Expr, int | float]:
@@ -121,10 +137,19 @@ class ExampleValues:
 
     def _run(self) -> None:
         weights = {variable: weight.tensor for variable, weight in self._weights.by_variable.items()}
+        new = Block(self._body.scope, self._body.statements[self._statements_run :])
+        written = _may_be_written(walk(new))
+        known = {operand.storage for operand in self._inputs | weights if isinstance(operand, Variable)}
         with untraced(), private_randomness():
-            interpreter = interpreter_over_copies(self._inputs | weights, self._body)
-            interpreter.run(self._body.statements)
-        self._latest, self._statements_run = interpreter, len(self._body.statements)
+            if self._statements_run and written & known <= self._written:  # or a long path would take quadratic time
+                for variable in weights.keys() - self._latest.tensors.keys():
+                    self._latest.bind(variable, weights[variable].detach())
+                self._latest.run(new.statements)
+            else:
+                interpreter = interpreter_over_copies(self._inputs | weights, self._body)
+                interpreter.run(self._body.statements)
+                self._latest, self._written = interpreter, _may_be_written(walk(self._body)) & known
+        self._statements_run = len(self._body.statements)
 
 
 def interpreter_over_copies(given: Mapping[Any, Any], body: Block) -> Interpreter:

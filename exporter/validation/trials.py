@@ -16,7 +16,6 @@ from exporter.graph.guards import failed_guard
 from exporter.interface.metadata import UPDATED, Assumption, Interface
 from exporter.isolation import interrupts
 from exporter.isolation.cuda_state import release_reserved_memory
-from exporter.isolation.variables import Variables
 from exporter.runtime.conditions import broken
 from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.runner import Runner
@@ -116,10 +115,9 @@ class Trials:
     def _reference_at_example(self) -> Reference:
         eager = self.eager
         eager.draws = "free" if draws.has_random_ops(self._file.model) else "repeated"
-        variables = Variables(eager.model, eager.modules)
         outcome = eager.run_example(self.example)
-        changed = [*outcome.changed_numbers, *variables.changed_numbers()]
-        lines = self._lines_that_draw(self.example) if outcome.may_have_drawn_in_python or variables.drew() else []
+        changed = [] if eager.interface.results else outcome.changed_numbers  # our own files keep what matters
+        lines = self._lines_that_draw(self.example) if outcome.may_have_drawn_in_python else []
         self._notes += notes.on_python_state(changed, lines)
         if self._notes and outcome.calls == 1:
             eager.calls_twice = True

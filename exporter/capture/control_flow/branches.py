@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from types import CellType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from exporter.capture.control_flow.merging import Grows, Merger, saved_state, with_saved_state
-from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence
+from exporter.capture.assertions import catching_frame
+from exporter.capture.control_flow.merging import Merger, with_saved_state
+from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.control_flow.sites import site_of
-from exporter.capture.control_flow.state import Changes, PythonState, Unmergeable, cells_of, unbind, value_in
+from exporter.capture.control_flow.variables import Cells, Names, cells_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.overrides.arrays import tensor_of
-from exporter.capture.signals import Place, Site
+from exporter.capture.signals import Place, Refusal, Site
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.syntax.exits import RESULT, RETURNED
-from exporter.capture.tracer import Tracer, active, current_tracer
+from exporter.capture.tracer import active, current_tracer
+from exporter.errors import CaptureError
+from exporter.isolation.holders import UNDEFINED, value_in
+from exporter.isolation.python_state import Changes, PythonState
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Size
 from exporter.program.statements import Block, If, Operand
-from exporter.program.symbols import SIZE, decide, same, sample
+from exporter.program.symbols import SIZE, Scope, decide, same, sample
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 
 Side = Callable[[], object]
-Names = tuple[str, ...]
-Cells = Mapping[str, CellType]
 _DEEPEST_COPY = 6  # each one doubles what follows it
 
 
@@ -56,7 +57,7 @@ def branch(place: Place | None, test: object, then: Side, otherwise: Side, dead:
     if isinstance(condition, Expr):
         tracer, site = current_tracer(), site_of(place)
         if site not in tracer.plan.graph_breaks:
-            trace = _Branch(site, condition, (then, otherwise), dead, cells_of(then, otherwise)).trace
+            trace = Branch(site, condition, (then, otherwise), dead, cells_of(then, otherwise)).trace
             return with_saved_state(tracer, site, (then, otherwise), trace)
         condition = tracer.conditions.follow_at(site, condition)
     (then if condition else otherwise)()
@@ -74,27 +75,11 @@ def if_statement(
         is_first_fallback = graph_break and (graph_break.count, graph_break.safe_answer) == (1, None)
         if is_first_fallback and len(tracer.states) < _DEEPEST_COPY:
             sides = _followed_by(then, rest), _followed_by(otherwise, rest)
-            trace = _Branch(site, condition, sides, finally_dead, cells_of(then, otherwise, rest)).trace
+            trace = Branch(site, condition, sides, finally_dead, cells_of(then, otherwise, rest)).trace
             return with_saved_state(tracer, site, sides, trace)
     branch(place, condition, then, otherwise, dead)
     rest()
     return None
-
-
-@contextlib.contextmanager
-def open_branch(
-    tracer: Tracer, site: Site, condition: Expr, running: Callable[..., None], otherwise: Side, dead: Names
-) -> Iterator[None]:
-    """A branch whose first side is the rest of a function that is running."""
-    with saved_state(tracer, site, [running]) as state:
-        try:
-            with _Branch(site, condition, (running, otherwise), dead, cells_of(running)).first_side(state):
-                yield
-        except Grows as signal:
-            if any(signal.items in outer for outer in tracer.states[:-1]):
-                raise
-            tracer.signal = None
-            raise Unmergeable("a list has different lengths on its paths") from None
 
 
 def _followed_by(first: Side, second: Side) -> Side:
@@ -118,46 +103,74 @@ def choose(place: Place | None, test: object, then: Side, otherwise: Side) -> An
     return result
 
 
-class _Branch(Merger):
-    def __init__(self, site: Site, condition: Expr, sides: tuple[Side, Side], dead: Names, cells: Cells) -> None:
+def try_statement(place: Place, run: Side, dead: Names) -> None:
+    """The paths through a `try` or a `with` meet at its end."""
+    tracer = active.get()
+    run() if tracer is None else tracer.forks.part(Site(*place), run, dead)
+
+
+class Branch(Merger):
+    def __init__(
+        self,
+        site: Site,
+        condition: Expr,
+        sides: tuple[Side, Side],
+        dead: Names,
+        cells: Cells,
+        start: Scope | None = None,
+        is_caught: bool | None = None,
+        is_whole_call: bool = False,
+    ) -> None:
+        """For a fork, `start` has the facts with which the second side begins again."""
         super().__init__(site)
+        self._start, self._is_caught, self._is_whole_call = start, is_caught, is_whole_call
         self._condition, self._functions, self._dead, self._cells = condition, sides, dead, cells
 
     def trace(self, state: PythonState) -> None:
         with self.first_side(state):
-            self._functions[0]()
+            self._run(0)
 
     @contextlib.contextmanager
     def first_side(self, state: PythonState) -> Iterator[None]:
         """The caller runs that side within. The other follows, and then the merge."""
         tracer, site = self.tracer, self.site
         self._if = If(self._condition, tracer.new_block(site), tracer.new_block(site), [], tracer.origin("cond"))
+        if self._start:
+            self._if.otherwise.scope = self._start.child()
         self._changes: list[Changes] = []
         self._unread: dict[int, int] = {}
         with self._side(0, state):
             yield
         with self._side(1, state):
-            self._functions[1]()
+            self._functions[1]() if self._start else self._run(1)
         blocks, (first, second) = (self._if.then, self._if.otherwise), self._changes
         state.write(self.merged(state, (first, second), blocks, self._unread))
+        self.watch_copies()
         if self._if.results or any(block.statements for block in blocks):
             tracer.block.statements.append(self._if)
+
+    def _run(self, side: int) -> None:
+        self.tracer.forks.part(self.site, self._functions[side], self._dead, self._cells, is_block=True)
 
     @contextlib.contextmanager
     def _side(self, side: int, state: PythonState) -> Iterator[None]:
         tracer, cells = self.tracer, self._cells
         with tracer.inside(self._if.otherwise if side else self._if.then):
-            tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
+            if not (side and self._start):
+                tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
             try:
                 yield
-            except Exception as error:
+            except CaptureError:
+                raise
+            except (Exception, SystemExit, Refusal) as error:
                 tracer.conditions.convert_after(error)
-                tracer.give_up(self.site, f"one side raises {summary_of(error)}", safe_answer=bool(side))
+                is_caught = bool(catching_frame()) if self._is_caught is None else self._is_caught
+                is_caught &= not isinstance(error, Refusal)
+                tracer.give_up(self.site, f"one side raises {summary_of(error)}", bool(side), is_caught)
         unbind(cells, self._dead)
         if RETURNED in cells and value_in(cells[RETURNED]) is True:
             self._unread = {id(cell): side for name, cell in cells.items() if name != RESULT}
-        self._changes.append(state.changes())
-        state.restore()
+        self._changes.append(self.taken_back(state, self._is_whole_call))
 
     def tensors(self, first: Variable, second: Variable, original: object) -> Variable | torch.Tensor:
         size = self._size_of_elements if isinstance(first, ListVariable) else self._size
@@ -166,7 +179,7 @@ class _Branch(Merger):
         return result if isinstance(result, ListVariable) else self.tracer.wrapped(result)
 
     def numbers(self, first: ex.Number, second: ex.Number, original: object) -> object:
-        if self.is_outer(first) and self.is_outer(second):
+        if self._can_hoist(first, second):
             return self.tracer.wrapped(self._either(first, second))
         kind = ex.kind_of(first)
         is_size = kind is int and all(map(self._holds_in, self._blocks, (first >= 0, second >= 0)))
@@ -180,9 +193,18 @@ class _Branch(Merger):
         self._if.otherwise.outputs.append(second)
 
     def _size(self, first: Size, second: Size) -> Size:
-        if self.is_outer(first) and self.is_outer(second):
+        if self._can_hoist(first, second):
             return self._either(first, second)
         return self.tracer.symbols.new("size", int, self._sample(first, second), SIZE)
+
+    def _can_hoist(self, *numbers: ex.Number) -> bool:
+        """Whether they can be computed before the branch, which may be what keeps a divisor from being zero."""
+        parts: dict[Expr, None] = {}
+        for number in numbers:
+            if isinstance(number, Expr):
+                ex.fold(number, lambda _: None, parts)
+        divisors = (part.args[1] for part in parts if part.op in ("floordiv", "mod") and part.kind is int)
+        return all(map(self.is_outer, numbers)) and all(decide(ex.truth(divisor)) for divisor in divisors)
 
     def _size_of_elements(self, first: Size, second: Size) -> Size:
         return first if RAGGED not in (first, second) and self.is_outer(first) and first == second else RAGGED

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import builtins
 import functools
+import heapq
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import ARITHMETIC, MATH, bit_length
-from exporter.capture.control_flow.containers import METHODS, holds_symbol
+from exporter.capture.control_flow.containers import holds_symbol
 from exporter.capture.control_flow.iteration import ITERATION
+from exporter.capture.control_flow.iterators import can_push
+from exporter.capture.control_flow.lookups import METHODS, attribute_name
+from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.one_sided import OneSided
+from exporter.capture.control_flow.sequences import DynamicSequence, is_dynamic
+from exporter.capture.control_flow.text import Text, join, rendered
 from exporter.capture.overrides.arrays import as_operands, numpy_version
 from exporter.capture.overrides.constructors import legacy_constructor
-from exporter.capture.tracer import active
+from exporter.capture.signals import Refusal
+from exporter.capture.symbolic import SYMBOLIC
+from exporter.capture.traced import Traced
+from exporter.capture.tracer import active, current_tracer
 
 _ABSENT = object()
 _CACHED = type(functools.cache(len))
@@ -29,8 +39,10 @@ def callee(function: Any) -> Any:
         return function
     if (isinstance(function, types.BuiltinFunctionType) or function is pad_sequence) and function in tracer.overrides:
         return functools.partial(tracer.overrides[function], function)  # the function mode may be off here
-    if isinstance(function, types.BuiltinMethodType) and (type(function.__self__), function.__name__) in METHODS:
-        return functools.partial(METHODS[type(function.__self__), function.__name__], function.__self__)
+    if isinstance(function, types.BuiltinMethodType) and function.__name__ in _METHOD_NAMES:
+        methods = (_METHODS.get((kind, function.__name__)) for kind in type(function.__self__).__mro__)
+        if (method := next(filter(None, methods), None)) and _is_not_overridden(function):
+            return functools.partial(method, function.__self__)
     if isinstance(function, types.MethodType) and function.__func__ is getattr(torch.SymInt, "bit_length", None):
         return functools.partial(bit_length, function.__self__)
     if constructor := legacy_constructor(function):
@@ -52,13 +64,75 @@ def _uncached_on_symbols(function: Any, *args: object, **kwargs: object) -> obje
     return (function.__wrapped__ if holds_symbol([*args, *kwargs.values()]) else function)(*args, **kwargs)
 
 
-def _hasattr(holder: object, name: str) -> bool:
-    if isinstance(value := getattr(holder, name, _ABSENT), OneSided):
+def _is_not_overridden(method: types.BuiltinMethodType) -> bool:
+    """A version calls the method by its name, which after `super()` would lead back to the caller."""
+    return isinstance(getattr(method.__self__, method.__name__), types.BuiltinMethodType)
+
+
+def _getattr(holder: object, name: Any, *default: object) -> object:
+    if isinstance(value := getattr(holder, attribute_name(holder, name), *default), OneSided):  # type: ignore[call-overload]
         value.give_up()
-    return value is not _ABSENT
+    return value
 
 
-_VERSIONS = {id(plain): version for plain, version in (ARITHMETIC | ITERATION | {hasattr: _hasattr}).items()}
+def _type(*args: Any) -> type:
+    if len(args) != 1:
+        return type(*args)
+    lookalikes.of(current_tracer()).check_type(value := args[0])
+    if isinstance(value, SYMBOLIC):
+        return value.node.pytype
+    if isinstance(value, DynamicSequence):
+        return value.kind
+    return str if isinstance(value, Text) else torch.Tensor if isinstance(value, Traced) else type(value)
+
+
+def _isinstance(value: object, kinds: Any) -> bool:
+    if isinstance(value, DynamicSequence):
+        return issubclass(value.kind, kinds)
+    is_instance = ARITHMETIC[isinstance](value, kinds)
+    if lookalikes.of(current_tracer()).site_of(value):
+        others = (0, 0.0) if isinstance(value, SYMBOLIC) else (0, 0.0, value)
+        if any(isinstance(other, kinds) != is_instance for other in others):
+            lookalikes.of(current_tracer()).check_type(value)
+    return is_instance
+
+
+def _extend(items: list[object], others: Any) -> None:
+    if is_dynamic(others) or can_push(others):
+        for_loop(None, others, lambda item: items.append(item))
+    else:
+        items.extend(others)
+
+
+def _on_plain_lists(function: Callable[..., object]) -> Callable[..., object]:
+    """For one that reads a list's memory, and so would not see the items of a dynamic one."""
+
+    def version(*args: object, **kwargs: object) -> object:
+        if any(isinstance(arg, DynamicSequence) for arg in args):
+            raise Refusal(f"{function.__name__} is given a list with a dynamic length.", "Use a tensor, and `sort`.")
+        return function(*args, **kwargs)
+
+    return version
+
+
+_METHODS: dict[tuple[type, str], Callable[..., object]] = {
+    **METHODS,
+    (list, "extend"): _extend,
+    (str, "format"): lambda template, *args, **kwargs: rendered(template.format, *args, **kwargs),
+    (str, "join"): join,
+    (torch.Size, "numel"): math.prod,
+}
+_METHOD_NAMES = {name for _, name in _METHODS}
+_BUILTINS: dict[Any, Callable[..., object]] = {
+    **{function: functools.partial(rendered, function) for function in (str, repr, format)},
+    **{function: _on_plain_lists(function) for name, function in vars(heapq).items() if name.startswith("heap")},
+    getattr: _getattr,
+    hasattr: lambda holder, name: _getattr(holder, name, _ABSENT) is not _ABSENT,
+    isinstance: _isinstance,
+    torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
+    type: _type,
+}
+_VERSIONS = {id(plain): version for plain, version in (ARITHMETIC | ITERATION | _BUILTINS).items()}
 
 
 def _shadow(plain: Any) -> object:
@@ -78,7 +152,7 @@ def _shadow(plain: Any) -> object:
 
 def shadows(code: types.CodeType, namespace: Mapping[str, object]) -> dict[str, object]:
     """Code without source cannot be rewritten, but its module can have these versions as globals for a while."""
-    plain = ("len", "min", "max") if "type" in code.co_names else ("len", "min", "max", "int", "float")
+    plain = ("len", "min", "max", "type") if "type" in code.co_names else ("len", "min", "max", "int", "float")
     used = {name: namespace[name] for name in code.co_names if name in namespace}
     shadowed = {name: vars(builtins)[name] for name in plain if name in code.co_names and name not in used}
     shadowed |= {name: value for name, value in used.items() if any(value is known for known in (math, *MATH))}

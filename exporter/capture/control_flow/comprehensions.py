@@ -7,13 +7,14 @@ from collections.abc import Callable
 import torch
 
 from exporter.capture.control_flow.branches import as_value, condition_of
-from exporter.capture.control_flow.sequences import UNDEFINED
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import current_tracer
+from exporter.isolation.holders import UNDEFINED
+from exporter.isolation.python_state import Followed
 from exporter.program import expressions as ex
 
 
-class Collector:
+class Collector(Followed):
     """Takes the values of a comprehension."""
 
     def __init__(self) -> None:
@@ -59,7 +60,7 @@ def search(function: Callable[..., object], fill: Callable[[Collector], object],
     if (
         default
         or is_settled is True
-        or (is_settled is not False and current_tracer().conditions.assume(unwrapped(is_settled)))
+        or (is_settled is not False and current_tracer().conditions.passes(unwrapped(is_settled)))
     ):
         return collector.first
     raise StopIteration

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
-from exporter.capture.control_flow.branches import choose, condition_of
-from exporter.capture.control_flow.containers import item
+from exporter.capture.control_flow.branches import branch, choose, condition_of
+from exporter.capture.control_flow.iterators import Endless, can_push, is_plain
+from exporter.capture.control_flow.list_methods import extreme_number, in_order
+from exporter.capture.control_flow.lookups import item_at, new_dict, new_set
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
-from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence, TensorList, dynamic_sequence
+from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, dynamic_sequence, is_dynamic
+from exporter.capture.control_flow.sites import site_of
 from exporter.capture.overrides.arrays import tensor_of
-from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
+from exporter.capture.signals import Refusal
+from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.tracer import current_tracer
+from exporter.isolation.holders import UNDEFINED
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.symbols import maximum, minimum
 
 Count = int | torch.SymInt
+_ENDLESS = 2**62
 _MOST_SORTED = 8  # dynamic items are sorted by comparing each pair
 
 
@@ -39,32 +47,121 @@ def _range(*args: object) -> range | DynamicSequence:
     start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     if float in map(ex.kind_of, numbers):
         raise TypeError("'float' object cannot be interpreted as an integer")
-    expect(ex.truth(step), "range() arg 3 must not be zero")
+    if not current_tracer().conditions.passes(ex.truth(step)):
+        raise ValueError("range() arg 3 must not be zero")
     wrapped = current_tracer().wrapped
     count = maximum(-((start - stop) // step), 0)
-    return DynamicSequence(wrapped(count), lambda index: wrapped(start + unwrapped(index) * step))
+    return DynamicSequence(wrapped(count), lambda index: wrapped(start + unwrapped(index) * step), range)
 
 
-def _enumerate(iterable: Iterable[object], start: int = 0) -> Iterable[object]:
+def _iterator(
+    length: Any, item: Function, sources: Iterable[object], remade: Function | None = None
+) -> DynamicSequence:
+    iterator = DynamicSequence(length, item, Iterator)
+    lists = [source for source in sources if isinstance(source, DynamicSequence)]
+    iterator.sources = tuple(part for source in lists for part in (source, *source.sources) if part.kind is list)
+    iterator.runs_code = any(source.runs_code for source in lists)
+    iterator.remade = None if any(source.kind is Iterator and source.sources for source in lists) else remade
+    return iterator
+
+
+def _enumerate(iterable: Iterable[object], start: Any = 0) -> Iterable[object]:
+    if can_push(iterable):
+        iterable = _as_list(iterable)
+    if isinstance(iterable, Endless):
+        return Endless(lambda index: (start + index, next(iterable)))
     if (sequence := dynamic_sequence(iterable)) is None:
-        return enumerate(iterable, start)
-    return DynamicSequence(sequence.length, lambda index: (start + index, sequence.item(index)))
+        return zip(_count(start), iterable, strict=False) if isinstance(start, SYMBOLIC) else enumerate(iterable, start)
+    item = sequence.ordered().item
+    return _iterator(
+        sequence.length, lambda at: (start + at, item(at)), [iterable], lambda: _enumerate(iterable, start)
+    )
 
 
-def _indexable(iterables: Iterable[Iterable[object]]) -> list[list[object]]:
-    return [list(given) if (sequence := dynamic_sequence(given)) is None else sequence for given in iterables]
+def _indexable(iterable: Iterable[object]) -> Any:
+    if (sequence := dynamic_sequence(iterable)) is not None:
+        return sequence.ordered()
+    if isinstance(iterable, Endless):
+        item, start = iterable.item, iterable.position
+        iterable.item = _spent
+        return DynamicSequence(_ENDLESS, lambda index: item(start + index))
+    if _is_iterator(iterable) and not is_plain(iterable):
+        raise Refusal("an iterator that may not end is zipped with a dynamic sequence.", "Index it, or make it a list.")
+    return list(iterable)
+
+
+def _spent(_: object) -> NoReturn:
+    raise Refusal("an iterator is used again after a dynamic number of its items was taken.", "Make a new one.")
 
 
 def _is_static(*iterables: object) -> bool:
-    return all(dynamic_sequence(iterable) is None for iterable in iterables)
+    return not any(map(is_dynamic, iterables))
 
 
 def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[object, ...]]:
+    if not any(isinstance(iterable, Endless) for iterable in iterables) and sum(map(can_push, iterables)):
+        iterables = tuple(_as_list(iterable) if can_push(iterable) else iterable for iterable in iterables)
     if _is_static(*iterables):
         return zip(*iterables, strict=strict)
-    whole = _indexable(iterables)
-    length = functools.reduce(minimum, (unwrapped(_len(part)) for part in whole))
-    return DynamicSequence(current_tracer().wrapped(length), lambda index: tuple(item(part, index) for part in whole))
+    tracer, whole = current_tracer(), list(map(_indexable, iterables))
+    lengths = [unwrapped(length) for length in map(_len, whole) if length is not _ENDLESS]
+    if strict and not tracer.conditions.passes(ex.both(*(ex.equal(lengths[0], length) for length in lengths))):
+        raise ValueError("zip() arguments have different lengths")
+
+    def item(index: object) -> tuple[object, ...]:
+        return tuple(item_at(part, index) for part in whole)
+
+    return _iterator(tracer.wrapped(functools.reduce(minimum, lengths)), item, iterables, lambda: _zip(*iterables))
+
+
+def _count(start: Any = 0, step: Any = 1) -> Iterator[object]:
+    are_ints = all(isinstance(number, (int, torch.SymInt)) for number in (start, step))
+    return Endless(lambda index: start + index * step) if are_ints else itertools.count(start, step)
+
+
+def _is_iterator(value: object) -> bool:
+    return value.kind is Iterator if isinstance(value, DynamicSequence) else isinstance(value, Iterator)
+
+
+def _cycle(iterable: Iterable[object]) -> Iterator[object]:
+    if _is_iterator(iterable):
+        return itertools.cycle(iterable)
+    items = _indexable(iterable)
+    return Endless(lambda index: item_at(items, index % _len(items))) if items else iter(())
+
+
+def _repeat(value: object, times: Any = None) -> Iterable[object]:
+    if isinstance(times, torch.SymInt):
+        return _iterator(torch.sym_max(times, 0), lambda _: value, ())
+    return Endless(lambda _: value) if times is None else itertools.repeat(value, times)
+
+
+def _iter(*args: Any) -> Any:
+    if len(args) != 1 or (sequence := dynamic_sequence(args[0])) is None:
+        return iter(*args)
+    return args[0] if sequence.kind is Iterator else _iterator(sequence.length, sequence.ordered().item, args)
+
+
+def _islice(iterable: Any, *bounds: Any) -> Iterable[object]:
+    if _is_static(iterable) and not (isinstance(iterable, Endless) and _has_dynamic(bounds)):
+        return itertools.islice(iterable, *bounds)
+    whole = _indexable(iterable)
+    if isinstance(iterable, DynamicSequence) and iterable.kind is Iterator:
+        iterable.item = _spent
+    part = whole[slice(*bounds)]
+    return _iterator(part.length, part.item, [iterable])
+
+
+def _filter(function: Function | None, iterable: Any) -> Iterable[object]:
+    if _is_static(iterable):
+        return filter(function, iterable)
+    kept: list[object] = TensorList()
+
+    def look(member: object) -> None:
+        branch(None, function(member) if function else member, lambda: kept.append(member), lambda: None)
+
+    for_loop(None, iterable, look)
+    return _iter(kept)
 
 
 def transposed(function: Function, rows: Iterable[object]) -> Iterable[object]:
@@ -78,42 +175,64 @@ def transposed(function: Function, rows: Iterable[object]) -> Iterable[object]:
 def _product(*iterables: Iterable[object], repeat: int = 1) -> Iterable[tuple[object, ...]]:
     if _is_static(*iterables):
         return itertools.product(*iterables, repeat=repeat)
-    factors = _indexable(iterables) * repeat
+    factors = list(map(_indexable, iterables)) * repeat
     *strides, length = itertools.accumulate(map(_len, reversed(factors)), operator.mul, initial=1)
     places = list(zip(factors, reversed(strides), strict=True))
-    return DynamicSequence(length, lambda index: tuple(item(part, index // by % _len(part)) for part, by in places))
+    return _iterator(length, lambda at: tuple(item_at(part, at // by % _len(part)) for part, by in places), ())
 
 
 def _pairwise(iterable: Iterable[object]) -> Iterable[object]:
     sequence = dynamic_sequence(iterable)
-    return itertools.pairwise(iterable) if sequence is None else _zip(sequence, sequence[1:])
+    if sequence is None:
+        return itertools.pairwise(iterable)
+    item = sequence.ordered().item
+    return _iterator(torch.sym_max(sequence.length - 1, 0), lambda at: (item(at), item(at + 1)), [iterable])
 
 
 def _map(function: Function, *iterables: Iterable[object]) -> Iterable[object]:
     if _is_static(*iterables):
         return map(function, *iterables)
-    results = TensorList()
-    for_loop(None, _zip(*iterables), lambda args: results.append(function(*args)))
+    rows: Any = _zip(*iterables)
+    item = rows.item
+    results = _iterator(
+        rows.length, lambda index: function(*item(index)), iterables, lambda: _map(function, *iterables)
+    )
+    results.runs_code = True
     return results
 
 
 def _reversed(sequence: Any) -> Iterable[object]:
-    dynamic = dynamic_sequence(sequence)
-    return reversed(sequence if dynamic is None else dynamic)
+    if (dynamic := dynamic_sequence(sequence)) is None:
+        return reversed(sequence)
+    return _iterator(dynamic.length, dynamic.__reversed__().item, [sequence])
+
+
+def _as_list(generator: Iterable[object]) -> list[object]:
+    items: list[object] = []
+    for_loop(None, generator, lambda item: items.append(item))
+    return items
 
 
 def _collection(plain: type) -> Function:
-    def version(*args: object) -> object:
-        if not args or (sequence := dynamic_sequence(args[0])) is None:
-            return plain(*args)
-        return args[0].copy() if isinstance(args[0], TensorList) else sequence
+    def version(*args: Any) -> object:
+        given: Any = _as_list(args[0]) if len(args) == 1 and can_push(args[0]) else args[0] if len(args) == 1 else None
+        if (sequence := dynamic_sequence(given)) is None:
+            return plain(*args) if given is None else plain(given)
+        if sequence.kind is Iterator:
+            given.length = 0
+        if sequence.runs_code:
+            return as_tensor_list(sequence).as_kind(plain)
+        return (given if isinstance(given, TensorList) else sequence.ordered()).as_kind(plain)
 
     return version
 
 
 def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
+    iterable = _as_list(iterable) if can_push(iterable) else iterable
     if not isinstance(iterable, (list, tuple)) and _is_static(iterable):
         return functools.reduce(function, iterable, *initial)
+    if not (initial or is_dynamic(iterable) or iterable):
+        return functools.reduce(function, iterable)
     (total,), rest = (initial, iterable) if initial else ([iterable[0]], iterable[1:])
 
     def step(member: object) -> None:
@@ -133,8 +252,9 @@ def _accumulate(iterable: Any, func: Function | None = None, *, initial: object 
 
 
 def _sum(iterable: Any, start: Any = 0) -> object:
-    if not isinstance(iterable, (list, tuple)) and _is_static(iterable):
+    if not isinstance(iterable, (list, tuple)) and _is_static(iterable) and not can_push(iterable):
         return sum(map(as_summand, iterable), start)  # type: ignore[arg-type]
+    iterable = iterable.as_kind(list) if getattr(iterable, "kind", None) is set else iterable
     return _reduce(lambda total, member: total + as_summand(member), iterable, start)
 
 
@@ -148,7 +268,7 @@ def _quantifier(stops_at: bool) -> Function:
             settles = condition if stops_at else ex.negate(condition)
             found = current_tracer().wrapped(ex.either(unwrapped(found), settles))
 
-        for_loop(None, iterable, look, lambda: [found is True])
+        for_loop(None, iterable, look, lambda: [found if _is_iterator(iterable) else found is True])
         return found if stops_at else torch.sym_not(found)
 
     return version
@@ -166,54 +286,83 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
 
         return _reduce(better, values[1:], (key(values[0]), values[0]))[1]
 
-    def version(*args: Any, **kwargs: Any) -> object:
-        sequence = dynamic_sequence(args[0]) if len(args) == 1 else None
-        if sequence is not None and not kwargs:
-            items = as_tensor_list(sequence)
-            extreme = (torch.amax if plain is max else torch.amin)(items.joined(0, stack=True), 0)
-            return extreme if items.holds is torch.Tensor else extreme.item()
-        values = sequence if sequence is not None else list(args[0] if len(args) == 1 else args)
-        if kwargs.keys() == {"key"} and kwargs["key"] and (sequence is not None or values):
-            return by_key(values, kwargs["key"])
-        if kwargs or not _has_dynamic(values):
-            return plain(values, **kwargs)
-        if all(isinstance(value, torch.Tensor) for value in values):
-            return functools.reduce(lambda best, value: torch.where(beats(value, best), value, best), values)
+    def of_dynamic(sequence: DynamicSequence, key: Function | None) -> object:
+        sequence = as_tensor_list(sequence) if sequence.runs_code else sequence.as_kind(list)
+        if key is None and sequence.tensor is not None and sequence.tensor.ndim == 1:
+            return extreme_number(sequence.tensor, plain is max).item()
+        if key or (items := as_tensor_list(sequence)).columns is not UNDEFINED:
+            return by_key(sequence, key or (lambda same: same))
+        extreme = extreme_number(items.joined(0, stack=True), plain is max)
+        return extreme if items.holds is torch.Tensor else extreme.item()
+
+    def version(*args: Any, key: Function | None = None, **default: object) -> object:
+        given = (_as_list(args[0]) if can_push(args[0]) else args[0]) if len(args) == 1 else args
+        if (sequence := dynamic_sequence(given)) is not None:
+            if default:
+                return choose(None, sequence.length, lambda: of_dynamic(sequence, key), lambda: default["default"])
+            if not current_tracer().conditions.passes(unwrapped(sequence.length > 0)):
+                raise ValueError(f"{plain.__name__}() arg is an empty sequence")
+            return of_dynamic(sequence, key)
+        values = list(given)
+        if key and values:
+            return by_key(values, key)
+        if not _has_dynamic(values):
+            return plain(values, **default)
+        if not all(isinstance(value, NUMBERS) for value in values):
+            return functools.reduce(better_tensor, values)
         numbers = list(map(number_in, values))
         if float in map(ex.kind_of, numbers):
             numbers = list(map(ex.to_float, numbers))
-        return current_tracer().wrapped(functools.reduce(symbolic, numbers))
+        result = current_tracer().wrapped(functools.reduce(symbolic, numbers))
+        if (site := site_of(None)) in current_tracer().plan.graph_breaks:
+            return by_key(values, lambda same: same)
+        lookalikes.of(current_tracer()).add_merged(site, result, values if isinstance(result, SYMBOLIC) else ())
+        return result
+
+    def better_tensor(best: Any, value: Any) -> object:
+        """One of the two, so that its gradient, its dtype and its memory stay."""
+        tensors = [member for member in (best, value) if isinstance(member, torch.Tensor)]
+        if current_tracer().plan.differentiates and any(tensor.requires_grad for tensor in tensors):
+            return torch.where(beats(value, best), value, best)
+        return choose(None, beats(value, best), lambda: value, lambda: best)
 
     return version
 
 
 def _sorted(iterable: Iterable[object], *, key: Function | None = None, reverse: bool = False) -> list[object]:
+    iterable = _as_list(iterable) if can_push(iterable) else iterable
+    if (sequence := dynamic_sequence(iterable)) is not None:
+        return in_order(as_tensor_list(sequence) if sequence.runs_code else sequence, key, reverse)
     pairs = [(key(member) if key else member, member) for member in iterable]
     if len(pairs) > _MOST_SORTED or not _has_dynamic(score for score, _ in pairs):
         return [member for _, member in sorted(pairs, key=operator.itemgetter(0), reverse=reverse)]
 
-    def in_order(first: Any, second: Any) -> Any:
+    def ordered(first: Any, second: Any) -> Any:
         is_swapped = first[0] < second[0] if reverse else second[0] < first[0]
         return choose(None, is_swapped, lambda: (second, first), lambda: (first, second))
 
+    for score, _ in pairs:  # with a NaN, the order depends on which pairs are compared
+        if isinstance(score, torch.SymFloat) or (isinstance(score, torch.Tensor) and score.is_floating_point()):
+            current_tracer().conditions.require(condition_of(score == score) if len(pairs) > 2 else True)
     for end in range(1, len(pairs)):
         for place in reversed(range(end)):
-            pairs[place : place + 2] = in_order(*pairs[place : place + 2])
+            pairs[place : place + 2] = ordered(*pairs[place : place + 2])
     return [member for _, member in pairs]
 
 
-def _next(iterator: Iterator[object], *default: object) -> object:
-    tracer = current_tracer()
-    if tracer.states and iterator in tracer.states[-1]:
-        tracer.give_up_block("it advances an iterator")
-    return next(iterator, *default)
+def _prod(iterable: Iterable[object], *, start: object = 1) -> object:
+    return _reduce(operator.mul, iterable, start) if is_dynamic(iterable) else math.prod(iterable, start=start)  # type: ignore[call-overload]
 
 
 def unpacked(iterable: Iterable[object], before: int, after: int) -> tuple[object, ...]:
     """The values for a target with a star, which has this many plain targets on each side."""
     dynamic = dynamic_sequence(iterable)
-    sequence = list(iterable) if dynamic is None else dynamic
-    if dynamic is None and len(sequence) < before + after:
+    sequence = list(iterable) if dynamic is None else dynamic.ordered().as_kind(list)
+    if not (
+        len(sequence) >= before + after
+        if dynamic is None
+        else current_tracer().conditions.passes(unwrapped(dynamic.length >= before + after))
+    ):
         raise ValueError(f"not enough values to unpack (expected at least {before + after})")
     part: Callable[[Any], object] = sequence.__getitem__
     return *map(part, range(before)), part(slice(before, -after or None)), *map(part, range(-after, 0))
@@ -234,7 +383,15 @@ ITERATION: dict[Function, Function] = {
     max: _extreme(max, maximum, operator.gt),
     min: _extreme(min, minimum, operator.lt),
     sorted: _sorted,
-    next: _next,
+    iter: _iter,
+    filter: _filter,
+    set: new_set,
+    dict: new_dict,
+    math.prod: _prod,
+    itertools.count: _count,
+    itertools.cycle: _cycle,
+    itertools.islice: _islice,
+    itertools.repeat: _repeat,
     functools.reduce: _reduce,
     itertools.accumulate: _accumulate,
     itertools.pairwise: _pairwise,

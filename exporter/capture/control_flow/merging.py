@@ -3,20 +3,41 @@
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
+import contextvars
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import enum
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.optionals import Maybe, as_maybe
-from exporter.capture.control_flow.sequences import NUMBERS, UNDEFINED, DynamicSequence, TensorList, as_tensor, new_list
-from exporter.capture.control_flow.state import Changes, DynamicKey, PythonState, Unmergeable, contents_of, like
-from exporter.capture.signals import Signal, Site
+from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, as_tensor, new_list
+from exporter.capture.control_flow.text import Text
+from exporter.capture.control_flow.variables import in_reach, replace_everywhere
+from exporter.capture.signals import Grows, Refusal, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer, current_tracer
+from exporter.isolation.code_usage import Home, home_of_class
+from exporter.isolation.holders import (
+    BUFFERS,
+    GENERATORS,
+    STREAMS,
+    UNDEFINED,
+    Defaults,
+    base_of,
+    contents_of,
+    differ,
+    fill,
+    like,
+    slots_of,
+)
+from exporter.isolation.python_state import Changes, PythonState, is_process_wide
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.statements import Block
@@ -24,11 +45,8 @@ from exporter.program.symbols import decide
 from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
 
 
-class Grows(Signal):
-    """A list changes its length in a block, so it has to be a TensorList before that block starts."""
-
-    def __init__(self, items: list[object]) -> None:
-        self.items = items
+class Unmergeable(BaseException):
+    """Why a block cannot become part of an If or a Loop."""
 
 
 class Merger(abc.ABC):
@@ -37,6 +55,8 @@ class Merger(abc.ABC):
     def __init__(self, site: Site) -> None:
         self.tracer, self.site = current_tracer(), site
         self._first_inner = self.tracer.symbols.next_serial
+        self._were_there: set[int] = set()
+        self._copies: dict[int, tuple[object, list[object]]] = {}  # each with the containers that it stands for
 
     @abc.abstractmethod
     def tensors(self, first: Variable, second: Variable, original: object) -> object:
@@ -44,6 +64,35 @@ class Merger(abc.ABC):
 
     @abc.abstractmethod
     def numbers(self, first: ex.Number, second: ex.Number, original: object) -> object: ...
+
+    def taken_back(self, state: PythonState, is_whole_call: bool = False) -> Changes:
+        """What a block has changed."""
+        changes, moved = state.changes(), state.moved()
+        state.restore()
+        if any(
+            contents_of(state.saved[key][0])[0] is not UNDEFINED for key in changes if _was_unset(*state.saved[key])
+        ):
+            raise Unmergeable("it sets a context variable that had no value")
+        for native in (native for native in moved if not (is_whole_call and is_process_wide(native))):
+            if isinstance(native, (*GENERATORS, torch.Generator)):
+                raise Unmergeable("it draws from a generator of random numbers")
+            if isinstance(native, (*BUFFERS, *STREAMS, Defaults)):
+                raise Unmergeable("it changes an array, a stream or the default dtype")
+            is_iterator = isinstance(native, Iterator)
+            raise Unmergeable("it advances an iterator" if is_iterator else f"it uses {_described(native)}")
+        lookalikes.of(self.tracer).check_unchanged(changes)
+        return changes
+
+    def watch_copies(self) -> None:
+        """A merged container is a copy. That shows if an original still has a name, and either is changed later."""
+        uses = collections.Counter(id(original) for _, originals in self._copies.values() for original in originals)
+        reach = None
+        for twin, originals in self._copies.values():
+            old = [original for original in originals if id(original) in self._were_there]
+            reach = reach or (in_reach(self.tracer) if old else None)
+            shared = [original for original in originals if uses[id(original)] > 1]
+            if shared or (reach and any(original in reach for original in old)):
+                lookalikes.of(self.tracer).add_copy(self.site, twin, originals)
 
     def merged(
         self,
@@ -61,7 +110,7 @@ class Merger(abc.ABC):
             first, second = (side.get(key, before) for side in sides)
             if type(holder) is list and len(first) != len(second):
                 self.tracer.send(Grows(holder))
-            if isinstance(holder, set):
+            if isinstance(holder, set) and differ(first, second):
                 raise Unmergeable("it changes a set")
             if isinstance(holder, dict) and not state.is_namespace(holder):
                 _check_keys(first, second)
@@ -71,7 +120,6 @@ class Merger(abc.ABC):
                 if (returned := (unread or {}).get(key)) is None:
                     raise
                 merged[key] = self._contents(first, [UNDEFINED]) if returned else self._contents([UNDEFINED], second)
-        self.tracer.cleanup.callback(state.undoing(merged))
         return merged
 
     def is_outer(self, number: object) -> bool:
@@ -97,6 +145,7 @@ class Merger(abc.ABC):
     def _contents(self, first: Any, second: Any) -> Any:
         if isinstance(first, dict):
             one_sided = dict.fromkeys(first | second, OneSided(self.tracer, self.site))
+            lookalikes.of(self.tracer).add_attributes(self.site, first.keys() ^ second.keys())
             return one_sided | {key: self._value(first[key], second[key]) for key in first if key in second}
         if len(first) != len(second):
             raise Unmergeable("a sequence has different lengths on its paths")
@@ -117,14 +166,20 @@ class Merger(abc.ABC):
         return self._containers[key][0]
 
     def _leaf(self, pair: list[Any]) -> object:
+        given, marks = list(pair), lookalikes.of(self.tracer)
+        merged = self._of_one_kind(pair)
+        if not isinstance(merged, ListVariable):
+            marks.add_merged(self.site, merged, [value for value in given if value is not UNDEFINED])
+        return merged
+
+    def _of_one_kind(self, pair: list[Any]) -> object:
         for side in (0, 1):
             value, other = pair[side], pair[1 - side]
             with self._on(side):
                 if value is UNDEFINED:
                     pair[side] = self._placeholder(other)
-                elif isinstance(value, NUMBERS) and isinstance(other, torch.Tensor) and not other.ndim:
-                    is_lossy = not torch.can_cast(as_tensor(value).dtype, other.dtype)
-                    pair[side] = value if is_lossy else as_tensor(value, other.dtype, other.device)
+                elif isinstance(other, torch.Tensor) and not other.ndim and lookalikes.fits(value, other.dtype):
+                    pair[side] = as_tensor(value, other.dtype, other.device)
         operands = []
         for side, value in enumerate(pair):
             with self._on(side):
@@ -159,30 +214,43 @@ class Merger(abc.ABC):
     def _container(self, pair: list[Any]) -> object:
         given = [value for value in pair if value is not UNDEFINED]
         model = given[0]
-        if len(given) == 1 and model in self._state:
+        if len(given) == 1 and (model in self._state or isinstance(model, BaseException)):
             return model
-        if all(isinstance(value, list) for value in given):
-            return self._list(pair)
-        if len({type(value) for value in given}) > 1:
+        if len({type(value) for value in given}) > 1 and not all(_is_list(value) for value in given):
             raise _unlike(*pair)
         if isinstance(model, slice):
             return slice(*self._members(pair, lambda value, _: [value.start, value.stop, value.step]))
         if isinstance(model, tuple):
             return like(model, self._members(pair, lambda value, _: list(value)))
+        if (twin := self._copy(pair, given)) is None:
+            if len(given) == 1 or _are_interchangeable(*given):
+                return model
+            raise Unmergeable(f"{_described(model)} differs between its paths")
+        self._were_there.update(id(value) for value in given if value in self._state)
+        earlier = (self._copies.pop(id(value), (None, [value]))[1] for value in given)
+        self._copies[id(twin)] = twin, [original for originals in earlier for original in originals]
+        return twin
+
+    def _copy(self, pair: list[Any], given: list[Any]) -> object:
+        model = given[0]
+        if _is_list(model):
+            return self._list(pair)
+        is_record = home_of_class(type(model)) >= Home.PACKAGE or type(model) is types.SimpleNamespace
+        is_record &= not (callable(model) or isinstance(model, (BaseException, enum.Enum, str, int, float, set)))
+        if not (is_record or base_of(model) in (dict, collections.OrderedDict, collections.deque)):
+            return None
         if isinstance(model, dict):
             _check_keys(*(self._held(value, side) for side, value in enumerate(pair) if value is not UNDEFINED))
-            twin = copy.copy(model)
-            for key, member in self._members(pair, self._held).items():
-                twin[key] = member
-            return twin
-        is_record = hasattr(model, "__dict__") and not callable(model) and not all(map(self._state.__contains__, given))
-        if is_record and not isinstance(model, BaseException):
-            twin = copy.copy(model)
+        if len({getattr(value, "maxlen", None) for value in given if base_of(value)}) > 1:
+            return None
+        twin = copy.copy(model)
+        if twin is model or (is_record and all(value in self._state for value in given) and not base_of(model)):
+            return None
+        if base_of(model) or slots_of(type(model)):
+            fill(twin, self._members(pair, self._held))
+        if hasattr(model, "__dict__"):
             vars(twin).update(self._members(pair, lambda value, side: self._held(vars(value), side)))
-            return twin
-        if len(given) == 1 or isinstance(model, BaseException) or (pair[0] == pair[1]) is True:
-            return model
-        raise Unmergeable(f"{_described(model)} differs between its paths")
+        return twin
 
     def _list(self, pair: list[Any]) -> object:
         held = [
@@ -192,12 +260,15 @@ class Merger(abc.ABC):
         given = [items for items in held if items is not UNDEFINED]
         if not any(isinstance(items, DynamicSequence) for items in given) and len(set(map(len, given))) == 1:
             return self._members(held, lambda items, _: items)
+        if len({getattr(items, "kind", list) for items in given}) > 1:
+            raise _unlike(*pair)
         for side, items in enumerate(held):
             if items is not UNDEFINED and not isinstance(items, TensorList):
                 try:
                     with self._on(side):
                         held[side] = TensorList(items)
-                except TypeError as error:
+                        held[side].kind = getattr(items, "kind", list)
+                except Refusal as error:
                     raise Unmergeable(str(error)) from error
         merged = TensorList()
         vars(merged).update(self._members(held, lambda items, side: self._held(vars(items), side)))
@@ -218,9 +289,32 @@ class Merger(abc.ABC):
         return self._contents(first, second)
 
 
+def _was_unset(holder: object, contents: Any) -> bool:
+    return type(holder) is contextvars.ContextVar and contents[0] is UNDEFINED
+
+
+def _is_list(value: object) -> bool:
+    return type(value) is list or isinstance(value, DynamicSequence)
+
+
+def _are_interchangeable(first: Any, second: Any) -> bool:
+    if isinstance(first, BaseException):
+        return [*map(str.__str__, map(str, first.args))] == [*map(str.__str__, map(str, second.args))]
+    is_value = type(first).__hash__ is not None and type(first).__eq__ is not object.__eq__
+    return is_value and not isinstance(first, Text) and (first == second) is True
+
+
 def _check_keys(*dicts: Iterable[object]) -> None:
-    if len({tuple(key for key in keys if not isinstance(key, DynamicKey)) for keys in dicts}) > 1:
-        raise Unmergeable("a dict has different keys on its paths")
+    first, *others = map(list, dicts)
+    for other in others:
+        if len(first) != len(other) or any(
+            a is not b and not _is_same_key(a, b) for a, b in zip(first, other, strict=True)
+        ):
+            raise Unmergeable("a dict has different keys on its paths")
+
+
+def _is_same_key(first: object, second: object) -> bool:
+    return hash(first) == hash(second) and type(first) is type(second) and first == second
 
 
 def has_layout(variable: Variable, order: list[int]) -> bool:
@@ -238,38 +332,42 @@ def _described(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-@contextlib.contextmanager
-def saved_state(tracer: Tracer, site: Site, roots: Iterable[object]) -> Iterator[PythonState]:
-    tracer.states.append(state := PythonState(*roots))
-    try:
-        if state.reads_iterator:
-            raise Unmergeable("it advances an iterator")
-        yield state
-    except Unmergeable as error:
-        tracer.give_up(site, str(error))
-    except Grows:
-        state.restore()
-        raise
-    finally:
-        tracer.states.pop()
-
-
-def with_saved_state(tracer: Tracer, site: Site, roots: Iterable[object], trace: Callable[[PythonState], None]) -> None:
+def with_saved_state(tracer: Tracer, site: Site, roots: Sequence[object], trace: Callable[[PythonState], None]) -> None:
     """Trace a branch or a loop, again for each list that turns out to grow in it."""
     while True:
+        tracer.states.append(state := PythonState(*roots, within=tracer.python))
+        first_inner = tracer.symbols.next_serial
         try:
-            with saved_state(tracer, site, roots) as state:
+            with state.watched():
                 return trace(state)
+        except Unmergeable as error:
+            tracer.give_up(site, str(error))
         except Grows as signal:
-            if any(signal.items in outer for outer in tracer.states):
+            state.restore()
+            if any(signal.items in outer for outer in tracer.states[:-1]):
                 raise
-            tracer.signal = None
-            if signal.items not in state:
-                tracer.give_up(site, "a list that it rebinds also grows in it")
-            try:
-                dynamic = TensorList(signal.items)
-            except TypeError as error:
-                tracer.give_up(site, str(error))
-            tracer.cleanup.callback(state.restore)
-            state.replace({id(signal.items): dynamic})
-            signal.items[:] = [UNDEFINED]  # any use of it through a name that was not found now fails
+            tracer.signal, grows = None, signal
+        finally:
+            tracer.states.pop()
+        if grows.items not in state:
+            tracer.give_up(site, "a list that it rebinds also grows in it")
+        try:
+            _make_dynamic(tracer, site, grows, roots, first_inner)
+        except Refusal as error:
+            tracer.give_up(site, str(error))
+
+
+def _make_dynamic(tracer: Tracer, site: Site, grows: Grows, roots: Sequence[object], first_inner: int) -> None:
+    items, filler = grows.items, grows.filler
+    dynamic = items.as_tensor_list() if isinstance(items, DynamicSequence) else TensorList(items)
+    if isinstance(filler, TensorType):
+        filler = filler.mapped(lambda n: n if all(s.serial < first_inner for s in ex.symbols_in([n])) else 0)
+    if filler is not None:
+        dynamic.make_room(filler)
+    if dynamic is items:
+        return
+    marks = lookalikes.of(tracer)
+    marks.successors[id(items)] = items, dynamic
+    if not replace_everywhere(tracer, items, dynamic, *roots, *marks.iterators):
+        tracer.give_up(site, "a list grows in it that an iterator or a method also holds")
+    marks.add_copy(site, items, [])

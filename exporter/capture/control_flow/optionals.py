@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from exporter.capture.control_flow.sequences import UNDEFINED
 from exporter.capture.signals import Place, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import active, current_tracer
+from exporter.isolation.holders import UNDEFINED
 from exporter.program.symbols import decide
 
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import operator
+import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from types import NoneType
+from typing import Any
 
 import torch
 
-from exporter.capture.symbolic import SYMBOLIC, expect
+from exporter.capture.assertions import catching_frame
+from exporter.capture.signals import Grows, Refusal
+from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
+from exporter.isolation.holders import UNDEFINED
+from exporter.isolation.python_state import Followed
 from exporter.program import expressions as ex
 from exporter.program import lists
 from exporter.program.expressions import Size
@@ -22,88 +29,165 @@ NUMBERS = (bool, int, float, *SYMBOLIC)
 _STAND_IN = torch.zeros((), dtype=torch.int64, device="meta")
 
 
-class Undefined:
-    """The value of a name that is not bound."""
-
-
-UNDEFINED: Any = Undefined()
-
-
-class DynamicSequence(list[Any]):
+class DynamicSequence(list[Any], Followed):
     """A list of one tensor in name only, so that PyTorch's argument parser hands it to the function mode."""
 
-    def __init__(self, length: Any, item: Callable[[Any], Any]) -> None:
+    kind: type = list  # what eager has in its place: a list, a tuple, a range, a set or an Iterator
+    sources: tuple[DynamicSequence, ...] = ()  # the lists that an iterator reads as it goes
+    remade: Callable[[], DynamicSequence] | None = None  # the iterator from its start, over those lists as they are now
+    runs_code = False  # whether taking an item calls a function of the model's, as with `map`
+    tensor: torch.Tensor | None = None  # its numbers, if they come from one
+
+    def __init__(self, length: Any, item: Callable[[Any], Any], kind: type = list) -> None:
         super().__init__([_STAND_IN])
-        self.length, self.item = length, item
+        self.length, self.item, self.kind = length, item, kind
+        if kind is not list:
+            current_tracer().notes[DynamicSequence] = True  # `isinstance` has to be converted
 
     def frozen(self) -> DynamicSequence:
+        twin = DynamicSequence(self.length, self.item, self.kind)
+        twin.tensor, twin.runs_code = self.tensor, self.runs_code
+        return twin
+
+    def copy(self) -> DynamicSequence:
+        return self.frozen()
+
+    def as_kind(self, kind: type) -> DynamicSequence:
+        twin = self.copy()
+        twin.kind = kind
+        return twin
+
+    def as_tensor_list(self) -> TensorList:
+        """It becomes one, for all who hold it."""
+        items = TensorList(self.frozen())
+        vars(self).clear()
+        vars(self).update(vars(items))
+        self.__class__ = TensorList
+        assert isinstance(self, TensorList)
         return self
+
+    def __next__(self) -> object:
+        if self.kind is not Iterator:
+            raise TypeError(f"'{self.kind.__name__}' object is not an iterator")
+        if not current_tracer().conditions.passes(unwrapped(self.length > 0)):
+            raise StopIteration
+        item = self.item
+        self.length, self.item, self.tensor = self.length - 1, lambda index: item(index + 1), None
+        self.remade = None
+        return item(0)
 
     def __len__(self) -> int:
         return int(self.length)
 
     def __bool__(self) -> bool:
-        return bool(self.length > 0)
+        return self.kind is Iterator or bool(self.length > 0)
 
     def __iter__(self) -> Iterator[object]:
-        return map(self.frozen().item, range(len(self)))
+        items = map(self.ordered().item, range(len(self)))
+        if self.kind is Iterator:
+            self.length = 0
+        return items
+
+    def ordered(self) -> DynamicSequence:
+        if self.kind is set:
+            raise Refusal("the order of a set of dynamic numbers is used.", "Take them in order, with `sorted`.")
+        return self.frozen()
 
     def __reversed__(self) -> Any:
-        whole = self.frozen()
+        whole = self.ordered()
         return DynamicSequence(whole.length, lambda index: whole.item(whole.length - 1 - index))
 
     def __getitem__(self, key: Any) -> Any:
-        tracer, whole = current_tracer(), self.frozen()
+        tracer, whole = current_tracer(), self.ordered()
         length = tracer.operand(whole.length)
         if not isinstance(key, slice):
             return whole.item(tracer.wrapped(self._checked(key)))
         if key == slice(None, None, -1):
-            return reversed(whole)
+            return whole.__reversed__().as_kind(self.kind)
         start, stop = (_place(tracer.operand(end), length, n) for end, n in ((key.start, 0), (key.stop, length)))
         first, step = tracer.wrapped(start), key.step or 1
-        expect(tracer.operand(step) > 0, "a sequence with a dynamic length can be sliced only forwards")
+        if not tracer.conditions.follow(tracer.operand(step) > 0, True):
+            raise Refusal("a sequence with a dynamic length can be sliced only forwards")
         count = (maximum(stop - start, 0) + tracer.operand(step) - 1) // tracer.operand(step)
-        return DynamicSequence(tracer.wrapped(count), lambda index: whole.item(first + index * step))
+        return DynamicSequence(tracer.wrapped(count), lambda index: whole.item(first + index * step), self.kind)
 
     def _checked(self, key: object) -> Size:
         index, length = _index_in(key), current_tracer().operand(self.length)
-        expect(ex.both(index < length, index >= -length), "the index is out of range")
-        return choose(index < 0, index + length, index)
+        return checked_index(index, length)
 
     def __add__(self, items: list[object]) -> TensorList:  # type: ignore[override]
-        return (self.copy() if isinstance(self, TensorList) else TensorList(self)).__iadd__(items)
+        joined = self.copy() if isinstance(self, TensorList) else TensorList(self)
+        joined.kind = self.kind
+        joined.extend(items)
+        return joined
 
     def __radd__(self, items: list[object]) -> TensorList:
-        return TensorList(items).__iadd__(self)
+        joined = TensorList(items)
+        joined.kind = self.kind
+        joined.extend(self)
+        return joined
+
+    def __iadd__(self, items: Iterable[object]) -> DynamicSequence:  # type: ignore[misc]
+        if self.kind is tuple:
+            return self + items  # type: ignore[operator]
+        self.extend(items)
+        return self
 
     def __repr__(self) -> str:
-        return f"[{self.length} items]"
+        return f"[{self.length!r} items]"
+
+
+def checked_index(index: Size, length: Size) -> Size:
+    """Counted from the start."""
+    index = ex.add(index, 0)
+    if ex.kind_of(index) is float:
+        raise TypeError("list indices must be integers or slices, not float")
+    if not current_tracer().conditions.passes(ex.both(ex.less(index, length), ex.at_most(-length, index))):
+        raise IndexError("list index out of range")
+    return choose(index < 0, index + length, index)
+
+
+def is_dynamic(iterable: object) -> bool:
+    if isinstance(iterable, Traced):
+        return bool(iterable.ndim) and isinstance(iterable.shape[0], torch.SymInt)
+    return isinstance(iterable, DynamicSequence) and isinstance(iterable.length, torch.SymInt)
 
 
 def dynamic_sequence(iterable: object) -> DynamicSequence | None:
     """Its items as they are now, if their number is dynamic."""
-    if isinstance(iterable, Traced) and iterable.ndim and isinstance(iterable.shape[0], torch.SymInt):
+    if not is_dynamic(iterable):
+        return None
+    if isinstance(iterable, Traced):
         return DynamicSequence(iterable.shape[0], lambda index: iterable[index])
-    if isinstance(iterable, DynamicSequence) and isinstance(iterable.length, torch.SymInt):
-        return iterable.frozen()
-    return None
+    assert isinstance(iterable, DynamicSequence)
+    return iterable.frozen()
 
 
-def _refuse(name: str) -> Callable[..., NoReturn]:
-    def method(*_: object, **__: object) -> NoReturn:
-        raise TypeError(f"a list with a dynamic length has no {name}")
+_CHANGING = ("append", "insert", "pop", "clear", "reverse", "extend", "__setitem__", "__delitem__")
+
+
+def _method(name: str) -> Callable[..., object]:
+    def method(self: DynamicSequence, *args: object, **kwargs: object) -> object:
+        tracer = current_tracer()
+        if name in _CHANGING and self.kind is list:
+            if any(self in state for state in tracer.states):
+                tracer.send(Grows(self))
+            return getattr(self.as_tensor_list(), name)(*args, **kwargs)
+        if (version := tracer.overrides.get((DynamicSequence, name))) is None:
+            raise Refusal(f"a {self.kind.__name__} with a dynamic length has no {name}")
+        return version(self, *args, **kwargs)  # it takes a Loop, and loops are built on this class
 
     return method
 
 
 for _name in vars(list).keys() - vars(DynamicSequence).keys() - {"__new__", "__getattribute__", "__class_getitem__"}:
     if callable(getattr(list, _name)):
-        setattr(DynamicSequence, _name, _refuse(_name))
+        setattr(DynamicSequence, _name, _method(_name))
 
 
 def _index_in(key: object) -> Size:
     if isinstance(key, slice):
-        raise TypeError("a slice of a list with a dynamic length cannot be changed")
+        raise Refusal("a slice of a list with a dynamic length cannot be changed")
     return current_tracer().operand(key.item() if isinstance(key, torch.Tensor) else key)
 
 
@@ -122,6 +206,7 @@ class TensorList(DynamicSequence):
         self.has_last = True
         self.holds = UNDEFINED  # the items' type, with `int` for any number
         self.columns: list[TensorList] = UNDEFINED  # for items such as tuples, a list of each member
+        self.is_none: TensorList = UNDEFINED  # for a list that began as Nones, whether each item still is one
         self.extend(items)
 
     def append(self, item: object) -> None:
@@ -143,17 +228,34 @@ class TensorList(DynamicSequence):
         vars(self).update(vars(TensorList(reversed(self))))
 
     def __setitem__(self, index: object, item: object) -> None:
-        place = self._checked(index)
+        place, tracer = self._checked(index), current_tracer()
+        if self.holds is NoneType and isinstance(item, (torch.Tensor, *NUMBERS)):
+            filler = tracer.variable(item).type if isinstance(item, torch.Tensor) else ex.kind_of(unwrapped(item))
+            if any(self in state for state in tracer.states):
+                tracer.send(Grows(self, filler))
+            self.make_room(filler)
         self._erase(place)
         self._insert(place, item)
 
     def __delitem__(self, index: object) -> None:
         self._erase(self._checked(index))
 
+    def make_room(self, filler: TensorType | type) -> None:
+        """For a list of Nones that is to get such items."""
+        item: object = filler(0) if isinstance(filler, type) else None
+        if isinstance(filler, TensorType):
+            shape = list(map(current_tracer().wrapped, filler.shape))
+            item = torch.zeros(shape, dtype=filler.dtype, device=filler.device)
+        items, flags = (TensorList(DynamicSequence(self.length, lambda _, v=value: v)) for value in (item, True))  # type: ignore[misc]
+        vars(self).update(vars(items), is_none=flags, length=self.length, last=UNDEFINED, has_last=False)
+
     def _insert(self, place: Size | None, item: Any) -> None:
         holds = _kind_of(item)
+        if self.is_none is not UNDEFINED:
+            self.is_none = self.is_none.copy()
+            self.is_none._insert(place, False)
         if self.holds not in (UNDEFINED, holds):
-            raise TypeError("the items of a list with a dynamic length must be of one kind")
+            raise Refusal("the items of a list with a dynamic length must be of one kind")
         if holds in (torch.Tensor, int):
             self._insert_tensor(place, item if holds is torch.Tensor else as_tensor(item))
         else:
@@ -165,6 +267,9 @@ class TensorList(DynamicSequence):
         self.holds, self.length, self.last, self.has_last = holds, self.length + 1, UNDEFINED, False
 
     def _erase(self, place: Size) -> None:
+        if self.is_none is not UNDEFINED:
+            self.is_none = self.is_none.copy()
+            self.is_none._erase(place)
         if self.columns is UNDEFINED:
             self._change(lists.list_erase, [place], self.variable.shape)
         else:
@@ -179,7 +284,7 @@ class TensorList(DynamicSequence):
         if self.variable is UNDEFINED:
             self.variable = new_list(element.type)
         if (self.variable.rank, self.variable.dtype) != (element.rank, element.dtype):
-            raise TypeError("the items of a list with a dynamic length must have one rank and one dtype")
+            raise Refusal("the items of a list with a dynamic length must have one rank and one dtype")
         sizes = zip(self.variable.shape, element.shape, strict=True)
         shape = [a if RAGGED not in (a, b) and same(a, b) else RAGGED for a, b in sizes]
         tracer.known.shared.add(element.storage)
@@ -198,10 +303,6 @@ class TensorList(DynamicSequence):
         else:  # it takes a Loop, and loops are built on this class
             current_tracer().override(TensorList.extend, self, items)
 
-    def __iadd__(self, items: Iterable[object]) -> TensorList:  # type: ignore[misc]
-        self.extend(items)
-        return self
-
     def copy(self) -> TensorList:
         twin = TensorList()
         vars(twin).update(vars(self))
@@ -209,14 +310,20 @@ class TensorList(DynamicSequence):
 
     def frozen(self) -> DynamicSequence:
         twin = self.copy()
-        return DynamicSequence(twin.length, twin._item)
+        return DynamicSequence(twin.length, twin._item, self.kind)
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is int and key == -1 and self.last is not UNDEFINED and self.has_last is True:
             return self.last
         return super().__getitem__(key)
 
+    def as_tensor_list(self) -> TensorList:
+        return self
+
     def _item(self, index: int) -> object:
+        is_none = self.is_none is not UNDEFINED and unwrapped(self.is_none._item(index))
+        if not current_tracer().conditions.either_way(ex.negate(is_none), True):
+            return None
         if self.columns is not UNDEFINED:
             members = [column._item(index) for column in self.columns]
             item = self.holds(members) if self.holds in (tuple, list, torch.Size) else self.holds(*members)
@@ -232,7 +339,11 @@ class TensorList(DynamicSequence):
     def joined(self, dim: int, *, stack: bool) -> torch.Tensor:
         tracer = current_tracer()
         length = tracer.operand(self.length)
+        if catching_frame() and not tracer.conditions.either_way(length > 0, True):
+            raise (RuntimeError if stack else ValueError)("expected a non-empty list of tensors")
         expect(self.variable is not UNDEFINED and length > 0, "there are no tensors to join")
+        if self.is_none is not UNDEFINED:
+            tracer.conditions.require(ex.negate(unwrapped(self.is_none.joined(0, stack=True).any().item())))
         axis, shape = range(self.variable.rank + stack)[dim], self._sizes()
         if stack:
             shape.insert(axis, length)
@@ -254,28 +365,66 @@ class _DictWith:
         return dict(zip(self.keys, values, strict=True))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    kind: type
+    names: tuple[str, ...]
+
+    def __call__(self, *values: object) -> object:
+        record = types.SimpleNamespace() if self.kind is types.SimpleNamespace else object.__new__(self.kind)
+        vars(record).update(zip(self.names, values, strict=True))
+        return record
+
+
+@dataclasses.dataclass(frozen=True)
+class _Constant:
+    """The same in every item."""
+
+    value: object
+
+    def __call__(self) -> object:
+        return self.value
+
+
+def _is_record(item: object) -> bool:
+    is_dataclass = dataclasses.is_dataclass(item) and hasattr(item, "__dict__") and not isinstance(item, (dict, type))
+    return is_dataclass or type(item) is types.SimpleNamespace
+
+
+def _is_constant(item: object) -> bool:
+    return type(item) in (str, torch.dtype, torch.device) or isinstance(item, enum.Enum)
+
+
 def _kind_of(item: object) -> Callable[..., object]:
     if isinstance(item, (torch.Tensor, *NUMBERS)):
         return torch.Tensor if isinstance(item, torch.Tensor) else int
-    return _DictWith(tuple(item)) if type(item) is dict else type(item)
+    if _is_record(item):
+        return _Record(type(item), tuple(vars(item)))
+    return _DictWith(tuple(item)) if type(item) is dict else _Constant(item) if _is_constant(item) else type(item)
 
 
-def _members(item: object) -> list[object]:
+def _members(item: Any) -> list[object]:
     """The list has these by value, so a later change to the item itself would be lost."""
     if isinstance(item, slice):
         return [item.start, item.stop, item.step]
-    if item is None:
+    if item is None or _is_constant(item):
         return []
-    if not (isinstance(item, (tuple, list)) or type(item) is dict) or isinstance(item, DynamicSequence):
-        raise TypeError(f"a list with a dynamic length cannot hold a {type(item).__name__}")
-    view = item.values() if isinstance(item, dict) else item
+    is_listed = isinstance(item, tuple) or type(item) is list
+    if not (is_listed or type(item) is dict or _is_record(item)):
+        raise Refusal(
+            f"a list with a dynamic length cannot hold a {getattr(item, 'kind', type(item)).__name__} of this kind"
+        )
+    view = item if is_listed else (item if type(item) is dict else vars(item)).values()
     members, tracer = list(view), current_tracer()
 
     def check() -> None:
         if len(view) != len(members) or any(map(operator.is_not, view, members)):
-            tracer.give_up(site, f"a {type(item).__name__} is changed while a list with a dynamic length holds it")
+            reason = f"a {type(item).__name__} is changed while a list with a dynamic length holds it"
+            if site is None:
+                raise Refusal(reason)
+            tracer.give_up(site, reason)
 
-    site = tracer.sites.get(tracer.block) or next(filter(None, reversed(tracer.sites.values())))
+    site = tracer.sites.get(tracer.block) or next(filter(None, reversed(tracer.sites.values())), None)
     tracer.final_checks.append(check)
     return members
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.overrides.signatures import Function
 from exporter.capture.overrides.torch_internals import numpy_mirror
+from exporter.capture.signals import Refusal
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.traced import Traced
@@ -153,7 +154,7 @@ def needs_elements() -> NoReturn:
 
 
 def _refuse(cause: str) -> NoReturn:
-    raise RuntimeError(f".numpy() of a tensor that depends on the inputs cannot be followed here: {cause}")
+    raise Refusal(f".numpy() of a tensor that depends on the inputs cannot be followed here: {cause}")
 
 
 def _mirrored(name: str) -> Function:

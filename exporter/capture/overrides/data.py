@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from exporter.capture.control_flow import lookalikes
+from exporter.capture.control_flow.list_methods import LIST_METHODS, vector_of
 from exporter.capture.control_flow.loops import as_tensor_list
-from exporter.capture.control_flow.sequences import UNDEFINED, DynamicSequence, TensorList
+from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
+from exporter.capture.control_flow.text import text_of
 from exporter.capture.overrides.arrays import TracedArray, needs_elements
 from exporter.capture.overrides.signatures import Function, Overrides, ToTensor
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
+from exporter.isolation.holders import UNDEFINED
 from exporter.torch_internals import IS_ALL_TRUE, untraced
 from onnx_ops.core.arguments import leaves
 
@@ -35,6 +39,9 @@ def known_value(tensor: Tensor) -> Tensor | None:
 
 def tensor_from(data: object, dtype: torch.dtype | None, device: Device) -> Tensor:
     """`torch.tensor`, for data that holds dynamic numbers or tensors."""
+    if isinstance(data, DynamicSequence) and (source := data.ordered().tensor) is not None:
+        own = torch.get_default_dtype() if source.is_floating_point() else torch.int64
+        return source.to(device, dtype or (source.dtype if source.dtype == torch.bool else own), copy=True)
     if isinstance(data, DynamicSequence):
         return _tensor_from_list(as_tensor_list(data).copy(), dtype).to(device)
     if isinstance(data, (list, tuple)):
@@ -52,9 +59,7 @@ def _tensor_from_list(items: TensorList, dtype: torch.dtype | None) -> Tensor:
         dtype = dtype or torch.get_default_dtype()
     if items.variable.rank:
         return items.joined(0, stack=True).to(dtype=dtype)
-    items.holds = Tensor
-    items.append(torch.zeros((), dtype=own, device=items.variable.type.device))  # an empty list cannot be stacked
-    return items.joined(0, stack=True)[:-1].to(dtype=dtype)
+    return vector_of(items).to(dtype=dtype)
 
 
 def _element(data: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
@@ -64,7 +69,10 @@ def _element(data: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
         return data.tensor.to(device, dtype)
     if isinstance(data, Tensor):
         return data.detach().reshape(()).to(device, dtype) if data.numel() == 1 else data.detach().to(device, dtype)
-    return torch.full((), data, dtype=dtype, device=device)
+    if dtype is None:
+        lookalikes.of(current_tracer()).check_type(data)
+    is_float = isinstance(data, (float, torch.SymFloat))  # NumPy's mirror changes the default for this call
+    return torch.full((), data, dtype=dtype or (torch.get_default_dtype() if is_float else None), device=device)
 
 
 def needs_tracing(data: object) -> bool:
@@ -91,14 +99,16 @@ def _to_list(function: Function, self: Tensor) -> object:
     if (value := known_value(self)) is not None:
         with untraced():
             return value.tolist()
-    return _items(self)
+    return _items(self.detach().clone() if any(isinstance(size, torch.SymInt) for size in self.shape) else self)
 
 
 def _items(self: Tensor) -> object:
     if not self.ndim:
         return self.item()
     if isinstance(self.shape[0], torch.SymInt):
-        return DynamicSequence(self.shape[0], lambda index: _items(self[index]))
+        items = DynamicSequence(self.shape[0], lambda index: _items(self[index]))
+        items.tensor = None if self.is_complex() else self
+        return items
     return [_items(row) for row in self]
 
 
@@ -109,10 +119,6 @@ def _to_numpy(function: Callable[..., np.ndarray], self: Tensor, *args: object, 
         array = function(value.clone(), *args, **kwargs)
     array.flags.writeable = False  # a write would not reach the tensor
     return array
-
-
-def _equal(_: object, input: Tensor, other: Tensor) -> bool | float:
-    return input.shape == other.shape and (input == other).all().item()
 
 
 def _set_data(function: Function, self: Tensor, other: Tensor) -> None:
@@ -127,14 +133,16 @@ def _contiguous(function: ToTensor, self: Tensor, *args: object, **kwargs: objec
 
 
 def _describe(function: Callable[..., str], self: Tensor, *args: object, **kwargs: object) -> str:
+    if isinstance(self, Traced):
+        return text_of(self)
     with untraced():
-        return repr(self) if isinstance(self, Traced) else function(self, *args, **kwargs)
+        return function(self, *args, **kwargs)
 
 
 DATA: Overrides = {
+    **LIST_METHODS,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _tensor),
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), _to_numpy),
-    **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     **dict.fromkeys((torch.allclose, Tensor.allclose), lambda _, *a, **k: torch.isclose(*a, **k).all().item()),
     **dict.fromkeys((torch.is_nonzero, Tensor.is_nonzero), lambda _, self: self.to(torch.bool).item()),
     **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _describe),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import itertools
 from collections.abc import Sequence
@@ -11,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exporter.capture.control_flow.list_methods import vector_of
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
 from exporter.capture.overrides.signatures import Overrides, ToTensor, ToTensors
-from exporter.capture.sources import EXPORTER, TORCH, model_frames
+from exporter.capture.sources import EXPORTER, model_frames
 from exporter.capture.symbolic import expect, unwrapped
-from exporter.capture.syntax.source_files import syntax_tree
 from exporter.capture.tracer import current_tracer
+from exporter.isolation.code_usage import is_models, usage_of
 from exporter.program import expressions as ex
-from exporter.program.symbols import decide, maximum
+from exporter.program.symbols import decide, maximum, minimum
 
 aten = torch.ops.aten
 
@@ -31,19 +31,32 @@ def _has_dynamic(tensor: Tensor, dim: object) -> bool:
 def _unbind(function: ToTensors, input: Tensor, dim: int = 0) -> Sequence[Tensor]:
     if not _has_dynamic(input, dim):
         return function(input, dim)
-    return DynamicSequence(input.shape[dim], lambda index: input.select(dim, index))
+    return DynamicSequence(input.shape[dim], lambda index: input.select(dim, index), tuple)
 
 
 def _split(function: ToTensors, tensor: Tensor, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
     size, *others = [*args, *(kwargs[name] for name in sorted(kwargs, key="dim".__eq__))]
     dim = others[0] if others else 0
+    if isinstance(size, DynamicSequence):
+        return _split_with_sizes(tensor, vector_of(size), dim)
     if not isinstance(size, torch.SymInt) and not (isinstance(size, int) and _has_dynamic(tensor, dim)):
         return function(tensor, *args, **kwargs)
     length = tensor.shape[dim]
     is_exact = unwrapped(length % size) == 0
     count = length // size if is_exact else torch.sym_max((length + size - 1) // size, 1)
-    pieces = DynamicSequence(count, lambda index: aten.slice(tensor, dim, index * size, (index + 1) * size))
+    pieces = DynamicSequence(count, lambda index: aten.slice(tensor, dim, index * size, (index + 1) * size), tuple)
     return pieces if isinstance(count, torch.SymInt) else tuple(pieces)
+
+
+def _split_with_sizes(tensor: Tensor, sizes: Tensor, dim: int) -> DynamicSequence:
+    if not current_tracer().conditions.passes(
+        unwrapped(((sizes >= 0).all() & (sizes.sum() == tensor.shape[dim])).item())
+    ):
+        raise RuntimeError("the sizes of the pieces must add up to that of the axis")
+    ends = sizes.cumsum(0)
+    return DynamicSequence(
+        sizes.shape[0], lambda at: aten.slice(tensor, dim, (ends - sizes)[at].item(), ends[at].item()), tuple
+    )
 
 
 def _chunk(function: ToTensors, input: Tensor, chunks: int, dim: int = 0) -> Sequence[Tensor]:
@@ -53,10 +66,13 @@ def _chunk(function: ToTensors, input: Tensor, chunks: int, dim: int = 0) -> Seq
     size = (length + chunks - 1) // chunks
     gives_all = size * chunks == length or ex.either((chunks - 1) * size < length, ex.equal(length, 0))
     tracer = current_tracer()
-    if decide(gives_all) is not True and _is_looped_over():
+    if decide(gives_all) is not True and not _is_unpacked():
         count = ex.where(ex.equal(length, 0), chunks, (length + size - 1) // maximum(size, 1))
+        count = minimum(maximum(count, 1), chunks)
         step = tracer.wrapped(size)
-        return DynamicSequence(tracer.wrapped(count), lambda at: aten.slice(input, dim, at * step, (at + 1) * step))
+        return DynamicSequence(
+            tracer.wrapped(count), lambda at: aten.slice(input, dim, at * step, (at + 1) * step), tuple
+        )
     if not tracer.conditions.follow(gives_all, True):
         return function(input, chunks, dim)
     starts = [tracer.wrapped(index * size) for index in range(chunks)]
@@ -64,12 +80,14 @@ def _chunk(function: ToTensors, input: Tensor, chunks: int, dim: int = 0) -> Seq
     return tuple(input.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=True))
 
 
-def _is_looped_over() -> bool:
-    """Whether the result of the model's running call goes straight into a `for`."""
-    frame = next(frame for frame in model_frames() if not frame.f_code.co_filename.startswith((EXPORTER, TORCH)))
-    nodes = ast.walk(syntax_tree(frame.f_code.co_filename, frame.f_globals) or ast.Pass())
-    iterables = (node.iter for node in nodes if isinstance(node, (ast.For, ast.comprehension)))
-    return any(iterable.lineno == frame.f_lineno and "chunk" in ast.unparse(iterable) for iterable in iterables)
+def _is_unpacked() -> bool:
+    """Whether the result of the running call goes straight into a fixed number of names, or to PyTorch's own code."""
+    frame = next(frame for frame in model_frames() if not frame.f_code.co_filename.startswith(EXPORTER))
+    following = (step for step in usage_of(frame.f_code).instructions if step.offset > frame.f_lasti)
+    return (
+        not is_models(frame.f_code)
+        or next(step for step in following if step.opname != "CALL").opname == "UNPACK_SEQUENCE"
+    )
 
 
 def _tensor_split(function: ToTensors, input: Tensor, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
@@ -87,7 +105,7 @@ def _tensor_split(function: ToTensors, input: Tensor, *args: Any, **kwargs: Any)
     def piece(index: int) -> Tensor:
         return aten.slice(input, dim, *(at * size + torch.sym_min(at, longer) for at in (index, index + 1)))
 
-    pieces = DynamicSequence(sections, piece)
+    pieces = DynamicSequence(sections, piece, tuple)
     return pieces if isinstance(sections, torch.SymInt) else tuple(pieces)
 
 

@@ -20,6 +20,7 @@ from exporter.capture.overrides.arrays import map_plain
 from exporter.capture.overrides.signatures import Function, Overrides
 from exporter.capture.overrides.symbolic_graph import Graph, GraphValue
 from exporter.capture.overrides.torch_internals import registered_symbolics
+from exporter.capture.signals import Refusal
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.tracer import Tracer, current_tracer
 from exporter.program.expressions import Size
@@ -92,10 +93,10 @@ def call_symbolic(symbolic: Function, forward: Function, args: Sequence[object],
     call = _SymbolicCall(symbolic, forward, map_plain(slot, list(args)))
     try:
         shapes = _inferred_shapes(call, variables)
-    except Exception as failure:
+    except (Exception, Refusal) as failure:
         try:
             return trace()
-        except Exception as error:
+        except (Exception, Refusal) as error:
             raise RuntimeError(f"a symbolic function fails, and so does its forward: {summary_of(failure)}") from error
     examples = [_example(tracer, variable) for variable in variables]
     with untraced():

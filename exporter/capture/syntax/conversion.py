@@ -41,6 +41,7 @@ class Conversions(contextlib.ExitStack):
             self._plan.converted.add(code)
             rewritten = _Rewritten.around(code, namespace)
             if rewritten is None or not rewritten.has(code):
+                self._plan.without_source.add(code)
                 replace_globals(namespace, shadows(code, namespace), self)
                 continue
             for function in live:

@@ -64,6 +64,8 @@ def _test_for(pattern: ast.pattern, subject: str) -> ast.expr | None:
         case ast.MatchSingleton(value=bool() as value):
             is_bool = ast.Call(load("isinstance"), [load(subject), load("bool")], [])
             return ast.BoolOp(ast.And(), [is_bool, ast.Compare(load(subject), [ast.Eq()], [ast.Constant(value)])])
+        case ast.MatchSingleton(value=None):
+            return ast.Compare(load(subject), [ast.Is()], [ast.Constant(None)])
         case ast.MatchAs(pattern=None, name=None):
             return ast.Constant(True)
         case ast.MatchOr(patterns=patterns):

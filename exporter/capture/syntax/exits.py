@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import ast
 import copy
+import itertools
 from collections.abc import Sequence
 
 from exporter.capture.syntax.nodes import assign, load, placed
-from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, own_nodes
+from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, may_suppress, own_nodes
 
 BROKE, CONTINUED, RETURNED, RESULT = "_flow_broke", "_flow_continued", "_flow_returned", "_flow_result"
 FLAGS = (BROKE, CONTINUED, RETURNED)
+_MOST_NESTED = 8  # exits of one block; the statements after those are under a test of the flags instead
 _FLAG_OF = {ast.Break: BROKE, ast.Continue: CONTINUED, ast.Return: RETURNED}
 
 
@@ -27,8 +29,12 @@ def without_exits(body: list[ast.stmt]) -> list[ast.stmt]:
     return [*start, *_lowered([*body, *ending]), placed(ast.Return(load(RESULT)), body[-1])]
 
 
+def goes_on_after(handler: Sequence[ast.stmt]) -> bool:
+    return not only_raises(handler)
+
+
 def goes_on_after_errors(statement: ast.Try) -> bool:
-    return not all(isinstance(handler.body[-1], ast.Raise) for handler in statement.handlers)
+    return any(goes_on_after(handler.body) for handler in statement.handlers)
 
 
 def only_raises(block: Sequence[ast.stmt]) -> bool:
@@ -76,6 +82,16 @@ def _catch_by_flags(statement: ast.Try) -> None:
 
 
 def _lowered(block: Sequence[ast.stmt]) -> list[ast.stmt]:
+    exits = [_exits([statement]) for statement in block]
+    ends = [place + 1 for place, flags in enumerate(exits[:-1]) if flags][_MOST_NESTED - 1 :: _MOST_NESTED]
+    lowered: list[ast.stmt] = []
+    for start, end in itertools.pairwise([0, *ends, len(block)]):
+        stretch = _nested(block[start:end])
+        lowered += [_unless(sorted(set().union(*exits[:start])), stretch)] if start else stretch
+    return lowered
+
+
+def _nested(block: Sequence[ast.stmt]) -> list[ast.stmt]:
     lowered: list[ast.stmt] = []
     for place, statement in enumerate(block):
         exits, rest = _exits([statement]), list(block[place + 1 :])
@@ -138,7 +154,7 @@ def _always_leaves(block: Sequence[ast.stmt]) -> bool:
             return True
         case ast.If(body=body, orelse=orelse):
             return _always_leaves(body) and _always_leaves(orelse)
-        case ast.With(body=body):
+        case ast.With(body=body) as statement if not may_suppress(statement):
             return _always_leaves(body)
         case ast.Try(body=body, orelse=orelse, handlers=handlers):
             return _always_leaves([*body, *orelse]) and all(_always_leaves(handler.body) for handler in handlers)

@@ -4,7 +4,7 @@ if test: A          ->  def then(): A / def otherwise(): B / def rest(): C
 else: B                 if_statement(site, test, then, otherwise, dead, rest, finally_dead)
 C
 for x in xs: A      ->  def body(x): A / for_loop(site, xs, body, stop, dead)
-f(a) and b[i]       ->  both(site, callee(f)(a), lambda: item(b, i))
+f(a) and b[i]       ->  both(site, callee(f)(a), lambda: subscripted(b)[i])
 """
 
 from __future__ import annotations
@@ -12,28 +12,43 @@ from __future__ import annotations
 import ast
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 from exporter.capture.syntax import exits
 from exporter.capture.syntax.desugaring import desugared
-from exporter.capture.syntax.nodes import HELPERS, Located, constant, helper, load, parameters, placed, thunk
-from exporter.capture.syntax.scopes import Liveness, blocks_of, bound_names, captured_names, own_nodes
-
-BLOCK = "_flow_block"  # how the names of the closures start
+from exporter.capture.syntax.generators import is_generator, pushing_form
+from exporter.capture.syntax.nodes import HELPERS, Located, constant, function, helper, load, parameters, placed, thunk
+from exporter.capture.syntax.scopes import Liveness, blocks_of, bound_names, captured_names, may_suppress, own_nodes
 
 _LOGGING = {"warn", "warning", "warning_once", "info", "debug", "print"}
-_CONSUMERS = {"sum", "list", "tuple", "max", "min", "sorted"}  # these read a generator to its end
+_READING = {
+    "item",
+    "tolist",
+    "format",
+    "len",
+    "size",
+    "numel",
+    "sum",
+    "mean",
+    "max",
+    "min",
+    "any",
+    "int",
+    "float",
+    "str",
+}
+_MOST_IN_REST = 12  # branches; each nests those after it one level deeper
+_CONSUMERS = {"sum", "list", "tuple", "max", "min", "sorted", "set", "dict"}  # these read a generator to its end
 _SEARCHES = {"any", "all", "next"}  # and these stop early
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "is_in", ast.NotIn: "not_in", ast.Is: "is_same"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
 _UNMOVABLE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
-def rewrite(function: ast.FunctionDef | ast.Lambda, file: str) -> None:
-    if isinstance(function, ast.Lambda):
-        function.body = _Rewriter(function, file).visit(function.body)
+def rewrite(definition: ast.FunctionDef | ast.Lambda, file: str) -> None:
+    if isinstance(definition, ast.Lambda):
+        definition.body = _Rewriter(definition, file).visit(definition.body)
     else:
-        function.body = _Rewriter(function, file).function_body(function.body)
+        definition.body = _Rewriter(definition, file).function_body(definition.body)
 
 
 def _is_movable(*nodes: ast.AST) -> bool:
@@ -46,29 +61,37 @@ def _can_fill(node: ast.ListComp | ast.GeneratorExp) -> bool:
 
 
 def _is_a_branch(node: ast.If) -> bool:
-    return not any(map(_only_raises, (node.body, node.orelse))) and not _only_logs(node)
+    return not any(map(_only_raises, (node.body, node.orelse)))
 
 
 def _only_raises(side: Sequence[ast.stmt]) -> bool:
     return exits.only_raises(side) and not exits.sets_flags(side)
 
 
-def _only_logs(node: ast.If) -> bool:
-    calls = [s.value.func if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call) else s for s in node.body]
-    names = {getattr(call, "attr", None) or getattr(call, "id", None) for call in calls}
-    return not node.orelse and names <= _LOGGING
+def _loggers_in(node: ast.If) -> list[ast.expr]:
+    """The functions that it calls, if it may do nothing but log."""
+    calls = [step.value for step in node.body if isinstance(step, ast.Expr) and isinstance(step.value, ast.Call)]
+    inner = (part for call in calls for part in ast.walk(call) if isinstance(part, ast.Call) and part is not call)
+    is_plain = not node.orelse and len(calls) == len(node.body) and _is_movable(*calls)
+    if is_plain and set(map(_name_of, calls)) <= _LOGGING and set(map(_name_of, inner)) <= _READING:
+        return [copy.deepcopy(call.func) for call in calls]
+    return []
+
+
+def _name_of(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, function: ast.FunctionDef | ast.Lambda, file: str) -> None:
-        self._file, self._arguments = file, function.args
+    def __init__(self, definition: ast.FunctionDef | ast.Lambda, file: str) -> None:
+        self._file, self._arguments = file, definition.args
         self._globals: set[str] = set()
         self._liveness: Liveness | None = None  # None where statements stay as they are
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        if is_generator(body):
+            return self._statements([*pushing_form(body, self._arguments), *body])
         nodes = list(own_nodes(body))
-        if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in nodes):
-            return self._statements(body)
         declarations = [node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
         outer = {name for node in declarations for name in node.names}
         self._globals = {name for node in declarations if isinstance(node, ast.Global) for name in node.names}
@@ -81,20 +104,29 @@ class _Rewriter(ast.NodeTransformer):
 
     def _statements(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
         rewritten: list[ast.stmt] = []
-        for place, statement in enumerate(block):
+        branches = [place for place, step in enumerate(block) if isinstance(step, ast.If) and _is_a_branch(step)]
+        place = 0
+        while place < len(block):
+            statement, place = block[place], place + 1
             if self._liveness is not None and isinstance(statement, ast.If) and _is_a_branch(statement):
-                return [*rewritten, *self._branch(statement, list(block[place + 1 :]))]
-            result = self.visit(statement)
-            rewritten += result if isinstance(result, list) else [result]
+                later = [other for other in branches if other >= place]
+                end = later[_MOST_IN_REST] if len(later) > _MOST_IN_REST else len(block)
+                rewritten += self._branch(statement, list(block[place:end]))
+                place = end
+            else:
+                result = self.visit(statement)
+                rewritten += result if isinstance(result, list) else [result]
         return rewritten
 
     def _branch(self, node: ast.If, rest: list[ast.stmt]) -> list[ast.stmt]:
         assert self._liveness is not None
-        dead, finally_dead = self._dead(node), bound_names([node, *rest]) - self._liveness.needed_at_end[node]
+        dead, finally_dead = self._dead(node), bound_names([node, *rest]) - self._liveness.after[[node, *rest][-1]]
+        site, test = self._site(node), self._test(node.test)
+        if loggers := _loggers_in(node):
+            test = helper("unless_logging", test, thunk(ast.Tuple(loggers, ast.Load())))
         blocks = {"then": node.body, "else": node.orelse, "rest": rest}
         closures = [self._closure(role, block, node) for role, block in blocks.items()]
         then, otherwise, after = (load(closure.name) for closure in closures)
-        site, test = self._site(node), self._test(node.test)
         call = helper("if_statement", site, test, then, otherwise, dead, after, constant(sorted(finally_dead)))
         return [*closures, placed(ast.Expr(call), node)]
 
@@ -105,8 +137,7 @@ class _Rewriter(ast.NodeTransformer):
         names = bound_names(block)
         scopes = (ast.Global, names & self._globals), (ast.Nonlocal, names - self._globals)
         body = [*(kind(sorted(some)) for kind, some in scopes if some), *self._statements(block or [ast.Pass()])]
-        fields: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
-        return placed(ast.FunctionDef(f"{BLOCK}_{role}", parameters(*formals), body, [], **fields), at)
+        return function(f"_flow_{role}", parameters(*formals), body, at)
 
     def _dead(self, node: ast.stmt) -> ast.expr:
         assert self._liveness is not None
@@ -117,9 +148,6 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.BoolOp) and _is_movable(node):
             return self._joined(node, [placed(helper("truth", self._test(value)), value) for value in node.values])
         return self.visit(node)
-
-    def _lazy(self, error: ast.expr | None) -> ast.expr:
-        return thunk(copy.deepcopy(error)) if error and _is_movable(error) else ast.Constant(None)
 
     def _joined(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
         first, *others = values
@@ -145,39 +173,38 @@ class _Rewriter(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        error = self._lazy(ast.Call(load("AssertionError"), [node.msg] if node.msg else [], []))
-        node.test = placed(helper("passes", self._test(node.test), ast.Constant(True), error), node.test)
+        node.test = placed(helper("passes", self._test(node.test), ast.Constant(True)), node.test)
         return node
 
     def visit_If(self, node: ast.If) -> ast.AST:
         """One that stays an `if`."""
         test = self._test(node.test)
-        if _only_logs(node):
-            test = helper("is_certain", test)
-        elif not _is_a_branch(node):
-            answer = not _only_raises(node.body)
-            first = (node.orelse if answer else node.body)[0]
-            test = helper("passes", test, ast.Constant(answer), self._lazy(getattr(first, "exc", None)))
+        if not _is_a_branch(node):
+            test = helper("passes", test, ast.Constant(not _only_raises(node.body)))
         node.test = placed(test, node.test)
         node.body, node.orelse = self._statements(node.body), self._statements(node.orelse)
         return node
 
-    def visit_Try(self, node: ast.Try) -> ast.AST | list[ast.stmt]:
-        if self._liveness is None or not exits.goes_on_after_errors(node) or hasattr(node, "is_wrapped"):
-            return self.visit_With(node)
-        node.is_wrapped, dead = True, self._dead(node)  # type: ignore[attr-defined]
-        node.body.insert(0, placed(ast.Expr(helper("raise_if_any", load("_flow_error"))), node))
-        closure = self._closure("try", [node], node, "_flow_error")
-        return [closure, placed(ast.Expr(helper("try_statement", self._site(node), load(closure.name), dead)), node)]
+    def visit_Try(self, node: ast.Try | ast.With) -> ast.AST | list[ast.stmt]:
+        catches = exits.goes_on_after_errors(node) if isinstance(node, ast.Try) else may_suppress(node)
+        if self._liveness is not None and catches and not hasattr(node, "is_wrapped"):
+            vars(node)["is_wrapped"], dead = True, self._dead(node)
+            closure = self._closure("try", [node], node)
+            call = helper("try_statement", self._site(node), load(closure.name), dead)
+            return [closure, placed(ast.Expr(call), node)]
+        self.visit_Match(node)
+        for handler in getattr(node, "handlers", ()):
+            handler.body.insert(0, placed(ast.Expr(helper("check_caught")), handler))
+        return node
 
-    def visit_With(self, node: ast.stmt) -> ast.AST:
+    visit_With = visit_Try
+
+    def visit_Match(self, node: ast.stmt) -> ast.AST:
         for block in blocks_of(node):
             block[:] = self._statements(block)
         for item in getattr(node, "items", ()):
             self.visit(item)
         return node
-
-    visit_Match = visit_With
 
     def _stop(self, node: ast.stmt) -> ast.expr:
         return thunk(ast.Tuple(list(map(load, node.stops)), ast.Load()))  # type: ignore[attr-defined]
@@ -199,7 +226,8 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         dead, start = self._dead(node), placed(ast.Assign([node.target], load("_flow_item")), node)
         body = self._closure("body", [start, *node.body], node, "_flow_item")
-        call = helper("for_loop", self._site(node), self.visit(node.iter), load(body.name), self._stop(node), dead)
+        is_new, items = ast.Constant(isinstance(node.iter, ast.Call)), self.visit(node.iter)
+        call = helper("for_loop", self._site(node), items, load(body.name), self._stop(node), dead, is_new)
         return [body, placed(ast.Expr(call), node)]
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
@@ -217,12 +245,32 @@ class _Rewriter(ast.NodeTransformer):
         return placed(helper("negate", self._test(node.operand)), node)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
-        node.value = placed(helper("printable", self.visit(node.value)), node)
-        return node
+        spec = self.visit(node.format_spec) if node.format_spec else ast.Constant("")
+        return placed(helper("formatted", self.visit(node.value), ast.Constant(node.conversion), spec), node)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        return placed(helper("joined", *map(self.visit, node.values)), node)
+
+    def visit_Set(self, node: ast.Set) -> ast.AST:
+        return placed(helper("new_set", self.visit(placed(ast.List(node.elts, ast.Load()), node))), node)
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.AST:
+        return placed(helper("new_set", self.visit(placed(ast.ListComp(node.elt, node.generators), node))), node)
+
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        self.generic_visit(node)
+        if None in node.keys or all(isinstance(key, ast.Constant) for key in node.keys):
+            return node
+        pairs = [ast.Tuple([key, value], ast.Load()) for key, value in zip(node.keys, node.values, strict=True) if key]
+        return placed(helper("new_dict", ast.List([*pairs], ast.Load())), node)
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.AST:
+        pairs = ast.ListComp(ast.Tuple([node.key, node.value], ast.Load()), node.generators)
+        return placed(helper("new_dict", self.visit(placed(pairs, node))), node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
-            return placed(helper("interpolated", node.left, self.visit(node.right)), node)
+            return placed(helper("modulo", node.left, self.visit(node.right)), node)
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
         node.left, node.right = (self._operand(side, node.op) for side in (node.left, node.right))
         return placed(helper("repeated", node.left, node.right), node) if is_repetition else node
@@ -243,7 +291,7 @@ class _Rewriter(ast.NodeTransformer):
     def _chain(self, left: ast.expr, ops: Sequence[ast.cmpop], rights: Sequence[ast.expr]) -> ast.expr:
         if len(ops) == 1:
             if isinstance(ops[0], ast.IsNot):
-                return ast.UnaryOp(ast.Not(), helper("is_same", left, rights[0]))
+                return helper("negate", helper("is_same", left, rights[0]))
             name = _COMPARISONS.get(type(ops[0]))
             return helper(name, left, rights[0]) if name else ast.Compare(left, [ops[0]], [rights[0]])
         first, middle = f"_flow_left_{len(ops)}", f"_flow_middle_{len(ops)}"
@@ -253,9 +301,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, (ast.Constant, ast.Slice, ast.Tuple)):
-            return node
-        return placed(helper("item", node.value, node.slice), node)
+        node.value = placed(helper("subscripted", node.value), node)
+        return node
 
     def visit_List(self, node: ast.List) -> ast.AST:
         self.generic_visit(node)
@@ -264,19 +311,10 @@ class _Rewriter(ast.NodeTransformer):
         parts = (part.value if isinstance(part, ast.Starred) else ast.List([part], ast.Load()) for part in node.elts)
         return placed(helper("concatenate", *parts), node)
 
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        self.generic_visit(node)
-        for target in node.targets:
-            if (
-                isinstance(target, ast.Subscript)
-                and isinstance(target.slice, ast.Name)
-                and isinstance(target.value, (ast.Name, ast.Attribute))
-            ):
-                target.slice = placed(helper("key_in", copy.deepcopy(target.value), target.slice), target)
-        return node
-
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = getattr(node.func, "id", None)
+        if name in ("locals", "vars", "eval", "exec", "globals"):  # these read the caller's frame
+            return self.generic_visit(node)
         if name == "super":
             if not node.args and (positional := [*self._arguments.posonlyargs, *self._arguments.args]):
                 node.args = [load("__class__"), load(positional[0].arg)]  # a closure has no `self` of its own
@@ -286,7 +324,7 @@ class _Rewriter(ast.NodeTransformer):
         first = node.args[0] if node.args else None
         if name in _SEARCHES and isinstance(first, ast.GeneratorExp) and _can_fill(first):
             return placed(helper("search", node.func, self._filling(first), *map(self.visit, node.args[1:])), node)
-        if name in _CONSUMERS and isinstance(first, ast.GeneratorExp):
+        if (name in _CONSUMERS or _name_of(node) in ("join", "extend", "prod")) and isinstance(first, ast.GeneratorExp):
             node.args[0] = placed(ast.ListComp(first.elt, first.generators), first)
         self.generic_visit(node)
         node.func = placed(helper("callee", node.func), node.func)
@@ -297,7 +335,16 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         return placed(helper("comprehension", self._filling(node)), node) if _can_fill(node) else node
 
-    def _filling(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        if not _can_fill(node):
+            return node
+        source, node.generators[0].iter = node.generators[0].iter, placed(load("_flow_source"), node)
+        pulling, pushing = self.generic_visit(copy.deepcopy(node)), self._filling(node)
+        assert isinstance(pulling, ast.expr)
+        forms = thunk(pulling, "_flow_source"), thunk(pushing.body, "_flow_source", "_flow_list")
+        return placed(helper("lazily", self.visit(source), *forms), node)
+
+    def _filling(self, node: ast.ListComp | ast.GeneratorExp) -> ast.Lambda:
         """A function that gives each item to a `Collector`."""
         add, stops = (ast.Attribute(load("_flow_list"), name, ast.Load()) for name in ("add", "stops"))
         inner: ast.expr = ast.Call(add, [self.visit(node.elt)], [])
@@ -307,5 +354,6 @@ class _Rewriter(ast.NodeTransformer):
             # A comprehension over one item binds the targets as the original does.
             binding = ast.comprehension(generator.target, ast.Tuple([load("_flow_item")], ast.Load()), [], 0)
             body = thunk(ast.ListComp(inner, [binding]), "_flow_item")
-            inner = helper("for_loop", self._site(generator.iter), self.visit(generator.iter), body, stops)
+            is_new, items = ast.Constant(isinstance(generator.iter, ast.Call)), self.visit(generator.iter)
+            inner = helper("for_loop", self._site(generator.iter), items, body, stops, constant(()), is_new)
         return thunk(inner, "_flow_list")

@@ -55,12 +55,13 @@ class Liveness:
 
     def __init__(self, body: Sequence[ast.stmt], always: set[str]) -> None:
         self.needed: dict[ast.AST, set[str]] = {}  # after each statement; at the start of each iteration of a loop
-        self.needed_at_end: dict[ast.AST, set[str]] = {}  # of the block that each statement is in
+        self.after: dict[ast.AST, set[str]] = {}
+        self._read_first: dict[ast.AST, set[str]] = {}  # by a loop's body, before it binds them
         self._before(body[:-1], read_names(body[-1]), always)
 
     def _before(self, statements: Sequence[ast.stmt], live: set[str], always: set[str]) -> set[str]:
-        self.needed_at_end |= dict.fromkeys(statements, live | always)
         for statement in reversed(statements):
+            self.after[statement] = live | always
             live = self._step(statement, live | always, always)
         return live
 
@@ -73,11 +74,13 @@ class Liveness:
                 head = statement.test if isinstance(statement, ast.While) else statement.target
                 flags = {name for name in bound_names(statement.body) if name.startswith("_flow_")}
                 start = after | flags | read_names(head)
-                start |= self._before(statement.body, start, always) - _plain_targets([head])
+                if statement not in self._read_first:
+                    self._read_first[statement] = self._before(statement.body, set(), set())
+                start |= self._read_first[statement] - _plain_targets([head])
                 self._before(statement.body, start, always)
                 self.needed[statement] = start
                 return start | read_names(getattr(statement, "iter", None))
-            case ast.With(items=items, body=body):
+            case ast.With(items=items, body=body) if not may_suppress(statement):
                 return read_names(*items) | self._before(body, after, always) | after
             case ast.Assign(targets=targets):
                 return after - _plain_targets(targets) | read_names(statement)
@@ -87,6 +90,12 @@ class Liveness:
             for block in blocks_of(statement):
                 self._before(block, everything, everything)
         return everything
+
+
+def may_suppress(statement: ast.With) -> bool:
+    """Whether an error in its body might end there. PyTorch's contexts let every error pass."""
+    contexts = (ast.unparse(item.context_expr) for item in statement.items)
+    return not all(context.startswith("torch.") or "autocast" in context for context in contexts)
 
 
 def blocks_of(statement: ast.stmt) -> list[list[ast.stmt]]:

@@ -15,11 +15,11 @@ from exporter.capture.control_flow.branches import choose
 from exporter.capture.control_flow.builtins import callee
 from exporter.capture.control_flow.helpers import negate, passes
 from exporter.capture.control_flow.loops import for_loop, while_loop
-from exporter.capture.control_flow.sequences import UNDEFINED
 from exporter.capture.overrides.torch_internals import Script, script_method
 from exporter.capture.signals import Place
 from exporter.capture.sources import current_source, replayed, source_of
 from exporter.capture.torchscript.operators import call_operator, is_instance
+from exporter.isolation.holders import UNDEFINED
 
 Scope = collections.ChainMap[int, object]  # by the number of each value
 

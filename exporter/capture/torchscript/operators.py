@@ -12,7 +12,7 @@ import torch
 
 from exporter.capture.control_flow import helpers
 from exporter.capture.control_flow.builtins import callee
-from exporter.capture.control_flow.containers import item
+from exporter.capture.control_flow.lookups import subscripted
 from exporter.capture.control_flow.sequences import DynamicSequence
 from exporter.capture.overrides.data import tensor_from
 from exporter.capture.overrides.signatures import Function
@@ -136,7 +136,7 @@ _PYTHON: dict[str, Function] = {
     **dict.fromkeys(("Int", "IntImplicit"), int),
     **dict.fromkeys(("Float", "FloatImplicit"), float),
     **dict.fromkeys(("tensor", "as_tensor"), _tensor),
-    **dict.fromkeys(("__getitem__", "TupleIndex"), item),
+    **dict.fromkeys(("__getitem__", "TupleIndex"), lambda items, key: subscripted(items)[key]),
     "Bool": bool,
     "div": operator.truediv,
     "remainder": operator.mod,

@@ -1,4 +1,4 @@
-"""A model's draws from NumPy or `random`, which a file cannot repeat."""
+"""A model's draws from NumPy or `random`, and the numbers that it changes in Python."""
 
 from __future__ import annotations
 
@@ -15,11 +15,30 @@ from types import CodeType, FrameType
 
 import numpy as np
 
+from exporter.isolation.code_usage import is_models
+from exporter.isolation.holders import GENERATORS
 from exporter.isolation.line_tracing import lines_traced
-from exporter.isolation.snapshot import GENERATORS
-from exporter.isolation.variables import is_library
+from exporter.isolation.python_state import PythonState
 
 _RANDOM_MODULES = ("random", "secrets", "numpy.random")
+
+
+def changed_numbers(state: PythonState) -> list[str]:
+    """Each as "'steps' from 0 to 1"."""
+    numbers = (change for change in state.entries() if all(isinstance(n, int | float | np.number) for n in change[2:]))
+    return [
+        f"{state.name_of(holder, key)!r} from {old} to {new}"
+        for holder, key, old, new in numbers
+        if str(old) != str(new)
+    ]
+
+
+def keep_records(state: PythonState) -> None:
+    """A list in a closure that the model only adds to is the caller's record of the calls, and these were made."""
+    variables = {name for usage in state.usages for name in usage.code.co_freevars}
+    for change in state.unread():
+        if change.key is None and state.name_of(change.holder) in variables:
+            state.keep(change.holder)
 
 
 def global_random_state() -> bytes:
@@ -38,7 +57,7 @@ def lines_that_draw() -> Iterator[list[str]]:
             line = f"{Path(path).name}:{number}: {linecache.getline(path, number).strip()}".removesuffix(": ")
             found.extend({line} - set(found))
 
-    with lines_traced(lambda frame: not is_library(frame.f_globals.get("__name__", "")), on_event):
+    with lines_traced(lambda frame: is_models(frame.f_code), on_event):
         yield found
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -16,18 +17,19 @@ from exporter.errors import InvalidInputError
 from exporter.interface.metadata import UPDATED, Interface
 from exporter.interface.pytree import Path, PyTree
 from exporter.isolation import interrupts
+from exporter.isolation.code_usage import Home, Usage
+from exporter.isolation.holders import GENERATORS
+from exporter.isolation.python_state import PythonState
 from exporter.isolation.randomness import private_randomness
 from exporter.isolation.silence import warnings_ignored
-from exporter.isolation.snapshot import Snapshot
 from exporter.isolation.torch_settings import AttentionAsWritten, plain_eager
 from exporter.isolation.turns import ONE_AT_A_TIME
-from exporter.isolation.variables import changed_numbers
 from exporter.runtime.devices import OutOfGpuMemoryError, gpu_of
 from exporter.validation.eager.draws import Draws, Mode, Noise
 from exporter.validation.eager.given_up import as_in_file
 from exporter.validation.eager.mutation_tracker import EndlessRun, MutationTracker, Work
 from exporter.validation.eager.ops import Arithmetic, as_written
-from exporter.validation.eager.python_state import global_random_state
+from exporter.validation.eager.python_state import changed_numbers, global_random_state, keep_records
 from exporter.validation.inputs.call import Inputs, plain
 from exporter.validation.tolerance.comparison import identical
 from exporter.validation.tolerance.floors import sample_from
@@ -76,6 +78,7 @@ class Eager:
         self.calls_twice = False
         self.differentiates = bool(interface.state) and holds_optimizer(attributes_of(self.modules))
         self.most_ops = math.inf
+        self._usages: Mapping[Usage, dict[str, object]] = {}  # of the code that has run
         self.sampled: set[str] = set()  # the outputs of which only a sample is compared
 
     def gpu(self, inputs: Iterable[object]) -> int | None:
@@ -104,20 +107,26 @@ class Eager:
             warnings_ignored(),
             plain_eager(self.differentiates),
         ):
-            snapshot = Snapshot(self.modules, self.model, trained_outside(self.modules), *inputs.leaves.values())
-            random_state = global_random_state()
+            state = PythonState(self.modules, self.model, trained_outside(self.modules), *inputs.leaves.values())
+            state.include(self._usages)
+            random_state, context = global_random_state(), contextvars.copy_context()
             try:
-                self._call(inputs, tracker, attention, outcome)
-                outcome.changed_numbers = changed_numbers(snapshot.assignments())
-                outcome.may_have_drawn_in_python = snapshot.drew() or global_random_state() != random_state
-                if self.calls_twice or self.interface.state or tracker.wrote_state or snapshot.changed():
+                context.run(self._call, inputs, tracker, attention, outcome, state)
+                outcome.changed_numbers = changed_numbers(state)
+                outcome.may_have_drawn_in_python = (
+                    any(isinstance(native, GENERATORS) for native in state.moved())
+                    or global_random_state() != random_state
+                )
+                if self.calls_twice or self.interface.state or tracker.wrote_state or state.changes():
                     outcome.values = {key: value.clone() for key, value in outcome.values.items()}
-                    self._call(inputs, tracker, attention, outcome)
+                    context.run(self._call, inputs, tracker, attention, outcome, state)
             except EndlessRun:
                 raise RuntimeError("the model does not come to an end on these inputs") from None
             finally:
                 tracker.undo()
-                snapshot.restore()
+                keep_records(state)
+                state.restore()
+                self._usages = state.usages
         outcome.saw_uninitialised = tracker.saw_uninitialised
         outcome.draws, outcome.any_draw_is_derived = tracker.draws.made, tracker.draws.any_derived
         outcome.saw_attention_layer = attention is not None and attention.was_called
@@ -136,7 +145,12 @@ class Eager:
             raise InvalidInputError(f"the model does not run on {what} in eager PyTorch: {cause}") from error
 
     def _call(
-        self, inputs: Inputs, tracker: MutationTracker, attention: AttentionAsWritten | None, outcome: Outcome
+        self,
+        inputs: Inputs,
+        tracker: MutationTracker,
+        attention: AttentionAsWritten | None,
+        outcome: Outcome,
+        state: PythonState,
     ) -> None:
         outcome.calls += 1
         own = inputs if inputs.is_only_read else inputs.copy()
@@ -144,8 +158,11 @@ class Eager:
         if own is not inputs:
             tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
         tracker.draws.made = []
-        with tracker, attention or contextlib.nullcontext():
-            leaves = as_in_file(dict(PyTree.of(self.model(*args, **kwargs)).leaves()), self.interface, own.tensors)
+        # Watching is slow, and the names in one call of a library's model lead to all of that model.
+        is_known = self._usages and not any(usage.home is Home.USER for usage in self._usages)
+        with tracker, attention or contextlib.nullcontext(), contextlib.nullcontext() if is_known else state.watched():
+            returned = self.model(*args, **kwargs)
+        leaves = as_in_file(dict(PyTree.of(returned).leaves()), self.interface, own.tensors)
         data = self._data_among(leaves)
         outcome.objects = [
             type(leaf).__name__ for path, leaf in leaves.items() if path not in data and _holds_data(leaf)

@@ -101,11 +101,12 @@ def branching(x):
 """
 
 
-def test_assertions_on_values_are_left_out():
+def test_assertions_on_values_are_guards():
     functions = {}
     exec(CHECKED, functions)  # pytest would rewrite the assertions of a function in this file
     exported = assert_exports(functions["checked"], ramp(5), dynamic=[[0]], more=[(ramp(7),)])
-    assert [node.op_type for node in exported.model.graph] == ["Mul"]
+    with pytest.raises(exporter.InvalidInputError, match="requires"):
+        exported(-ramp(5))
     branching = assert_exports(functions["branching"], ramp(5), more=[(ramp(5) + 1,)])
     assert any(node.name.startswith("requires ") for node in branching.model.graph)
 

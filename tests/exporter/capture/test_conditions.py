@@ -13,7 +13,7 @@ from exporter.program.statements import Op
 from models import zoo
 from tests.support import assert_exports, op_counts, ramp
 
-WITHOUT_SOURCE = "lambda x: x.view(-1, 8).sum(1) if x.shape[0] % 8 == 0 else x"
+WITHOUT_SOURCE = "lambda x: x.view(-1, 8).sum(1) if x.shape[0] % 8 == 0 else x[None]"
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu", "cuda"])
@@ -27,7 +27,9 @@ def test_a_required_condition_raises_in_plain_onnx_runtime(target):
 
 
 def test_a_check_holds_back_only_the_nodes_that_could_fail():
-    program = eval("lambda x, w, at: x.view(-1, 8) @ (w * 2).sin()[(at * 2).long()] if x.shape[0] % 8 == 0 else x")
+    program = eval(
+        "lambda x, w, at: x.view(-1, 8) @ (w * 2).sin()[(at * 2).long()] if x.shape[0] % 8 == 0 else x[None]"
+    )
     exported = exporter.export(program, (ramp(16), ramp(8), torch.zeros(8)), dynamic_shapes=[{0: "length"}, None, None])
     (sine,) = (node for node in exported.model.graph if node.op_type == "Sin")
     assert sine.inputs[0].producer().inputs[0].is_graph_input()
@@ -56,16 +58,14 @@ def test_a_condition_inside_a_branch_is_checked_only_there():
         exported(ramp(1, 2))
 
 
-def test_an_error_of_an_op_that_the_model_catches_is_a_condition():
+def test_an_error_of_an_op_that_the_model_catches_is_a_branch():
     def program(x):
         try:
             return x.view(-1, 4).sum(1)
         except RuntimeError:
             return x
 
-    exported = assert_exports(program, ramp(8), dynamic=[{0: "n"}], more=[(ramp(12),)])
-    with pytest.raises(exporter.InvalidInputError, match="requires n % 4 == 0"):
-        exported(ramp(6))
+    assert_exports(program, ramp(8), dynamic=[{0: "n"}], more=[(ramp(12),), (ramp(6),)])
 
 
 def test_sizes_that_depend_on_data_may_be_broadcast():

@@ -176,18 +176,16 @@ def test_a_comprehension_with_a_condition():
     convert(lambda x: torch.cat([row for row in x if row[1] > -5]))
 
 
-def test_six_ifs_are_six_nodes_and_few_traces():
-    calls = []
-
+def test_six_ifs_are_six_nodes_and_few_traces(capsys):
     def program(x):
-        calls.append(None)
+        print("a trace")
         for bound in range(6):
             if x.sum() > bound:
                 x = x - 1
         return x
 
     exported = exporter.export(program, (ramp(2),), verify=False)
-    assert len(calls) == 2
+    assert capsys.readouterr().out.count("a trace") == 2
     branches = [node for node in exported.model.graph if node.op_type == "If"]
     assert [Origin.of(node).source.partition(": ")[2] for node in branches] == ["if x.sum() > bound:"] * 6
 
@@ -259,14 +257,17 @@ def test_state_that_one_side_updates():
         assert_same(exported(x), model(x))
 
 
-def test_an_if_that_only_raises_costs_nothing():
+def test_the_models_own_raise_is_a_guard():
     def program(x):
         if x.min() < -100 or (len(x) > 50 and x.max() > 100):
             raise ValueError("out of range")
         assert x.isfinite().all() and len(x) < 1000
         return F.relu(x)
 
-    assert op_counts(convert(program)) == {"Relu": 1}
+    exported = assert_exports(program, ramp(3, 2), dynamic=[{0: "n"}], more=SIZES)
+    for refused in (ramp(3, 2) - 200, ramp(60, 2), ramp(2, 2) / 0, torch.zeros(1000, 2)):
+        with pytest.raises(exporter.InvalidInputError, match="requires"):
+            exported(refused)
 
 
 def test_a_raise_that_the_model_catches_is_a_branch():
@@ -324,16 +325,14 @@ def test_a_global_that_a_callee_changes_on_one_side():
     convert(program)
 
 
-def test_a_write_to_a_numpy_array_on_one_side_is_required():
+def test_a_write_to_a_numpy_array_on_one_side():
     def program(x):
         weights = np.ones(2, np.float32)
         if x.sum() > 0:
             weights[0] = 5
         return x * torch.from_numpy(weights)
 
-    exported = assert_exports(program, ramp(2))
-    with pytest.raises(exporter.InvalidInputError, match="requires"):
-        exported(-ramp(2))
+    convert(program)
 
 
 def test_a_side_that_cannot_be_traced_is_turned_away():

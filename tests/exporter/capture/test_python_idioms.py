@@ -365,11 +365,8 @@ def list_of_dicts(x):
         losses_that_broadcast,
         size_in_a_range,
         size_as_a_key,
-        place_of_a_size,
-        first_bucket_that_fits,
         largest_by_key,
         unzipped,
-        starred_target,
         list_of_dicts,
     ],
 )
@@ -410,10 +407,17 @@ def key_on_one_side(x):
 
 
 @pytest.mark.parametrize("program", [iterator_in_an_attribute, set_that_one_side_adds_to, key_on_one_side])
-def test_what_cannot_be_merged_is_required(program):
-    exported = assert_exports(program, rows(6, shift=5))
+def test_what_cannot_be_merged_runs_again_for_each_side(program):
+    assert not requirements(assert_exports(program, rows(6, shift=5), more=[(rows(6, shift=-5),)]))
+
+
+@pytest.mark.parametrize(
+    ("program", "count"), [(place_of_a_size, 4), (first_bucket_that_fits, 33), (starred_target, 0)]
+)
+def test_an_error_of_pythons_own_is_a_guard(program, count):
+    exported = assert_exports(program, rows(6), dynamic=[{0: "n"}], more=OTHERS)
     with pytest.raises(exporter.InvalidInputError, match="requires"):
-        exported(rows(6, shift=-5))
+        exported(rows(count))
 
 
 def table_of_lists(x):

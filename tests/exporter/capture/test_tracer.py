@@ -47,15 +47,14 @@ def test_chained_slices_make_a_linear_number_of_expressions():
 
 
 def test_a_tensor_that_a_cache_keeps_is_real_afterwards():
-    identity, seen = functools.lru_cache(torch.eye), []
+    identity = functools.lru_cache(torch.eye)
 
     def program(x):
-        seen.append(x + 1)
         return x @ identity(2) if x.sum() > 0 else -x @ identity(2)
 
     exporter.export(program, (ramp(2, 2),), verify=False)
-    assert {type(tensor) for tensor in (identity(2), *seen)} == {torch.Tensor}
-    assert_same((program(ramp(2, 2)), seen[-2]), (ramp(2, 2), ramp(2, 2) + 1))
+    assert type(identity(2)) is torch.Tensor
+    assert_same(program(ramp(2, 2)), ramp(2, 2))
 
 
 def test_another_thread_is_left_alone(caplog, monkeypatch):

@@ -1,7 +1,7 @@
 """Random numbers, and what else changes from call to call."""
 
-import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -94,7 +94,6 @@ class Jitter(nn.Module):
         (lambda x: x + random.random(), "random.random()"),
         (lambda x: x + np.random.rand(), "np.random.rand()"),
         (lambda x: x + np.random.default_rng().normal(), "default_rng()"),
-        (Jitter(), "self.generator.normal()"),
     ],
 )
 def test_a_draw_in_python_is_refused_with_its_line(model, line):
@@ -118,25 +117,19 @@ class Warmup(nn.Module):
         return x * 2 if self.calls > self.steps else x + 1
 
 
-def test_a_counter_is_named():
-    assert "changes 'calls' from 0 to 1" in summary_of(Warmup(100), torch.rand(3))
-    assert "changes 'calls' from 0 to 1" in str(failed_export(Warmup(1), (torch.rand(3),)))
+def test_a_generator_that_the_model_holds_is_refused_with_its_line():
+    with pytest.raises(exporter.CaptureError, match=r"(?s)'generator'.*self.generator.normal"):
+        exporter.export(Jitter(), (torch.rand(3),))
 
 
-def test_a_counter_outside_the_model_is_named():
-    calls, state = 0, {"steps": 0}
-
-    def counting(x):
-        nonlocal calls
-        calls += 1
-        state["steps"] += 1
-        return x + 1
-
-    summary = summary_of(counting, torch.rand(3))
-    assert "'calls' from" in summary
-    assert "'state.steps' from" in summary
+def test_a_counter_that_another_exporters_file_lacks_is_named():
+    x = torch.rand(3)
+    assert "changes 'calls' from 0 to 1" in rejection(
+        Warmup(1), model_from("g (float[3] x) => (float[3] y) <float one = {1}> { y = Add(x, one) }"), x
+    )
 
 
 def test_a_model_that_moves_by_itself_earns_no_tolerance():
-    ticks = itertools.count()
-    assert "other results on each call" in str(failed_export(lambda x: x + next(ticks), (torch.rand(3),)))
+    assert "other results on each call" in str(
+        failed_export(lambda x: x + time.perf_counter_ns() % 10**6, (torch.rand(3),))
+    )

@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import gc
 import itertools
+import queue
 import random
 import signal
 import sys
@@ -193,12 +194,13 @@ def test_ctrl_c_at_any_line_of_an_eager_run_restores_everything(request):
 
 
 def test_the_copies_of_the_inputs_are_freed_without_the_garbage_collector():
-    seen, alive = [], []
+    seen, alive = queue.SimpleQueue(), []
+    seen.put(lambda: None)
 
     def program(x):
         if type(x) is torch.Tensor:
-            alive.append(sum(one() is not None for one in seen))
-            seen.append(weakref.ref(x))
+            alive.append(seen.get()() is not None)
+            seen.put(weakref.ref(x))
         return x + 1
 
     gc.disable()

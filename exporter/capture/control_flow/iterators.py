@@ -1,0 +1,94 @@
+"""Python's iterators, in loops whose number of rounds is dynamic."""
+
+from __future__ import annotations
+
+import contextvars
+import gc
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from types import GeneratorType
+from typing import Any
+
+from exporter.capture.syntax.nodes import EMIT
+from exporter.isolation.code_usage import Home, home_of, is_native
+from exporter.isolation.python_state import Followed
+
+Consumer = Callable[[object], object]  # takes an item, and says whether it has had enough
+_DOING_MORE = (map, filter, itertools.count, itertools.cycle, itertools.repeat, itertools.takewhile, itertools.starmap)
+
+_consumer: contextvars.ContextVar[Consumer | None] = contextvars.ContextVar("consumer", default=None)
+
+
+class Endless(Followed):
+    """`count` or `cycle`, with a position that a loop can carry."""
+
+    def __init__(self, item: Callable[[Any], object]) -> None:
+        self.item, self.position = item, 0
+
+    def __iter__(self) -> Endless:
+        return self
+
+    def __next__(self) -> object:
+        self.position += 1
+        return self.item(self.position - 1)
+
+
+def is_plain(iterator: Any) -> bool:
+    """Whether it ends, and taking its items changes nothing that the model could see, apart from itself."""
+    if type(iterator) is GeneratorType:  # such as that of `Module.children`
+        return home_of(iterator.gi_code.co_filename) is Home.FRAMEWORK
+    if not is_native(type(iterator)) or isinstance(iterator, _DOING_MORE) or "callable" in type(iterator).__name__:
+        return False
+    return all(is_plain(inner) and holders <= _ONE_HOLDER for inner, holders in _iterators_in(iterator))
+
+
+def _iterators_in(iterator: object) -> list[tuple[object, int]]:
+    """Each with a count of the references to it."""
+    parts = [inner for part in gc.get_referents(iterator) for inner in (part if type(part) is tuple else [part])]
+    return [(part, sys.getrefcount(part)) for part in parts if isinstance(part, Iterator)]
+
+
+_ONE_HOLDER = _iterators_in(enumerate([0]))[0][1]
+
+
+def can_push(iterable: Any) -> bool:
+    """Whether it is a converted generator that has not started."""
+    is_unstarted = type(iterable) is GeneratorType and inspect.getgeneratorstate(iterable) == inspect.GEN_CREATED
+    return is_unstarted and (EMIT in iterable.gi_code.co_cellvars or iterable.gi_code is lazily.__code__)
+
+
+def push(generator: Iterator[object], taker: Consumer) -> None:
+    """Has it run to its end, with a call in place of each `yield`. So its loops and branches hold the consumer's."""
+    _consumer.set(taker)
+    next(generator, None)
+
+
+def consumer() -> Consumer | None:
+    """What a converted generator asks first."""
+    taker = _consumer.get()
+    _consumer.set(None)
+    return taker
+
+
+def lazily(
+    source: object, pulling: Callable[[object], Iterator[object]], pushing: Callable[[object, Any], object]
+) -> Iterator[object]:
+    """A generator expression over `source`. `pushing` gives each item to a `Collector`."""
+    if (taker := consumer()) is None:
+        yield from pulling(source)
+    else:
+        pushing(source, _Taking(taker))
+
+
+class _Taking(Followed):
+    def __init__(self, taker: Consumer) -> None:
+        self.taker = taker
+        self.has_enough: object = False
+
+    def add(self, item: object) -> None:
+        self.has_enough = self.taker(item)
+
+    def stops(self) -> list[object]:
+        return [self.has_enough]

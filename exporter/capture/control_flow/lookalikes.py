@@ -1,0 +1,198 @@
+"""Merged values that only look like what eager has on some path, and the uses that would tell them apart.
+
+One may be a tensor in place of a number, a float in place of an int, a copy of a container, or an attribute that is not
+set on every path. Such a use has the model traced again, without the If or the Loop that made the value.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from exporter.capture.conditions import is_about_stand_in
+from exporter.capture.control_flow.variables import in_reach, named_values
+from exporter.capture.signals import Refusal, Site
+from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.traced import Traced
+from exporter.capture.tracer import Tracer
+from exporter.isolation.code_usage import Home, home_of
+from exporter.isolation.holders import base_of, contents_of, differ, slots_of
+from exporter.program import expressions as ex
+from exporter.program import lists
+from exporter.program.expressions import Expr
+from exporter.program.statements import Op, variables_in
+from exporter.program.tensors import Storage
+from onnx_ops.core.arguments import leaves
+
+_MIXED = "a value that is a number of one kind on one path, and a tensor or a number of another kind on the other"
+
+
+def fits(number: Any, dtype: torch.dtype) -> bool:
+    """Whether a tensor of that dtype holds the number exactly, and computes as Python would."""
+    if not isinstance(number, (int, float, *SYMBOLIC)):
+        return False
+    kind = ex.kind_of(unwrapped(number))
+    if dtype in (torch.bool, torch.int64):
+        return kind is bool or (kind is int and dtype == torch.int64)
+    if dtype == torch.float64 or (kind is bool and dtype == torch.float32):
+        return True
+    if isinstance(number, SYMBOLIC):
+        return kind is float and dtype == torch.float32
+    if number == 0 or abs(number) in (1, math.inf):
+        return dtype.is_floating_point
+    return dtype == torch.float32 and (1e-37 < abs(number) < 1e38 if kind is float else abs(number) <= 2**24)
+
+
+class Lookalikes:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._tensors: dict[Storage, tuple[Site, type]] = {}  # with the kind of the number
+        self._numbers: dict[Expr, Site] = {}
+        self._of_plain_numbers: list[Site] = []
+        self._listed: set[Storage] = set()
+        self._holders: dict[int, tuple[Site, object, object]] = {}  # of copies and originals, with their contents
+        self._attributes: dict[object, Site] = {}
+        self.successors: dict[int, tuple[object, Any]] = {}  # each list that has grown, and its TensorList
+        self.iterators: list[object] = []  # those that running loops take their items from
+        tracer.op_checks.append(self._check_op)
+        tracer.final_checks.append(self._check_at_end)
+
+    def add_merged(self, site: Site, merged: object, given: Sequence[object]) -> None:
+        kinds = {ex.kind_of(unwrapped(value)) for value in given if not isinstance(value, torch.Tensor)}
+        if isinstance(merged, SYMBOLIC) and all(isinstance(value, (int, float)) for value in given):
+            self._of_plain_numbers.append(site)
+        if isinstance(merged, Traced):
+            marks = [self._tensors.get(value.variable.storage) for value in given if isinstance(value, Traced)]
+            if mark := next(filter(None, [*marks, *((site, kind) for kind in kinds)]), None):
+                self._tensors[merged.variable.storage] = mark
+        elif isinstance(merged, SYMBOLIC) and (len(kinds) > 1 or any(map(self.site_of, given))):
+            self._numbers[unwrapped(merged)] = site
+        elif len(kinds) > 1 and not isinstance(merged, SYMBOLIC):
+            self._tracer.give_up(site, f"it gives {_MIXED}")
+
+    def inherit(self, new: object, old: object) -> None:
+        if site := self.site_of(old):
+            if isinstance(new, Traced) and isinstance(old, Traced):
+                self._tensors[new.variable.storage] = self._tensors[old.variable.storage]
+            elif isinstance(new, SYMBOLIC):
+                self._numbers[unwrapped(new)] = site
+
+    def add_copy(self, site: Site, twin: object, originals: Iterable[object]) -> None:
+        for container in (twin, *originals):
+            for holder in _holders_of(container):
+                self._holders[id(holder)] = site, holder, contents_of(holder)
+
+    def add_attributes(self, site: Site, names: Iterable[object]) -> None:
+        self._attributes |= dict.fromkeys(names, site)
+
+    def site_of(self, value: object) -> Site | None:
+        """Where it was made, if `type`, `isinstance` or `is` could get another answer from it than in eager."""
+        if isinstance(value, Traced):
+            return self._tensors.get(value.variable.storage, (None,))[0]
+        if isinstance(value, (Expr, *SYMBOLIC)):
+            return self._site_of_number(unwrapped(value)) if self._numbers else None
+        return None
+
+    def check_type(self, value: object) -> None:
+        if site := self.site_of(value):
+            self._tracer.give_up(site, f"the code then asks for the type of {_MIXED}")
+
+    def check_identity(self, *values: object) -> None:
+        for holder in (holder for value in values for holder in _holders_of(value) if id(holder) in self._holders):
+            self._tracer.give_up(self._holders[id(holder)][0], "`is` then asks which object it gave")
+
+    def check_unchanged(self, changed: Iterable[int]) -> None:
+        for key in self._holders.keys() & changed:
+            self._tracer.give_up(self._holders[key][0], "it chooses a container that has another name, and is changed")
+
+    @property
+    def has_mixed(self) -> bool:
+        return bool(self._numbers or self._tensors)
+
+    def suspect(self, error: BaseException) -> Site | None:
+        """One that may be the cause."""
+        plain = self._of_plain_numbers[::-1] if is_about_stand_in(error) or isinstance(error, Refusal) else []
+        return next(iter([*self._numbers.values(), *(site for site, _ in self._tensors.values()), *plain]), None)
+
+    def _site_of_number(self, number: Expr) -> Site | None:
+        def combine(part: Expr) -> Site | None:
+            if part in self._numbers or part.op == "symbol":
+                return self._numbers.get(part)
+            operands = part.operands[part.op == "where" :]
+            is_float = any(type(arg) is float for arg in part.args) or any(
+                operand.kind is float and not sites[operand] for operand in operands
+            )
+            if part.op not in ("sum", "add", "sub", "mul", "floordiv", "mod", "abs", "min", "max", "where", "pow"):
+                return None
+            return None if is_float and part.op != "where" else next(filter(None, map(sites.get, operands)), None)
+
+        sites: dict[Expr, Site | None] = {}
+        return ex.fold(number, combine, sites)
+
+    def _check_op(self, op: Op) -> None:
+        if not (self._tensors or self._numbers):
+            return
+        tensors = variables_in([op.args, op.kwargs])
+        marked = [tensor for tensor in tensors if tensor.storage in self._tensors]
+        others = [tensor for tensor in tensors if tensor not in marked]
+        if op.target is lists.list_insert:
+            self._listed.update(tensor.storage for tensor in marked)
+            return
+        for number in (leaf for leaf in leaves([op.args, op.kwargs]) if isinstance(leaf, Expr)):
+            is_moot = op.kwargs.get("dtype") or any(_absorbs(tensor.dtype, number.kind) for tensor in tensors)
+            if not is_moot and (site := self.site_of(number)):
+                self._tracer.give_up(site, f"a dtype then depends on {_MIXED}")
+        for tensor in marked:
+            site, kind = self._tensors[tensor.storage]
+            if tensor in op.written and (tensor.storage in self._listed or self._names_of(tensor.storage) > 1):
+                self._tracer.give_up(site, "a value that is a number on one path is then changed in place")
+            if any(not _has_same_result(other.dtype, other.rank, tensor.dtype, kind) for other in others):
+                self._tracer.give_up(site, f"a dtype then depends on {_MIXED}")
+            if not others:
+                self._tensors |= {made.storage: (site, kind) for made in variables_in(op.results) if not made.rank}
+
+    def _names_of(self, storage: Storage) -> int:
+        def count(values: Iterable[object]) -> int:
+            return sum(isinstance(value, Traced) and value.variable.storage is storage for value in values)
+
+        saved = in_reach(self._tracer).saved.values()
+        held = (contents for holder, contents in saved if base_of(holder) or slots_of(type(holder)))
+        named = [leaf for value in named_values().values() for leaf in (value if type(value) is tuple else [value])]
+        return count(named) + sum(count(c.values() if type(c) is dict else c) for c in held)
+
+    def _check_at_end(self) -> None:
+        changed = {key for key, (_, held, before) in self._holders.items() if differ(contents_of(held), before)}
+        self.check_unchanged(changed)
+        usages = self._tracer.python.usages
+        by_name = any(usage.reads_by_name and home_of(usage.code.co_filename) is Home.USER for usage in usages)
+        for name, site in self._attributes.items():
+            if by_name or any(name in usage.names and name in usage.read for usage in usages):
+                self._tracer.give_up(site, "an attribute that it sets on some paths only is then used")
+
+
+def of(tracer: Tracer) -> Lookalikes:
+    if Lookalikes not in tracer.notes:
+        tracer.notes[Lookalikes] = Lookalikes(tracer)
+    return tracer.notes[Lookalikes]
+
+
+def _holders_of(container: object) -> Iterator[object]:
+    if type(container) in (list, dict, collections.deque) or isinstance(container, dict) or slots_of(type(container)):
+        yield container
+    if type(container).__dictoffset__ and not isinstance(container, (torch.Tensor, type)):
+        yield getattr(container, "__dict__", None)
+
+
+def _absorbs(dtype: torch.dtype, kind: type) -> bool:
+    return dtype.is_floating_point or dtype.is_complex or (kind is int and dtype != torch.bool)
+
+
+def _has_same_result(other: torch.dtype, rank: int, own: torch.dtype, kind: type) -> bool:
+    """Whether an op with that other tensor has one dtype, for the tensor without axes and for the number."""
+    if _absorbs(other, float if own.is_floating_point else int):
+        return bool(rank) or torch.promote_types(other, own) == other
+    return (kind is float) == own.is_floating_point and (kind is bool) == (own == torch.bool)

@@ -1,0 +1,1 @@
+"""What one call of a model leaves for the next."""
