@@ -139,3 +139,9 @@ def test_transformers_fuse_and_stay_on_the_device(name):
     assert exporter.placement(exported.model).findings == ()
     grouped = [node for node in exported.model.graph if node.op_type == "GroupQueryAttention"]
     assert all(node.inputs[2].producer().op_type == "Reshape" for node in grouped)  # or CUDA fuses it wrongly
+
+
+def test_a_bias_stays_apart_from_its_gelu_on_the_cpu():
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.GELU(), torch.nn.Linear(6, 4))
+    counts = op_counts(assert_exports(layers, torch.randn(2, 3, 4), target="cpu"))
+    assert (counts["Sum"], counts["Add"]) == (1, 1)
