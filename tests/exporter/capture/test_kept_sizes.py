@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import exporter
 from tests.support import assert_exports, ramp
 
 
@@ -57,13 +56,12 @@ def test_the_axis_stays_dynamic(program):
     assert sqrt is math.sqrt
 
 
-def test_a_generator_that_loops_over_the_axis_is_refused():
+def test_a_generator_that_loops_over_the_axis():
     def rows(x):
         for row in range(len(x)):
             yield x[row]
 
-    with pytest.raises(exporter.CaptureError, match=r"(?s)fixes its size to 5.*for row in range"):
-        exporter.export(lambda x: sum(rows(x)), (ramp(5),), dynamic_shapes=[{0: "n"}])
+    assert_exports(lambda x: sum(rows(x)), ramp(5), dynamic=[[0]], more=[(ramp(2),), (ramp(9),)])
 
 
 def test_istft_to_the_length_of_its_input():
