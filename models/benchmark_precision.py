@@ -22,9 +22,8 @@ import transformers
 import exporter
 from exporter.hub.graphs.transformers_graphs import parts_of
 from exporter.passes.quantize.samples import in_dtypes_of
-from exporter.runtime.runner import Runner
 from exporter.text import print_table
-from exporter.validation.precision import with_gpu_rounding
+from exporter.validation.precision import faithful_runner
 from models import zoo
 from scripts.dry_run import DryRun, dry_runs
 
@@ -133,7 +132,7 @@ def measure(name: str, dry_run: DryRun, folder: Path) -> list[list[str]]:
     def row(file: str, example: Batch, **options: Any) -> list[str]:
         path.unlink(missing_ok=True)
         exported = exporter.export(case.model, (), path, kwargs=example, target="cuda", **case.options, **options)
-        runner, report = Runner(with_gpu_rounding(exported.model) or exported.model, "cpu"), exported.report
+        runner, report = faithful_runner(exported.model, "cpu"), exported.report
         actual = case.compared(runner.run(in_dtypes_of(runner.signature, case.unseen))["logits"])
         feed = runner.signature.checked(in_dtypes_of(runner.signature, case.step or example))
         outcome = dry_run(path, feed, feed)  # the first run also fills caches

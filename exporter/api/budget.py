@@ -60,6 +60,8 @@ def _fit(job: Job, name: str, options: Options, spending: Spending, *, is_last: 
     if restored:
         job.adopt(name, plan.restoring(restored))
     found = measured[restored]
+    if not found.losses and budget.max_loss is not None:
+        raise InvalidInputError("max_loss cannot be checked: the file does not run here, or all its outputs are random")
     limits = [budget.limit(plan.name, loss) for loss in found.losses]
     spending.reports[name] = LossReport(found.measured_on, found.losses, max(limits, default=None))
 

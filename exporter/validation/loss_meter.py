@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 import torch
 
+from exporter.errors import ProviderError
 from exporter.graph.matching import dims_of
 from exporter.interface.caches import PRESENT
 from exporter.interface.metadata import Interface
@@ -17,11 +18,10 @@ from exporter.passes.quantize.text import LanguageModel, Tensors
 from exporter.passes.serving.rewriting import CONTEXT_LENGTH_KEY
 from exporter.passes.target import Target
 from exporter.runtime.providers import choose_provider
-from exporter.runtime.runner import Runner
 from exporter.validation.eager.running import Eager
 from exporter.validation.inputs.call import Inputs
 from exporter.validation.loss import Loss, Pair, losses_of
-from exporter.validation.precision import with_gpu_rounding
+from exporter.validation.precision import faithful_runner
 
 Run = Callable[[Mapping[str, object]], Tensors]
 Comparison = Callable[[Run], Iterator[Pair]]
@@ -40,7 +40,7 @@ class LossMeter:
 
     def __init__(self, function: Callable[..., object], graph: ir.Model, target: Target) -> None:
         """`graph` is the model before any loss."""
-        self.interface, self._target = Interface.of(graph), target
+        self.interface, self._graph, self._target = Interface.of(graph), graph, target
         self.is_serving = CONTEXT_LENGTH_KEY in graph.metadata_props
         self._eager = Eager(function, self.interface)
         self._vocabularies = {dims_of(node.inputs[0])[0] for node in graph.graph.all_nodes() if is_lookup(node)}
@@ -67,7 +67,12 @@ class LossMeter:
 
     def measure(self, model: ir.Model) -> Measurement:
         provider = choose_provider(self._target.validated_on, self._gpu)
-        runner = Runner((provider == "cpu" and with_gpu_rounding(model)) or model, provider, arena=False)
+        try:
+            runner = faithful_runner(model, provider)
+        except ProviderError:
+            if _loads(self._graph, provider):
+                raise
+            return Measurement()  # as with an op of the user's own; validation says why
 
         def run(feeds: Mapping[str, object]) -> Tensors:
             return runner.run(in_dtypes_of(runner.signature, feeds), warn=False)
@@ -77,6 +82,14 @@ class LossMeter:
             for loss in losses_of((pair for compare in comparisons for pair in compare(run)), self._vocabularies):
                 worst[loss.output] = max(worst.get(loss.output, loss), loss, key=lambda found: found.spent)
         return Measurement(" and ".join(self._kinds), list(worst.values()))
+
+
+def _loads(model: ir.Model, provider: str) -> bool:
+    try:
+        faithful_runner(model, provider)
+    except ProviderError:
+        return False
+    return True
 
 
 def _on_inputs(inputs: Inputs, expected: Tensors) -> Comparison:

@@ -56,6 +56,11 @@ def with_gpu_rounding(model: ir.Model) -> ir.Model | None:
     return rounded
 
 
+def faithful_runner(model: ir.Model, provider: str) -> Runner:
+    """It rounds as a GPU does, on the CPU too."""
+    return Runner((provider == "cpu" and with_gpu_rounding(model)) or model, provider, arena=False)
+
+
 def _computes_in_half(node: ir.Node) -> bool:
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.type is not None]
     is_plain = all(isinstance(value.type, ir.TensorType) for value in values) and not subgraphs_of(node)

@@ -11,8 +11,7 @@ import torch
 import exporter
 from exporter.passes.precision.kept import BY_BUDGET
 from exporter.runtime.live_placement import live_placement
-from exporter.runtime.runner import Runner
-from exporter.validation.precision import with_gpu_rounding
+from exporter.validation.precision import faithful_runner
 from models import zoo
 from scripts.gpu_report.case import Case, Figures, require, validated
 from scripts.gpu_report.model_cases import example_on
@@ -35,7 +34,7 @@ def _aimed(name: str, provider: str) -> Figures:
     torch.manual_seed(0)
     model, example, other = aimed_model(name)
     file = exporter.export(model, (example,), dynamic_shapes=LENGTH, target="cuda", precision="float16", verify=False)
-    runner = Runner((provider == "cpu" and with_gpu_rounding(file.model)) or file.model, provider)
+    runner = faithful_runner(file.model, provider)
     expected = model(other).detach().double()
     error = ((runner(other) - expected).norm() / expected.norm()).item()
     require(error < LARGEST_ERROR, f"it is off by {error:.2g} of its norm")

@@ -301,8 +301,9 @@ def _batch_norm(node: ir.Node, x: Range, gain: Range, offset: Range, mean: Range
 def _product(node: ir.Node, x: Range, other: Range, bias: Range = ZERO) -> Range:
     is_convolution = node.op_type.startswith("Conv")
     if (matrix := weight_matrix(node)) is not None:
-        result = _times_matrix(x.overall() if is_convolution else x, matrix) + bias
-        return result.overall() if is_convolution else result
+        if is_convolution:
+            return _times_matrix(x.overall(), matrix).overall() + bias.overall()
+        return _times_matrix(x, matrix) + bias
     if node.op_type == "Gemm" and (attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)) != (1, 1):
         return UNBOUNDED
     if node.op_type == "MatMul" and x.is_distribution:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from exporter.graph.matching import dims_of
-from exporter.interface.caches import PAST, as_past
+from exporter.interface.caches import PAST, PRESENT, as_past
 from exporter.isolation.randomness import private_randomness
 from exporter.passes.quantize.progress import tracked
 from exporter.passes.serving.rewriting import context_length_of
@@ -39,6 +39,8 @@ class LanguageModel:
         if not cache or not logits or "input_ids" not in names or not {*names} <= {*_TEXT_INPUTS}:
             return None
         if not {*cache} <= {*inputs} or any(isinstance(dim, int) for dim in inputs["input_ids"]):
+            return None
+        if not any(str(value.name).startswith(PRESENT) for value in graph.outputs):
             return None
         empty = {
             name: tensor.new_zeros([1, *(dim if isinstance(dim, int) else 0 for dim in inputs[name][1:])])

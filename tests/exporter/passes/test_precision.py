@@ -10,8 +10,7 @@ import exporter
 from exporter.passes.precision import analysis
 from exporter.passes.precision.magnitudes import measure_magnitudes
 from exporter.passes.precision.roles import float_outputs
-from exporter.runtime.runner import Runner
-from exporter.validation.precision import with_gpu_rounding
+from exporter.validation.precision import faithful_runner
 from tests.exporter.decoders import decoder, export_step
 from tests.exporter.passes.aimed_at_float16 import (
     AIMED,
@@ -38,7 +37,7 @@ def narrowed(model, *args, dynamic_shapes=LENGTH, **options):
 
 @torch.no_grad()
 def error_of(exported, model, *args):
-    got, wanted = Runner(with_gpu_rounding(exported.model) or exported.model, "cpu")(*args), model(*args)
+    got, wanted = faithful_runner(exported.model, "cpu")(*args), model(*args)
     assert got.dtype == wanted.dtype
     return ((got.double() - wanted).norm() / wanted.double().norm()).item()
 
@@ -60,7 +59,7 @@ def test_each_image_is_scaled_to_fit_by_itself(layer):
     model = nn.Sequential(layer(4, 6, 3, groups=2), nn.ReLU(), layer(6, 8, 2, stride=2, bias=False)).eval()
     exported = narrowed(model, torch.randn(2, 4, 6, 6), dynamic_shapes=None)
     x = torch.randn(2, 4, 6, 6) * torch.tensor([1e12, 1]).view(2, 1, 1, 1)
-    got = Runner(with_gpu_rounding(exported.model), "cpu")(x)
+    got = faithful_runner(exported.model, "cpu")(x)
     assert torch.cosine_similarity(got.flatten(1).double(), model(x).flatten(1).double()).min() > 0.99999
     assert exported.report.precision.rescaled == 2
 
@@ -130,7 +129,7 @@ def test_state_is_updated_in_float32():
 
     model = Net(code)
     exported, before = narrowed(model, x := rows(8)), model.first.bias.detach().clone()
-    runner = Runner(with_gpu_rounding(exported.model), "cpu")
+    runner = faithful_runner(exported.model, "cpu")
     runner(x), model(x)
     torch.testing.assert_close(runner.state["first.bias"] - before, model.first.bias - before, rtol=0.02, atol=2e-8)
 

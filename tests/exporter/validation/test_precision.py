@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 import exporter
-from exporter.runtime.runner import Runner
-from exporter.validation.precision import with_gpu_rounding
+from exporter.validation.precision import faithful_runner
 
 LOUD = torch.tensor([300.0, 1, 2]).half()
 
@@ -36,7 +35,7 @@ def test_an_overflow_that_does_no_harm_passes():
 
 def test_each_value_is_rounded_as_on_a_gpu():
     exported = exporter.export(lambda x: (x * x).sqrt(), (LOUD,), target="cuda", verify=False)
-    assert Runner(with_gpu_rounding(exported.model), "cpu")(LOUD).tolist() == [torch.inf, 1, 2]
+    assert faithful_runner(exported.model, "cpu")(LOUD).tolist() == [torch.inf, 1, 2]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run the file")
