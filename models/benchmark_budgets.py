@@ -1,4 +1,4 @@
-"""ResNet-18 in int8 at several budgets, beside ONNX Runtime's `quantize_static` on the same images.
+"""ResNet-18 in int8 at several budgets, beside ONNX Runtime's `quantize_static` of torch.onnx.export's file.
 
     python -m models.benchmark_budgets [--budgets LOSS...] [--target cpu|portable] [--crops N]
 
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quant_pre_process, quantize_static
 from PIL import Image
 from torchvision import transforms
 
@@ -61,9 +61,13 @@ def write_files(folder: Path, budgets: list[float], target: str) -> dict[str, tu
     options: dict[str, Any] = {"args": (images[:1],), "dynamic_shapes": [{0: "batch"}]}
     files = {"float32": (folder / "float32.onnx", "")}
     exporter.export(model, f=files["float32"][0], verify=False, **options)
-    for name, per_channel in (("quantize_static", False), ("quantize_static, per channel", True)):
-        files[name] = folder / f"peer{per_channel}.onnx", "all"
-        quantize_static(files["float32"][0], files[name][0], _Reader(images), per_channel=per_channel)
+    plain = folder / "plain.onnx"
+    torch.onnx.export(model, (images[:2],), plain, dynamic_shapes=[{0: "batch"}], external_data=False, verbose=False)
+    quant_pre_process(plain, plain, skip_symbolic_shape=True)
+    best = {"per_channel": True, "activation_type": QuantType.QUInt8}
+    for place, (name, settings) in enumerate({"quantize_static": {}, "the same, per channel and uint8": best}.items()):
+        files[name] = folder / f"peer{place}.onnx", "all"
+        quantize_static(plain, files[name][0], _Reader(images), **settings)
     options |= {"quantize": "int8", "calibration": images.split(_BATCH)}
     for budget in (None, *budgets):
         path = folder / f"{budget}.onnx"
@@ -75,7 +79,7 @@ def write_files(folder: Path, budgets: list[float], target: str) -> dict[str, tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--budgets", type=float, nargs="*", default=[1e-4, 2e-5], help="beside the default")
+    parser.add_argument("--budgets", type=float, nargs="*", default=[5e-5, 2e-5], help="beside the default")
     parser.add_argument("--target", choices=["cpu", "portable"], default="cpu")
     parser.add_argument("--crops", type=int, default=400)
     options = parser.parse_args()
@@ -96,7 +100,7 @@ def main() -> None:
             name,
             files[name][1],
             f"{(got.argmax(1) == found['float32'].argmax(1)).double().mean():.1%}",
-            f"{1 - torch.cosine_similarity(got, found['float32']).mean():.1e}",
+            f"{abs(1 - torch.cosine_similarity(got, found['float32']).mean()):.1e}",
             f"{sizes[name]:.1f}",
             f"{statistics.median(times[name]) * 1e3:.1f}",
         ]

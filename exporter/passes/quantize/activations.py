@@ -80,9 +80,19 @@ def round_activation(editor: Editor, value: ir.Value, found: Range) -> None:
     build = Builder(editor, producer or editor.model.graph[0], after=producer is not None)
     rounded = in_range(build, value, found)
     for node, index in readers:
-        # ONNX Runtime would carry the rounding past the node, and then fail to load its own uint8 form of that.
-        is_carried = found[1] is None and node.op_type in _CARRY_ROUNDING
-        node.replace_input_with(index, build("Sum", rounded, dims=value.shape) if is_carried else rounded)
+        is_misread = _would_be_misread(node, is_signed=found[1] is None)
+        node.replace_input_with(index, build("Sum", rounded, dims=value.shape) if is_misread else rounded)
+
+
+def _would_be_misread(reader: ir.Node, *, is_signed: bool) -> bool:
+    """Whether ONNX Runtime must not see that this node's operand is rounded.
+
+    It would round a layer's float weights itself, by one scale for all. And it would carry a signed range past a
+    reshape, and then fail to load its own uint8 form of that.
+    """
+    if reader.op_type in ("Conv", "ConvTranspose", "Gemm"):
+        return made_by(reader.inputs[1], "DequantizeLinear") is None
+    return is_signed and reader.op_type in _CARRY_ROUNDING
 
 
 def before_clipping(value: ir.Value) -> ir.Value | None:

@@ -127,7 +127,8 @@ def round_matrix(matrix: np.ndarray, grid: Grid, compensation: Compensation | No
         scales = torch.from_numpy(scales.numpy().astype(matrix.dtype).astype(np.float32))
         divisors = scales.where(scales != 0, 1)
         if compensation is None:
-            codes = (blocks / divisors).round_().add_(zeros).clamp_(0, grid.top).view_as(rows)
+            levels = _balanced(blocks / divisors, grid.taps) if grid.taps > 1 else (blocks / divisors).round_()
+            codes = levels.add_(zeros).clamp_(0, grid.top).view_as(rows)
         else:
             codes = _compensated(rows, divisors[..., 0], zeros[..., 0], grid, compensation)
         if grid.taps:
@@ -137,6 +138,15 @@ def round_matrix(matrix: np.ndarray, grid: Grid, compensation: Compensation | No
         as_bytes = [part.to(torch.uint8).numpy() for part in (codes, zeros[..., 0])]
         pieces.append((pack(as_bytes[0], grid.bits), scales[..., 0].numpy(), as_bytes[1]))
     return Rounded(grid, *map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def _balanced(exact: torch.Tensor, taps: int) -> torch.Tensor:
+    """Rounded so that each window's errors cancel, as neighbouring pixels are alike (SQuant; Guo et al., 2022)."""
+    windows = exact.reshape(-1, taps)
+    levels = windows.floor()
+    rests = windows - levels
+    ranks = rests.argsort(-1, descending=True).argsort(-1)
+    return levels.add_(ranks < rests.sum(-1, keepdim=True).round()).view_as(exact)
 
 
 def _search(blocks: torch.Tensor, grid: Grid, importance: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -51,6 +51,13 @@ def ops(exported):
     return {node.op_type for node in exported.model.graph.all_nodes()}
 
 
+def loaded_ops(exported, tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 3
+    ort.InferenceSession(exported.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
+    return [node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node]
+
+
 def correlated(count):
     return torch.randn(count, 8) @ torch.linspace(-1, 1, 8 * 64).mul(40).sin().view(8, 64) + torch.randn(count, 64) / 10
 
@@ -138,11 +145,20 @@ def test_convolutions_run_on_integers_where_there_is_calibration(tmp_path, is_ca
     assert exported.report.quantization.widths == {8: 2}
     assert "unquantized" not in exported.report.validation.summary()
     assert exported.report.quantization.losses[0].cosine > 0.999
-    options = ort.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 3
-    ort.InferenceSession(exported.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
-    loaded = [node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node]
-    assert loaded.count("QLinearConv") == 2 * is_calibrated
+    assert loaded_ops(exported, tmp_path).count("QLinearConv") == 2 * is_calibrated
+
+
+def test_a_kept_convolution_is_not_rounded_by_onnx_runtime_either(tmp_path):
+    model, images = nn.Sequential(*(nn.Conv2d(16, 16, 3) for _ in range(3))).eval(), torch.randn(3, 1, 16, 9, 9)
+    options = {"quantize": "int8", "calibration": list(images), "keep_float32": ["1"], "verify": False}
+    assert loaded_ops(exporter.export(model, (images[0],), target="cpu", **options), tmp_path).count("QLinearConv") == 1
+
+
+def test_the_errors_of_a_window_cancel():
+    matrix = torch.randn(20, 8 * 9).numpy()
+    rounded = round_matrix(matrix, Grid(8, 8 * 9, taps=9))
+    errors = ((rounded.values() - matrix) / rounded.scales).reshape(-1, 9)
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum(1)).mean() < 0.3
 
 
 def test_weights_that_cannot_be_quantized_stay_and_are_counted():

@@ -6,6 +6,12 @@ import exporter
 from exporter.validation.precision import faithful_runner
 
 LOUD = torch.tensor([300.0, 1, 2]).half()
+IMAGES = {
+    "noise": lambda: torch.randn(2, 8, 32, 32),
+    "tiny": lambda: torch.randn(2, 8, 2, 2),
+    "ones": lambda: torch.ones(2, 8, 9, 9),
+    "nearly flat": lambda: torch.randn(2, 8, 16, 16) / 100 + 3,
+}
 
 
 def rms_norm(x):
@@ -53,9 +59,9 @@ def test_bfloat16_is_validated_without_a_gpu():
 
 
 @pytest.mark.parametrize("target", ["portable", "cuda"])
-@pytest.mark.parametrize("affine", [False, True])
-def test_an_instance_norm_before_a_relu_is_no_false_alarm(target, affine):
+@pytest.mark.parametrize("example", sorted(IMAGES))
+def test_an_instance_norm_before_a_relu_is_no_false_alarm(target, example):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.InstanceNorm2d(8, affine=affine), nn.ReLU()).half().eval()
-    x, axes = torch.randn(2, 8, 32, 32).half(), [{0: "batch", 2: "height", 3: "width"}]
+    model = nn.Sequential(nn.InstanceNorm2d(8, affine=True), nn.ReLU()).half().eval()
+    x, axes = IMAGES[example]().half(), [{0: "batch", 2: "height", 3: "width"}]
     assert exporter.export(model, (x,), dynamic_shapes=axes, target=target).report.validation.passed
