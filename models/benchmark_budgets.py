@@ -79,7 +79,7 @@ def write_files(folder: Path, budgets: list[float], target: str) -> dict[str, tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--budgets", type=float, nargs="*", default=[5e-5, 2e-5], help="beside the default")
+    parser.add_argument("--budgets", type=float, nargs="*", default=[5e-5, 1e-5], help="beside the default")
     parser.add_argument("--target", choices=["cpu", "portable"], default="cpu")
     parser.add_argument("--crops", type=int, default=400)
     options = parser.parse_args()
