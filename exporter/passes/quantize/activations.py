@@ -74,12 +74,14 @@ def smoothing(tensors: Sequence[torch.Tensor]) -> np.ndarray | None:
     return excess.clamp(1, _LARGEST_EXCESS).rsqrt().numpy()
 
 
-def round_activation(editor: Editor, value: ir.Value, found: Range) -> None:
-    """The graph's outputs stay unrounded."""
+def round_activation(editor: Editor, value: ir.Value, found: Range, *, for_each_reader: bool) -> None:
+    """The graph's outputs stay unrounded. The CPU takes signed codes as integers only if they have one reader."""
     readers, producer = list(value.uses()), value.producer()
     build = Builder(editor, producer or editor.model.graph[0], after=producer is not None)
     rounded = in_range(build, value, found)
-    for node, index in readers:
+    for place, (node, index) in enumerate(readers):
+        if place and for_each_reader:  # from a copy, or the two roundings would be merged
+            rounded = in_range(build, value := build("Sum", value, dims=value.shape), found)
         is_misread = _would_be_misread(node, is_signed=found[1] is None)
         node.replace_input_with(index, build("Sum", rounded, dims=value.shape) if is_misread else rounded)
 

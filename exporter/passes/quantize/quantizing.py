@@ -100,10 +100,10 @@ class Quantization:
             is_static = all(node.inputs[0].name in self.ranges for node in weight.readers if node.inputs[0])
             twin, ops = twins[weight.name], self.forms[weight].ops
             write_weight(editor, twin, self.rounded[weight], ops, self.target, self.input_ranges, static=is_static)
+        is_signed_on_cpu = self.target.has_symmetric_ranges and self.target.has_integer_products
         for name, found in self.ranges.items():
-            is_on_cpu = self.target.has_symmetric_ranges and self.target.has_integer_products
-            for value in filter(None, [before_clipping(values[name]) if is_on_cpu else None, values[name]]):
-                round_activation(editor, value, found)
+            for value in filter(None, [before_clipping(values[name]) if is_signed_on_cpu else None, values[name]]):
+                round_activation(editor, value, found, for_each_reader=is_signed_on_cpu)
         remove_dead_nodes(model.graph)
         apply_rules(model, [merge_repeat])
         register_constants(model.graph)

@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 import torch
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 import exporter
 from exporter.passes.quantize import writing
@@ -146,6 +147,15 @@ def test_convolutions_run_on_integers_where_there_is_calibration(tmp_path, is_ca
     assert "unquantized" not in exported.report.validation.summary()
     assert exported.report.quantization.losses[0].cosine > 0.999
     assert loaded_ops(exported, tmp_path).count("QLinearConv") == 2 * is_calibrated
+
+
+def test_a_residual_block_in_signed_int8_runs_on_integers(tmp_path):
+    model, images = (
+        nn.Sequential(BasicBlock(16, 16), BasicBlock(16, 16), nn.AdaptiveAvgPool2d(1)).eval(),
+        torch.randn(3, 1, 16, 9, 9),
+    )
+    exported = exporter.export(model, (images[0],), quantize="int8", calibration=list(images))
+    assert "Conv" not in loaded_ops(exported, tmp_path)
 
 
 def test_a_kept_convolution_is_not_rounded_by_onnx_runtime_either(tmp_path):
