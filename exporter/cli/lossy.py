@@ -22,8 +22,8 @@ def lossy_arguments(source: Source, part: Part, options: argparse.Namespace) -> 
         is_fed_float32 = is_vae and part.model.model.config.get("force_upcast")  # by diffusers
         precision = Precision(options.dtype, narrows_ports=not is_fed_float32, wide_ports=("timestep",) * is_by_name)
     kept = _kept_in(part, source, options.keep_float32) if is_by_name else options.keep_float32
-    if precision and not options.quantize and isinstance(part.model, torch.nn.Module):
-        kept = [*kept, *float32_modules(part.model, getattr(torch, options.precision or options.dtype))]
+    if precision and not options.precision and not options.quantize and isinstance(part.model, torch.nn.Module):
+        kept = [*kept, *float32_modules(part.model, getattr(torch, options.dtype))]
     return {
         "precision": precision,
         "quantize": options.quantize,
