@@ -34,7 +34,7 @@ SOURCE = "source --task --dtype --inputs --size --static --dynamic --no-cache --
 FLAGS = {
     "export": f"{SOURCE} -o --output --layout --target --serving --opset --external-data --no-optimize --no-verify "
     "--no-guards --source-metadata --no-source-metadata --quantize --calibration --outputs "
-    "--precision --max-loss --keep-float32",
+    "-v --verbose --precision --max-loss --keep-float32",
     "validate": f"{SOURCE} model --provider --rtol --atol --text --image",
     "run": "model inputs -o --output --provider --text --image --trust-remote-code",
     "generate": "model prompts -p --prompt --chat --audio --language --image -n --max-new-tokens "

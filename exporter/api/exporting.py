@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -29,6 +28,7 @@ from exporter.passes.precision.kept import KeptModules
 from exporter.passes.precision.request import Precision
 from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
+from exporter.stopwatch import Stopwatch
 from exporter.targets.table import target_named
 from exporter.validation.loss_budget import LossBudget
 
@@ -133,20 +133,26 @@ def export(
 
 
 def _export(example: Example, options: Options) -> ExportedModel:
-    started = time.perf_counter()
+    stopwatch = Stopwatch()
     captured, lowered = capture_and_lower(example, options)
     lowered.check()
     if options.torch_onnx.training is None and not captured.trains:
         _warn_if_training(example.model)
+    stopwatch.finish("capturing")
 
     progress("optimizing")
     job = Job(lowered.model, options.passes, example, [*captured.notes])
     spending = run_within_budget(job, passes_for(options.passes), options)
-    weights, seconds = job.model.graph.initializers.keys() & captured.attribute_names, time.perf_counter() - started
+    weights = job.model.graph.initializers.keys() & captured.attribute_names
+    stopwatch.finish("optimizing")
+    seconds = sum(stopwatch.stages.values())
 
     with drafted(job.model, weights, options) as draft:
+        stopwatch.finish("saving")
         findings = validate_export(job, draft.source, captured, options, spending)
+        stopwatch.finish("validating")
         size = draft.publish(findings.validation)
+    stopwatch.finish("saving")
 
     validation, quantization = findings.validation, findings.quantization
     target = options.passes.target.name
@@ -161,6 +167,7 @@ def _export(example: Example, options: Options) -> ExportedModel:
         quantization,
         captured.listing(),
         findings.precision,
+        stopwatch.stages,
     )
     return ExportedModel(job.model, report, weights)
 

@@ -21,6 +21,7 @@ from typing import Any, NoReturn, TypeAlias
 import exporter
 from exporter.cli.console import FORMAT_VERSION, Console, add_console_options, reserved_stdout
 from exporter.errors import OnnxOpsError, UnsupportedError, ValidationError
+from exporter.isolation.imports import own_the_process
 from exporter.isolation.interrupts import stopping_native_calls
 from exporter.runtime import PROVIDER  # and with it, no telemetry
 from exporter.text import printable
@@ -34,6 +35,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has no check mark, for one
+    if argv is None:
+        own_the_process()
     options = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with contextlib.ExitStack() as stack:

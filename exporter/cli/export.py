@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import os
 import warnings
@@ -16,6 +17,8 @@ from exporter.cli.console import FORMAT_VERSION, Console
 from exporter.cli.source import add_source_options, check_not_an_input, load_source
 from exporter.errors import CaptureError, InvalidInputError
 from exporter.hub.sources.unsupported import KINDS
+from exporter.isolation.imports import importing
+from exporter.stopwatch import Stopwatch, describe_stages
 
 if TYPE_CHECKING:
     from exporter.api.exported import ExportedModel
@@ -34,6 +37,7 @@ def add_parser(commands: Commands) -> None:
     )
     parser.add_argument("source", metavar="SOURCE", help=KINDS)
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help="a .onnx file, or else a folder")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list what needs no action too")
     add_source_options(parser)
     add = parser.add_argument_group("the file").add_argument
     add("--layout", choices=["default", "hub"], default="default", help="hub: onnx/model.onnx, for transformers.js")
@@ -66,10 +70,13 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from exporter.cli.lossy import lossy_arguments
-    from exporter.hub.calibration import read_calibration
-    from exporter.hub.folder.graph_files import hub_suffix
-    from exporter.hub.folder.writing import Destination, write_source
+    stopwatch = Stopwatch()
+    with importing():
+        from exporter.cli.lossy import lossy_arguments
+        from exporter.hub.calibration import read_calibration
+        from exporter.hub.folder.graph_files import hub_suffix
+        from exporter.hub.folder.writing import Destination, write_source
+    stopwatch.finish("importing PyTorch")
 
     console, is_hub = options.console, options.layout == "hub"
     check_not_an_input(options.output, options)
@@ -83,13 +90,16 @@ def run(options: argparse.Namespace) -> None:
             console.progress(f"The {part.role}")
         is_main = all(part is not helper for helper in source.parts[:-1])
         lossy = lossy_arguments(source, part, options)
-        return _export(part, path, options, samples.get(id(part)), options.outputs if is_main else None, lossy)
+        exported = _export(part, path, options, samples.get(id(part)), options.outputs if is_main else None, lossy)
+        stopwatch.include(exported.report.stages)
+        return exported
 
     with destination.prepared():
         console.progress(f"Loading {options.source}")
         source = load_source(options, hub_layout=is_hub, is_narrowed_later=options.dtype in _HALVES)
         check_not_an_input(options.output, options, source)
         samples = read_calibration(options.calibration, source) if options.calibration is not None else {}
+        stopwatch.finish("loading the model")
         console.progress(f"Exporting {source.description}")
         try:
             with _showing_stages(console):
@@ -98,22 +108,27 @@ def run(options: argparse.Namespace) -> None:
             advice = "--static fixes the axes, at the sizes in --size; --dynamic frees some again."
             raise CaptureError(f"{error}\n{advice}") from error
     reports, folder, names = written.reports, written.sidecars.folder, written.sidecars.names
-    console.summary("\n\n".join(f"Saved {path}\n{report.summary()}" for path, report in reports.items()))
+    stopwatch.finish("saving")
+    untimed = {path: dataclasses.replace(report, stages={}) for path, report in reports.items()}  # one line has all
+    console.summary("\n\n".join(f"Saved {path}\n{report.summary(options.verbose)}" for path, report in untimed.items()))
+    listing = ", ".join(names) if options.verbose or len(names) < 3 else f"{len(names)} supporting files"
     for path, report in reports.items():
         _warn_if_not_run(console, path, report)
     if folder != destination.folder:
-        console.summary(f"Saved {', '.join(names)} in {folder}, as other files have those names beside it")
+        console.summary(f"Saved {listing} in {folder}, as other files have those names beside it")
         warnings.warn(
             f"other programs would take the config and the tokenizer in {destination.folder} for this model's; "
             "export it to a folder of its own for them",
             stacklevel=1,
         )
     elif names:
-        console.summary(f"Saved {', '.join(names)} beside it")
+        console.summary(f"Saved {listing} beside it")
+    console.summary(f"Took {describe_stages(stopwatch.stages)}")
     if console.json:
         graphs = [{"file": str(path), **report.to_dict()} for path, report in reports.items()]
         files = [str(folder / name) for name in names]
-        console.data({"format_version": FORMAT_VERSION, "source": source.description, "graphs": graphs, "files": files})
+        data = {"source": source.description, "graphs": graphs, "files": files, "stages": stopwatch.stages}
+        console.data({"format_version": FORMAT_VERSION, **data})
 
 
 def _warn_if_not_run(console: Console, path: Path, report: ExportReport) -> None:
@@ -136,7 +151,8 @@ def _export(
     outputs: list[str] | None,
     lossy: dict[str, Any],
 ) -> ExportedModel:
-    from exporter.api.exporting import export
+    with importing():
+        from exporter.api.exporting import export
 
     return export(
         part.model,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from exporter.cli import Commands
+from exporter.isolation.imports import importing
 
 
 def add_parser(commands: Commands) -> None:
@@ -19,7 +20,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from exporter.cuda.placement import placement
+    with importing():
+        from exporter.cuda.placement import placement
 
     result = placement(options.model)
     options.console.result(str(result))

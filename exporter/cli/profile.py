@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from exporter.cli import Commands, add_provider_option
 from exporter.cli.media import add_media_options, encoded_media
 from exporter.cli.source import axis_size
+from exporter.isolation.imports import importing
 
 if TYPE_CHECKING:
     from exporter.profiling.eager import Model
@@ -37,7 +38,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from exporter.api.profiling import profile
+    with importing():
+        from exporter.api.profiling import profile
     from exporter.files.atomic import check_not_among, check_writable
     from exporter.files.reading import read_model
     from exporter.hub.folder.graph_files import find_only_graph

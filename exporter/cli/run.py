@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from exporter.cli import Commands, add_provider_option
 from exporter.cli.console import FORMAT_VERSION
 from exporter.cli.media import add_media_options, encoded_media, labels_of
+from exporter.isolation.imports import importing
 
 if TYPE_CHECKING:
     import torch
@@ -32,12 +33,13 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    with importing():
+        from exporter.runtime.runner import load
     from exporter.files.atomic import check_not_among
     from exporter.files.reading import data_files_of
     from exporter.files.tensors import check_tensor_destination, write_tensors
     from exporter.hub.folder.graph_files import find_only_graph
     from exporter.hub.input_files import read_feeds
-    from exporter.runtime.runner import load
 
     graph = find_only_graph(Path(options.model))
     if options.output:

@@ -10,6 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from exporter.hub.sources.tasks import TASKS
+from exporter.isolation.imports import importing
 
 if TYPE_CHECKING:
     from exporter.hub.parts import Source
@@ -46,11 +47,12 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
 
 
 def load_source(options: argparse.Namespace, *, hub_layout: bool = False, is_narrowed_later: bool = False) -> Source:
-    import torch
+    with importing():
+        import torch
 
+        from exporter.hub.sources.resolving import resolve
     from exporter.hub.input_files import read_inputs
     from exporter.hub.parts import Choices
-    from exporter.hub.sources.resolving import resolve
 
     dynamic_axes: dict[str, dict[int, str]] = {}
     for name, axis, label in options.dynamic:

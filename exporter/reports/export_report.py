@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from exporter.lowering.requests import DroppedRequest
 from exporter.reports.precision_report import PrecisionReport
 from exporter.reports.quantization_report import QuantizationReport
 from exporter.runtime.signature import describe
+from exporter.stopwatch import describe_stages
 from exporter.text import counted, in_units, printable
 from exporter.validation.report import ValidationReport
 
@@ -35,18 +36,22 @@ class ExportReport:
     quantization: QuantizationReport | None
     program: str  # as it was captured
     precision: PrecisionReport | None = None
+    stages: Mapping[str, float] = dataclasses.field(default_factory=dict)  # the seconds of each
 
     @functools.cached_property
     def placement(self) -> Placement:
         return placement(self.model)
 
-    def summary(self) -> str:
+    def summary(self, verbose: bool = False) -> str:
+        """What a user may act on. `verbose` adds the dropped requests, and a placement that has no findings."""
         facts = self._facts()
         size = "not saved" if self.size is None else in_units(self.size)
         graph = f"{counted(facts['nodes'], 'node')}, opset {facts['opset']}, target {self.target}"
         required = {guard["condition"] for guard in facts["requirements"]}
+        shows_placement = verbose or self.target == "cuda" or self.placement.findings
+        dropped = self.dropped if verbose else ()
         sections = {
-            "Model": [f"{graph}, {size}, exported in {self.seconds:.1f} s"],
+            "Model": [f"{graph}, {size}"],
             "Inputs": _port_lines(facts["inputs"]),
             "Outputs": _port_lines(facts["outputs"]),
             "State": _port_lines(facts["state"]),
@@ -57,9 +62,10 @@ class ExportReport:
             "Validation": [self.validation.summary() if self.validation else "not run (verify=False)"],
             "Precision": self.precision.lines() if self.precision else [],
             "Quantized": self.quantization.lines() if self.quantization else [],
-            "Placement": [self.placement.summary()],
-            "Dropped": [_at(f"{dropped.request} in {dropped.op}", dropped.source) for dropped in self.dropped],
+            "Placement": [self.placement.summary()] if shows_placement else [],
+            "Dropped": [_at(f"{entry.request} in {entry.op}", entry.source) for entry in dropped],
             "Notes": self.notes,
+            "Time": [describe_stages(self.stages)] if self.stages else [],
         }
         return "\n".join(
             f"{'' if index else title:12}{line}"
@@ -73,6 +79,7 @@ class ExportReport:
             "target": self.target,
             "size": self.size,
             "seconds": self.seconds,
+            "stages": dict(self.stages),
             **self._facts(),
             "validation": self.validation.to_dict() if self.validation else None,
             "precision": self.precision.to_dict() if self.precision else None,

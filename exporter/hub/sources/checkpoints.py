@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from huggingface_hub import errors as hub_errors
 from exporter.errors import InvalidInputError, ModelFileError, OnnxOpsError
 from exporter.hub.sources.file_names import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PIPELINE_CONFIG, PROCESSOR_FILES
 from exporter.hub.sources.unsupported import describe_folder
+from exporter.runtime.signature import listed
 
 _MARKERS = (CONFIG, ADAPTER_CONFIG, PIPELINE_CONFIG)
 
@@ -47,6 +49,15 @@ class Checkpoint:
         """A JSON file's fields; none if there is no such file."""
         with loading_errors(self.folder / file):
             return dict(json.loads((self.folder / file).read_bytes())) if self.has(file) else {}
+
+    def unused_packages(self, runs_own_code: bool) -> tuple[str, ...]:
+        """What transformers imports wherever it is installed, though only other kinds of checkpoint need it."""
+        is_plain = self.has(CONFIG) and not self.has(ADAPTER_CONFIG) and not self.has(PIPELINE_CONFIG)
+        config = json.dumps(self.read(CONFIG))
+        if runs_own_code or not is_plain or "quantization_config" in config or "_diffusers_version" in config:
+            return ()
+        may_use_timm = any(word in config for word in ("timm", "backbone", "vision"))
+        return ("peft", "torchao", *(["timm"] if self.has("modules.json") and not may_use_timm else []))
 
     def fetch(self, patterns: Sequence[str]) -> None:
         """Afterwards, a file of these that is not in `folder` is not in the repository either."""
@@ -87,6 +98,26 @@ class CopiedFiles:
             copy = folder / path.relative_to(self.source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
+
+
+def repository_of(name: str) -> str:
+    """timm's models live on the Hub too, and transformers loads them from there."""
+    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    bare = name.removeprefix("timm/")
+    if "/" in bare or not importlib.util.find_spec("timm"):
+        return name
+    import timm
+
+    if not timm.is_model(bare):
+        return name
+    try:
+        repository = getattr(timm.models.get_pretrained_cfg(bare), "hf_hub_id", None)
+    except RuntimeError:
+        repository = None
+    if not repository:
+        known = timm.list_pretrained(bare.partition(".")[0] + ".*")
+        raise InvalidInputError(f"timm has no weights named {bare!r}; for this architecture it has {listed(known)}")
+    return repository
 
 
 @contextlib.contextmanager

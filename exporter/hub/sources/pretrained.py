@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import importlib.util
 import types
 import warnings
 from collections.abc import Iterator
@@ -25,7 +24,6 @@ from exporter.hub.sources.dtypes import cast_model
 from exporter.hub.sources.file_names import CONFIG, GENERATION_CONFIG, PROCESSOR_FILES
 from exporter.hub.sources.missing_weights import MissingWeights
 from exporter.hub.sources.tasks import TASKS
-from exporter.runtime.signature import listed
 
 _PREPROCESSOR = "preprocessor_config.json"
 
@@ -119,8 +117,9 @@ def load_processor(checkpoint: Checkpoint, trust_remote_code: bool) -> Processor
     # Where a tokenizer's files are missing, transformers makes up one that knows next to nothing.
     found = {"tokenizer": processor} if len(processor) > len(processor.all_special_ids) + 1 else {}
     for kind, loader in (("image_processor", "AutoImageProcessor"), ("feature_extractor", "AutoFeatureExtractor")):
-        with contextlib.suppress(Exception):  # most repositories with a tokenizer have neither
-            found[kind] = getattr(transformers, loader).from_pretrained(name, **options)
+        if checkpoint.has(_PREPROCESSOR) or checkpoint.has("processor_config.json") or "tokenizer" not in found:
+            with contextlib.suppress(Exception):  # those files seldom describe both
+                found[kind] = getattr(transformers, loader).from_pretrained(name, **options)
     return _Bundle(**found) if found else None
 
 
@@ -140,26 +139,6 @@ def quiet_transformers() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-def repository_of(name: str) -> str:
-    """timm's models live on the Hub too, and transformers loads them from there."""
-    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-    bare = name.removeprefix("timm/")
-    if "/" in bare or not importlib.util.find_spec("timm"):
-        return name
-    import timm
-
-    if not timm.is_model(bare):
-        return name
-    try:
-        repository = getattr(timm.models.get_pretrained_cfg(bare), "hf_hub_id", None)
-    except RuntimeError:
-        repository = None
-    if not repository:
-        known = timm.list_pretrained(bare.partition(".")[0] + ".*")
-        raise InvalidInputError(f"timm has no weights named {bare!r}; for this architecture it has {listed(known)}")
-    return repository
 
 
 def _check_code_is_allowed(name: str, config: dict[str, object], choices: Choices) -> None:

@@ -17,6 +17,7 @@ from exporter.hub.parts import Choices, Part, Source
 from exporter.hub.sources import local, unsupported
 from exporter.hub.sources.file_names import ADAPTER_CONFIG, CONFIG, PIPELINE_CONFIG
 from exporter.hub.sources.unsupported import KINDS
+from exporter.isolation.imports import hide_packages, importing
 from exporter.runtime.signature import listed
 
 _OWN_CODE = re.compile(r"(.+\.py|(?!hf_hub:)\w+(?:\.\w+)*):([^:/\\]*)")
@@ -51,11 +52,15 @@ def require_hub_extra(purpose: str, package: str = "transformers") -> None:
 
 def _from_checkpoint(name: str, choices: Choices) -> Source:
     require_hub_extra(f"loading {name!r}")
-    from exporter.hub.sources.adapters import Adapter
-    from exporter.hub.sources.checkpoints import Checkpoint
-    from exporter.hub.sources.pretrained import from_pretrained, repository_of
+    with importing():
+        from exporter.hub.sources.checkpoints import Checkpoint, repository_of
 
     checkpoint = Checkpoint.open(name if os.path.isdir(name) else repository_of(name), choices.revision)
+    hide_packages(checkpoint.unused_packages(choices.trust_remote_code))
+    with importing():
+        from exporter.hub.sources.adapters import Adapter
+        from exporter.hub.sources.pretrained import from_pretrained
+
     if checkpoint.has(ADAPTER_CONFIG):
         require_hub_extra(f"merging the adapter {name!r}", "peft")
         return from_pretrained(checkpoint, choices, Adapter(checkpoint))

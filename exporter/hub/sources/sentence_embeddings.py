@@ -19,6 +19,7 @@ from exporter.hub.folder.tokenizer_files import ProcessorFiles
 from exporter.hub.graphs.cached_graphs import are_same_logits
 from exporter.hub.parts import Part
 from exporter.hub.sources.checkpoints import Checkpoint, CopiedFiles, first_line, loading_errors
+from exporter.isolation.imports import importing
 
 if TYPE_CHECKING:
     from sentence_transformers import SentenceTransformer
@@ -107,7 +108,8 @@ def with_sentence_embedding(
 def _load(
     checkpoint: Checkpoint, model: transformers.PreTrainedModel, trust_remote_code: bool, *, is_adapted: bool
 ) -> SentenceTransformer:
-    from sentence_transformers import SentenceTransformer
+    with importing():
+        from sentence_transformers import SentenceTransformer
 
     with loading_errors(checkpoint.name), warnings.catch_warnings(action="ignore"):
         original = SentenceTransformer(

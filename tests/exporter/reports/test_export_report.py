@@ -20,7 +20,7 @@ def test_the_summary_and_its_json(tmp_path):
     path, axes = tmp_path / "m.onnx", {"image": {0: "batch"}}
     report = exporter.export(Counter().eval(), (torch.rand(2, 3, 4, 4),), path, dynamic_axes=axes).report
     patterns = [
-        r"Model       \d nodes, opset 21, target portable, [\d.]+ (kB|bytes), exported in [\d.]+ s",
+        r"Model       \d nodes, opset 21, target portable, [\d.]+ (kB|bytes)",
         r"Inputs      image: float32\[batch, 3, 4, 4\]",
         r"Outputs     scores: float32\[batch, 3, 4, 4\]",
         r"State       calls: int64\[\], mutated",
@@ -28,8 +28,11 @@ def test_the_summary_and_its_json(tmp_path):
         r"Placement   CUDA: 1 node on the CPU.*Tan.*",
         r"Dropped     memory_format=torch.channels_last in aten.contiguous.default",
         r" +at .*test_export_report.py:\d+: return \{.*",
+        r"Time        [\d.]+ s.*",
     ]
-    assert re.fullmatch("\n".join(patterns), report.summary())
+    assert re.fullmatch("\n".join(patterns), report.summary(verbose=True))
+    assert re.fullmatch("\n".join(patterns[:6] + patterns[8:]), report.summary())
+    assert list(report.stages) == ["capturing", "optimizing", "saving", "validating"]
     data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert (data["format_version"], data["size"]) == (1, path.stat().st_size)
     assert data["outputs"] == [{"name": "scores", "kind": "tensor", "dtype": "float32", "shape": ["batch", 3, 4, 4]}]
