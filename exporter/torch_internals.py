@@ -48,6 +48,12 @@ UPSAMPLERS = {
     for name, function in vars(torch._C._nn).items()
     if "upsample" in name and hasattr(getattr(torch.ops.aten, name), "vec")
 }
+SPARSE_FUNCTIONS = {
+    "indices": torch.Tensor._indices,
+    "values": torch.Tensor._values,
+    "count": torch.Tensor._nnz,
+    "sum": torch._sparse_sum,
+}
 IS_ALL_TRUE = (torch._is_all_true, torch.Tensor._is_all_true)
 _NOT_TENSORS = (type(None), bool, int, float)
 _LAZY_SIGNS = torch._C.DispatchKeySet(DispatchKey.Conjugate) | torch._C.DispatchKeySet(DispatchKey.Negative)
@@ -65,6 +71,16 @@ def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def entries_of_coo(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values of a sparse tensor as they are stored, coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def recursive_filter_op() -> Any:
+    """The loop in torchaudio's `lfilter`, once that is imported."""
+    return getattr(torch.ops.torchaudio, "_lfilter_core_loop", None)
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[Mapping[str, torch.Tensor | None], ...]:
@@ -124,6 +140,15 @@ def eager_decomposition(target: OpOverload) -> Callable[..., Any] | None:
             return target._op_dk(COMPOSITE, *args, **kwargs)
 
     return decomposition if has_kernel(target, COMPOSITE) else None
+
+
+def python_kernel(target: OpOverload) -> Callable[..., Any] | None:
+    """The body of an op from `torch.library`. A kernel in C++ would read memory that a traced tensor lacks."""
+    keys = (DispatchKey.CPU, DispatchKey.CompositeExplicitAutograd)
+    key = next((key for key in keys if has_kernel(target, key)), None)
+    if key is None or f"{target.name().replace('::', '/')}/{key.name}" not in torch.library._impls:
+        return None
+    return functools.partial(torch.library.get_kernel(target, "CPU").call_boxed, torch._C.DispatchKeySet(key))
 
 
 def decompositions_of(target: OpOverload) -> list[Callable[..., Any]]:

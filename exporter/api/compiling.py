@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured, capture
 from exporter.capture.inputs.symbols import FixedAxis
@@ -28,6 +29,7 @@ def capture_and_lower(example: Example, options: Options) -> tuple[Captured, Low
             input_names=options.input_names,
             output_names=options.output_names,
             fixed=fixed,
+            more_examples=calls_in(options.more_inputs, example.args, example.kwargs),
         )
         progress("lowering")
         lowered = lower_with(options, captured)

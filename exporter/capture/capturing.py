@@ -14,32 +14,30 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.forks import Reruns
-from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.control_flow.sites import Implied
 from exporter.capture.failures import explain
 from exporter.capture.inputs import programs
-from exporter.capture.inputs.examples import ExampleCall, Input, port_names
-from exporter.capture.inputs.models import function_of
+from exporter.capture.inputs.calling import Returned, answer_of
+from exporter.capture.inputs.examples import Call, ExampleCall, Input
+from exporter.capture.inputs.models import function_of, shapes_for
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
 from exporter.capture.names import modules_of, trained_outside
 from exporter.capture.numbers import pythons_operators
-from exporter.capture.overrides.symbolics import ops_with_symbolics
-from exporter.capture.overrides.table import OVERRIDES
+from exporter.capture.overrides.table import all_overrides
 from exporter.capture.patches import patched
 from exporter.capture.signals import Plan, Refusal, Signal, Site
-from exporter.capture.sources import describe, enter_model
+from exporter.capture.sources import describe
 from exporter.capture.stand_ins import StandIns, answering_as_plain_numbers
 from exporter.capture.state.carrying import Carried, Carrier
 from exporter.capture.state.history import History
 from exporter.capture.state.updates import Update, drop_unread, leftovers_of
+from exporter.capture.subclasses import casts_to_subclasses
 from exporter.capture.syntax.conversion import Conversions
 from exporter.capture.tracer import Tracer
 from exporter.capture.training.step import state_lent, training_watched
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
-from exporter.interface.caches import PRESENT, CacheKey
 from exporter.interface.metadata import Tree
-from exporter.interface.pytree import Path, PyTree
 from exporter.isolation.interrupts import deferred
 from exporter.isolation.patches import attributes_replaced
 from exporter.isolation.python_state import PythonState
@@ -51,7 +49,7 @@ from exporter.program.expressions import Expr
 from exporter.program.listing import listing
 from exporter.program.statements import Operand, Program
 from exporter.program.symbols import Symbols
-from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
+from exporter.torch_internals import storage_id
 
 _MOST_TRACES = 300
 
@@ -60,15 +58,17 @@ _MOST_TRACES = 300
 class Captured:
     """A program with flat inputs and outputs, and how those relate to the model's own."""
 
-    program: Program  # its outputs are the model's, then the new tensor of each update
+    program: Program  # its outputs are the model's, then those of the patch, then the new tensor of each update
     aliasing: Aliasing
     inputs: Sequence[Input]
     input_symbols: InputSymbols
     output_names: list[str]
     output_axes: Mapping[str, Any]  # the user's names for the dynamic axes of outputs
     updates: list[Update]
-    arguments: Tree
+    forms: list[Tree]  # of the arguments
     results: Tree
+    patch: Tree | None  # what the model puts into its arguments
+    assigned_names: list[str]
     notes: list[str]
     conditions: Mapping[Expr, str]  # what holds for the whole program, with the line that says so
     attribute_names: frozenset[str]  # of the model's own tensors
@@ -89,6 +89,7 @@ def capture(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     fixed: Iterable[FixedAxis] = (),
+    more_examples: Sequence[Call] = (),
 ) -> Captured:
     """`fixed` are axes to take as static, though `dynamic_shapes` has them."""
     args, kwargs = example_arguments(model, args, kwargs)
@@ -101,9 +102,10 @@ def capture(
         function.forward if isinstance(function, torch.nn.Module) else function,
         args,
         kwargs,
-        dynamic_shapes=dynamic_shapes,
+        dynamic_shapes=shapes_for(model, args, dynamic_shapes),
         dynamic_axes=dynamic_axes or {},
         input_names=input_names or (),
+        more_examples=more_examples,
     )
     if isinstance(model, torch.export.ExportedProgram):
         programs.inherit_dynamic_axes(model, call)
@@ -113,6 +115,7 @@ def capture(
         ONE_AT_A_TIME,
         deferred(),
         private_randomness(),
+        attributes_replaced(casts_to_subclasses()),
         attributes_replaced(pythons_operators()),
         answering_as_plain_numbers(),
         Conversions(plan) as conversions,
@@ -159,7 +162,7 @@ class _Attempt:
         self, function: Callable[..., Any], root: torch.nn.Module, call: ExampleCall, plan: Plan, carried: Carried
     ) -> None:
         self._function, self._call, self._plan, self._root = function, call, plan, root
-        self._tracer = Tracer(self._root, plan, OVERRIDES | ops_with_symbolics(), Symbols())
+        self._tracer = Tracer(self._root, plan, all_overrides(), Symbols())
         self._tracer.forks = Reruns(self._tracer)
         self._carried, self._carrier, self._stand_ins = carried, Carrier(self._tracer, carried), StandIns(self._tracer)
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
@@ -197,14 +200,12 @@ class _Attempt:
             if not isinstance(error, OnnxOpsError) and (site := lookalikes.of(tracer).suspect(error)):
                 tracer.give_up(site, "a number that it gives is then needed as a plain one")
 
-    def _call_model(self, inputs: Sequence[Operand]) -> tuple[PyTree, Mapping[Path, object]]:
-        """The results, and the tensors and numbers among them."""
+    def _call_model(self, inputs: Sequence[Operand]) -> Returned:
         tracer, call, function, carrier = self._tracer, self._call, self._function, self._carrier
-        traced = {given.path: tracer.wrapped(operand) for given, operand in zip(call.inputs, inputs, strict=True)}
-        returned = None
+        returned: Any = None
 
         def model() -> object:
-            result = enter_model(function, *call.pytree.filled(traced))
+            result = answer_of(tracer, function, call, inputs)
             drop_unread(tracer.python)
             return result
 
@@ -213,16 +214,12 @@ class _Attempt:
             returned = carrier.call(model)
 
         tracer.forks.part(Site("", 0, Implied.WHOLE_CALL), run)
-        results = PyTree.of(returned)
-        outputs = {path: leaf for path, leaf in results.leaves() if isinstance(leaf, (torch.Tensor, *NUMBERS))}
-        if any(map(is_traceable_wrapper_subclass, outputs.values())):
-            raise TypeError("the model returns a tensor subclass, which has no form in ONNX; return plain tensors")
-        return results, outputs
+        return Returned.of(returned)
 
     def _trace(self, output_names: Sequence[str], dynamic_axes: Mapping[str, object]) -> Captured:
         tracer, call = self._tracer, self._call
         with training_watched(tracer):
-            results, outputs = self._call_model(self._symbols.operands)
+            returned = self._call_model(self._symbols.operands)
         if not is_watching():
             raise Refusal("the model starts a profiler, which hides its calls from the trace.", "Export it without.")
         self._stand_ins.convert_askers()
@@ -230,14 +227,14 @@ class _Attempt:
             check()
         leftovers = unwatched(leftovers_of, tracer)
         updates, caches = leftovers.updates, leftovers.caches
-        tracer.body.outputs = [*map(tracer.operand, outputs.values()), *(update.new for update in updates)]
+        tracer.body.outputs = [*map(tracer.operand, returned.outputs), *(update.new for update in updates)]
         if tracer.signal is not None and not tracer.is_lost:
             tracer.give_up(tracer.sites[next(reversed(tracer.sites))], "the model catches every exception in it")
         if tracer.is_lost:
             tracer.retrace()
 
         def call_again(inputs: Sequence[Operand]) -> list[Operand]:
-            return list(map(tracer.operand, self._call_model(inputs)[1].values()))
+            return list(map(tracer.operand, self._call_model(inputs).outputs))
 
         History(tracer, self._carried, self._carrier, self._symbols.operands, call_again).settle(leftovers)
         program = Program(tracer.symbols, self._symbols.operands, [*tracer.weights.by_variable.values()], tracer.body)
@@ -250,7 +247,7 @@ class _Attempt:
             tracer.give_up(tracer.sites[storage], reason)
         self._check_still_dynamic()
         input_names = [given.name for given in call.inputs]
-        names = port_names(map(_output_name, outputs), output_names, "output_names", input_names)
+        names, assigned = returned.names(call, output_names)
         if unknown := [name for name in dynamic_axes if name not in input_names + names]:
             raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
         notes = [f"forward sets the attribute {name!r}; the file always behaves as on a first call" for name in caches]
@@ -263,8 +260,9 @@ class _Attempt:
             names,
             {name: dynamic_axes[name] for name in names if name in dynamic_axes},
             updates,
-            call.pytree.tree({given.path: given.name for given in call.inputs}),
-            results.tree(dict(zip(outputs, names, strict=True))),
+            call.trees(),
+            *returned.trees(names, assigned),
+            assigned,
             notes,
             tracer.conditions.stated,
             frozenset(tracer.attributes),
@@ -300,9 +298,3 @@ class _Attempt:
         for tensor in self._tracer.survivors():
             with contextlib.suppress(Exception):
                 self._tracer.make_real(tensor)
-
-
-def _output_name(path: Path) -> str:
-    if path and isinstance(path[-1], CacheKey):
-        return PRESENT + path[-1]
-    return "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))

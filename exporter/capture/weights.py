@@ -11,8 +11,8 @@ from exporter.program.tensors import Storage, TensorType, Variable
 from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
 
 
-class NotDense(TypeError):
-    """ONNX has no sparse, nested or opaque tensors."""
+class NotDense(RuntimeError):
+    """ONNX has no sparse or nested tensors. Not a TypeError, which PyTorch's operators would swallow."""
 
 
 class Weights:
@@ -42,7 +42,8 @@ class Weights:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise NotDense(f"ONNX has only dense tensors, not {'nested ones' if tensor.is_nested else tensor.layout}")
+        kind = "nested (jagged)" if tensor.is_nested else tensor.layout
+        raise NotDense(f"a {kind} tensor is not supported here; make it dense first")
     return tensor
 
 

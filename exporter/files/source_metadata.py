@@ -38,8 +38,7 @@ def remove_source_metadata(model: ir.Model, *, keep_locations: bool) -> None:
     interface = Interface.of(model)
     model.graph.meta[SOURCE_LINES] = {assumed.condition: assumed.source for assumed in interface.assumptions}
     assumptions = tuple(Assumption(assumed.condition, cut(assumed.source)) for assumed in interface.assumptions)
-    arguments, results = without_texts(interface.arguments, interface.results)
-    dataclasses.replace(interface, assumptions=assumptions, arguments=arguments, results=results).store_in(model)
+    dataclasses.replace(without_texts(interface), assumptions=assumptions).store_in(model)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import re
 from collections.abc import Callable
 
-from exporter.interface.metadata import Tree
+from exporter.interface.metadata import Interface, Tree
 from exporter.interface.pytree import PyTree
 
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
@@ -26,7 +27,7 @@ def texts_of(value: object) -> list[str]:
     return [*([str.__str__(value)] if isinstance(value, str) else []), str(value), repr(value)]
 
 
-def without_texts(arguments: Tree | None, results: Tree | None) -> tuple[Tree | None, Tree | None]:
+def without_texts(interface: Interface) -> Interface:
     """A result that quotes an argument gets the digest too."""
     digests: dict[str, str] = {}
 
@@ -38,8 +39,16 @@ def without_texts(arguments: Tree | None, results: Tree | None) -> tuple[Tree | 
                 result = result.replace(text, digests[text])
         return result
 
-    arguments = arguments and _mapped(arguments, lambda text: digests.setdefault(text, digest_of(text)))
-    return arguments, results and _mapped(results, unquoted)
+    def digested(text: str) -> str:
+        return digests.setdefault(text, digest_of(text))
+
+    return dataclasses.replace(
+        interface,
+        arguments=interface.arguments and _mapped(interface.arguments, digested),
+        other_arguments=tuple(_mapped(form, digested) for form in interface.other_arguments),
+        results=interface.results and _mapped(interface.results, unquoted),
+        patch=interface.patch and _mapped(interface.patch, unquoted),
+    )
 
 
 def with_texts(result: object, arguments: object) -> object:
@@ -55,7 +64,9 @@ def _mapped(tree: Tree, replace: Callable[[str], str]) -> Tree:
         case {"constant": str(text)}:
             return {"constant": replace(text)}
         case {"dict": entries}:
-            return {"dict": [[key, _mapped(child, replace)] for key, child in entries]}
+            return tree | {"dict": [[key, _mapped(child, replace)] for key, child in entries]}
+        case {"sequence": item}:
+            return {"sequence": _mapped(item, replace)}
         case {"tuple": children} | {"list": children}:
             return {kind: [_mapped(child, replace) for child in children] for kind in tree}
     return tree

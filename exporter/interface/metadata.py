@@ -3,24 +3,61 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Literal
 
 import onnx_ir as ir
 
 from exporter.errors import ModelFileError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
 METADATA_KEY = "onnx_ops.interface"
 SOURCE_LINES = "onnx_ops.source_lines"  # of the assumptions, in the graph's `meta`, which is never saved
 UPDATED = ".updated"
+_SINCE_2 = ("other_arguments", "patch", "assigned")
 
 # The nesting of arguments or results, as JSON. Each node is one of {"port": name}, {"constant": value},
 # {"tuple": [nodes]}, {"list": [nodes]} or {"dict": [[key, node], ...]}. Other containers appear as dicts or tuples.
+# A sparse tensor is a dict with a "layout". Version 2 adds {"sequence": node}, a list of any length whose ports are
+# ONNX sequences with an entry for each item, and the marks {"kept": true} and {"removed": true}.
 Tree = dict[str, Any]
+EACH = "*"  # the key of a sequence's items
 OMITTED = "omitted"  # in a constant None that stands for a result which the export left out
 ZERO_WHERE_MASKED = "zero_where_masked"  # in a port: the input at whose zeros its vectors are zeros, unlike the model's
+
+
+class Mark(enum.Enum):
+    """In a patch of the arguments."""
+
+    KEPT = "kept"
+    REMOVED = "removed"
+
+
+def children_of(tree: Tree) -> dict[Hashable, Tree]:
+    if "dict" in tree:
+        return {tuple(key) if isinstance(key, list) else key: child for key, child in tree["dict"]}
+    if "sequence" in tree:
+        return {EACH: tree["sequence"]}
+    if tree.keys() & {"port", "constant", *(mark.value for mark in Mark)}:
+        return {}
+    return dict(enumerate(tree["tuple"] if "tuple" in tree else tree["list"]))
+
+
+def ports_in(tree: Tree | None) -> list[str]:
+    return [leaf["port"] for leaf in leaves_of(tree) if "port" in leaf]
+
+
+def ports_by_path(tree: Tree | None, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], str]:
+    if tree is None or "port" in tree:
+        return {path: tree["port"]} if tree else {}
+    children = children_of(tree).items()
+    return {at: name for key, child in children for at, name in ports_by_path(child, (*path, key)).items()}
+
+
+def has_sequence(tree: Tree | None) -> bool:
+    return tree is not None and ("sequence" in tree or any(map(has_sequence, children_of(tree).values())))
 
 
 def leaves_of(tree: Tree | None) -> Iterator[Tree]:
@@ -28,7 +65,7 @@ def leaves_of(tree: Tree | None) -> Iterator[Tree]:
         return
     if "port" in tree or "constant" in tree:
         yield tree
-    for child in [*(child for _, child in tree.get("dict", ())), *tree.get("tuple", ()), *tree.get("list", ())]:
+    for child in children_of(tree).values():
         yield from leaves_of(child)
 
 
@@ -67,9 +104,19 @@ class Interface:
     results: Tree | None = None
     axes: tuple[Axis, ...] = ()
     assumptions: tuple[Assumption, ...] = ()
+    other_arguments: tuple[Tree, ...] = ()  # further forms of a call, with other inputs given
+    patch: Tree | None = None  # what the model puts into its arguments
+    assigned: tuple[Port, ...] = ()  # the outputs in that patch
+
+    @property
+    def optional_inputs(self) -> set[str]:
+        forms = [set(ports_in(form)) for form in (self.arguments, *self.other_arguments)]
+        return set.union(*forms) - set.intersection(*forms)
 
     def store_in(self, model: ir.Model) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        if not (self.other_arguments or self.patch or has_sequence(self.arguments) or has_sequence(self.results)):
+            fields = {name: field for name, field in fields.items() if name not in _SINCE_2} | {"format_version": 1}
         model.metadata_props[METADATA_KEY] = json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -105,4 +152,7 @@ class Interface:
             results=fields["results"],
             axes=tuple(Axis(**axis) for axis in fields["axes"]),
             assumptions=tuple(Assumption(**assumption) for assumption in fields["assumptions"]),
+            other_arguments=tuple(fields.get("other_arguments", ())),
+            patch=fields.get("patch"),
+            assigned=tuple(Port(**port) for port in fields.get("assigned", ())),
         )

@@ -24,7 +24,7 @@ from exporter.lowering.tensors import constant_of
 from exporter.program.expressions import Expr, Number
 from exporter.program.statements import Guard, Op
 from exporter.program.tensors import Variable
-from exporter.torch_internals import is_composite, written_formals
+from exporter.torch_internals import decompositions_of, is_composite, python_kernel, written_formals
 from onnx_ops.core import Tensor, Unsupported
 from onnx_ops.core.arguments import Named, bind, leaves, map_leaves, unbind
 from onnx_ops.core.dtypes import from_torch
@@ -124,6 +124,8 @@ class LoweringContext:
                     return results
         finally:
             self._decomposing[target] -= 1
+        if failure and not decompositions_of(target) and python_kernel(target):
+            failure = Unsupported(f"{_NO_LOWERING}. Its own body cannot be exported either: {failure}")
         raise (refusal if refusal and str(refusal) != _NO_LOWERING else failure or Unsupported(_NO_LOWERING))
 
     def _lower_parts(self, way: Callable[..., object], args: Sequence[object], kwargs: Named) -> Results:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from exporter.torch_internals import decompositions_of
+from exporter.torch_internals import decompositions_of, python_kernel
 from onnx_ops.torch_internals import OpOverload
 
 
@@ -14,7 +14,8 @@ def ways_to_decompose(target: OpOverload) -> Sequence[Callable[..., object]]:
     name = target.overloadpacket.__name__.removeprefix("_foreach_")
     name = "linalg_vector_norm" if target.overloadpacket is torch.ops.aten._foreach_norm else name
     if name == target.overloadpacket.__name__ or not hasattr(torch.ops.aten, name):
-        return decompositions_of(target)
+        body = None if target.namespace in ("aten", "prims") else python_kernel(target)
+        return decompositions_of(target) or ([body] if body else [])
 
     def one_by_one(*args: object, **kwargs: object) -> list[object]:
         count = len(next(argument for argument in args if isinstance(argument, list)))

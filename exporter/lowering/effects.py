@@ -15,10 +15,11 @@ from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.results import conform
 from exporter.program.expressions import Expr
 from exporter.program.tensors import Variable
-from exporter.torch_internals import written_formals
+from exporter.torch_internals import recursive_filter_op, written_formals
 from onnx_ops.core import Unsupported, cast, full
 from onnx_ops.core.arguments import Named, bind, formals_of, leaves
 from onnx_ops.core.dtypes import PART_OF, from_torch
+from onnx_ops.ops.nn.filters import recursive_filter
 from onnx_ops.torch_internals import OpOverload, OpOverloadPacket
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -35,6 +36,8 @@ def handler_for(target: OpOverload, named: Named, overridden: Container[object])
 def _handler_for(target: OpOverload) -> Handler | None:
     if target.overloadpacket in _BY_OP:
         return _BY_OP[target.overloadpacket]
+    if target.namespace == "torchaudio" and target.overloadpacket is recursive_filter_op():
+        return _recursive_filter
     if not written_formals(target):
         return None
     if variant_of(target) is None:
@@ -82,6 +85,12 @@ def _change_geometry(context: LoweringContext, target: OpOverload, named: Named,
 
 def _decomposed(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
     return context.decompose(target, named)
+
+
+def _recursive_filter(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:
+    signal, feedback, padded = named.values()
+    padded.write(recursive_filter(signal.read(), feedback.read(), padded.read()).shaped_like(padded.read()))
+    return None
 
 
 def _unchanged(context: LoweringContext, target: OpOverload, named: Named, expected: object) -> Results:

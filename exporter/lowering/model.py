@@ -24,20 +24,19 @@ from exporter.lowering.assembly import assemble
 from exporter.lowering.bindings import Bindings
 from exporter.lowering.context import LoweringContext
 from exporter.lowering.custom import Table, read_table
+from exporter.lowering.inputs import GraphInputs
 from exporter.lowering.interpreter import Call, StatementLowerer
-from exporter.lowering.memory.aliases import Alias
+from exporter.lowering.lists import sequence_type
 from exporter.lowering.requests import DroppedRequest
 from exporter.lowering.sizes import dtype_of_number
-from exporter.lowering.tensors import as_real, port
+from exporter.lowering.tensors import as_real
 from exporter.lowering.weights import LoweredWeights, store_default
 from exporter.program.expressions import Expr
 from exporter.program.facts import Facts
 from exporter.program.statements import Guard, Operand, Weight, operands_of, variables_in, walk
-from exporter.program.symbols import simplified
-from exporter.program.tensors import Storage, Variable
+from exporter.program.tensors import RAGGED, ListVariable, Storage, Variable
 from exporter.torch_internals import storage_id
-from onnx_ops.core import INT64, Unsupported, Value, constant, op
-from onnx_ops.core.dtypes import from_torch
+from onnx_ops.core import Unsupported, Value, constant, op
 from onnx_ops.core.recorder import Recorder
 
 
@@ -78,13 +77,14 @@ class _ModelLowering:
         self.problems = self.interpreter.problems
         replaced = {update.old for update in captured.updates}
         self.weights = LoweredWeights(self.program.weights, captured.aliasing.written, replaced, whole)
-        self._has_guards = any(isinstance(statement, Guard) for statement in walk(self.program.body))
-        self.input_values: list[Value] = []
+        has_guards = any(isinstance(statement, Guard) for statement in walk(self.program.body))
+        self.inputs = GraphInputs(self.bindings, has_guards=has_guards)
 
     def run(self) -> None:
-        for input, operand in zip(self.captured.inputs, self.program.inputs, strict=True):
+        pairs = zip(self.captured.inputs, self.program.inputs, strict=True)
+        for input, operand in sorted(pairs, key=lambda pair: GraphInputs.order(pair[0])):
             with self._noting_refusal(f"input {input.name!r}", operand):
-                self._input(input, operand)
+                self.inputs.add(input, operand)
         for weight in self.program.weights:
             with self._noting_refusal(f"weight {weight.name!r}", weight.variable):
                 self._weight(weight)
@@ -93,11 +93,13 @@ class _ModelLowering:
     def finish(self) -> Lowered:
         captured, interpreter, bindings = self.captured, self.interpreter, self.bindings
         self.recorder.metadata = {}
-        inputs = list(zip(captured.inputs, self.program.inputs, strict=True))
-        named = list(zip(captured.output_names, self.program.body.outputs, strict=False))
+        inputs = [pair for pair in zip(captured.inputs, self.program.inputs, strict=True) if not pair[0].is_derived]
+        operands = iter(self.program.body.outputs)
+        named = [(name, next(operands)) for name in captured.output_names]
+        assigned = [(name, next(operands)) for name in captured.assigned_names]
         mutated = [(input, operand) for input, operand in inputs if self._is_written(operand)]
         updates = [(input.name, operand) for input, operand in mutated] + self._state_updates()
-        results = named + [(name + UPDATED, operand) for name, operand in updates]
+        results = named + assigned + [(name + UPDATED, operand) for name, operand in updates]
         outputs: list[ir.Value] = []
         for name, operand in results:
             with self._noting_refusal(f"output {name!r}", operand):
@@ -115,34 +117,24 @@ class _ModelLowering:
         if self.problems:  # keeps what fed a failed call, for the coverage report
             unread = (value for node in self.recorder.nodes for value in node.outputs if not value.uses())
             outputs = list(dict.fromkeys([*outputs, *unread]))
-        values = self.input_values + [state.value for state in self.weights.state]
+        values = [self.inputs.values[input.name] for input, _ in inputs if input.name in self.inputs.values]
+        values += [state.value for state in self.weights.state]
         model = assemble(self.recorder, values, outputs)
         Interface(
             inputs=tuple(Port(input.name, _kind(operand)) for input, operand in inputs),
             outputs=tuple(Port(name, _kind(operand)) for name, operand in named),
             mutated_inputs=tuple(input.name for input, _ in mutated),
             state=tuple(Port(state.name, _kind(state.variable)) for state in self.weights.state),
-            arguments=captured.arguments,
+            arguments=captured.forms[0],
             results=captured.results,
             axes=tuple(captured.input_symbols.axes),
             assumptions=self._assumptions(stated),
+            other_arguments=tuple(captured.forms[1:]),
+            patch=captured.patch,
+            assigned=tuple(Port(name, _kind(operand)) for name, operand in assigned),
         ).store_in(model)
         dropped = list(dict.fromkeys(interpreter.dropped))
         return Lowered(model, self.problems, interpreter.calls, dropped, interpreter.first_failure, better_fixed)
-
-    def _input(self, input: Input, operand: Operand) -> None:
-        sizes, label = self.context.sizes, self.program.symbols.label
-        if isinstance(operand, Variable):
-            value, tensor = port(input.name, from_torch(operand.dtype), list(map(label, operand.shape)))
-            sizes.learn_shape(tensor, operand)
-            if not self._has_guards:  # which would be vacuous if computed by way of what they state
-                sizes.learn_shape(tensor, operand.new(map(simplified, operand.shape)))
-            self.bindings.define(operand, Alias.fresh(tensor, operand))
-        else:
-            value = Value(INT64, name=input.name).as_number()
-            if isinstance(operand, Expr):
-                sizes.learn_number(value, operand)
-        self.input_values.append(value)
 
     def _weight(self, weight: Weight) -> None:
         taken = [input.name for input in self.captured.inputs] + self.captured.output_names
@@ -150,6 +142,8 @@ class _ModelLowering:
         self.bindings.define(weight.variable, self.weights.alias_of(weight, state_name))
 
     def _output(self, name: str, operand: Operand) -> Value:
+        if isinstance(operand, ListVariable):
+            return self._sequence_output(name, operand)
         result = self.context.operand(self.bindings.resolved(operand))
         value = as_real(result) if isinstance(operand, Variable) else constant(result, dtype_of_number(operand))
         shape = list(value.dims)
@@ -163,8 +157,17 @@ class _ModelLowering:
             output.producer().metadata_props.update(producer.metadata_props)
         return output
 
+    def _sequence_output(self, name: str, variable: ListVariable) -> Value:
+        if self.context.heap_of(variable):
+            raise Unsupported("the model writes to a tensor after putting it in this list; put a clone there")
+        items = self.bindings.resolved(variable)
+        (output,) = self.recorder.emit_foreign("", "Identity", [items.as_sequence()], {}, [None])
+        output.name, output.type = name, sequence_type(items.dtype)
+        output.shape = ir.Shape([size if isinstance(size, int) and size != RAGGED else None for size in variable.shape])
+        return output
+
     def _is_written(self, operand: Operand) -> bool:
-        if not isinstance(operand, Variable):
+        if not isinstance(operand, Variable) or isinstance(operand, ListVariable):
             return False
         with self._noting_refusal("an input", operand):  # refused if a write reaches it only at some sizes
             self.bindings.resolved(operand).read()
@@ -186,6 +189,11 @@ class _ModelLowering:
         inputs = self.captured.inputs
         tensors = {input.name: input.example for input in inputs if isinstance(input.example, torch.Tensor)}
         for input in mutated:
+            if input.name + UPDATED in self.captured.assigned_names:
+                cause = (
+                    "the model updates it in place, and also puts another tensor in its place; let it do one of them"
+                )
+                self.problems.append(Problem(f"input {input.name!r}", cause))
             for name, other in tensors.items():
                 if name != input.name and _meet(input.example, other):
                     cause = f"the model updates it in place, and its example shares memory with {name!r}; pass a clone"

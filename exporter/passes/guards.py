@@ -33,9 +33,8 @@ def tie_guards(model: ir.Model, *, for_any_runtime: bool = False) -> None:
     if not places:
         return
     state = {port.name + UPDATED for port in Interface.of(model).state}
-    floats = [
-        value for value in graph.outputs if for_any_runtime and value.dtype in _FLOATS and value.name not in state
-    ]
+    tensors = [value for value in graph.outputs if not isinstance(value.type, ir.SequenceType)]
+    floats = [value for value in tensors if for_any_runtime and value.dtype in _FLOATS and value.name not in state]
     for owner in (graph, *(body for node in graph.all_nodes() for body in subgraphs_of(node))):
         for guard in [node for node in owner if is_named_as_guard(node)]:
             if floats:
@@ -119,6 +118,14 @@ def _gate(editor: Editor, value: ir.Value, token: ir.Value) -> Sequence[ir.Node]
     """The same tensor, once the token exists. Reshape copies nothing."""
     like, rank = token.producer(), None if value.shape is None else len(value.shape)
     assert like is not None
+    if isinstance(value.type, ir.SequenceType):  # it takes the token as a last item, and drops that
+        item, longer, same = editor.value(value.dtype, token.shape), editor.value(None, None), editor.value(None, None)
+        longer.type, same.type, same.shape = value.type, value.type, value.shape
+        return [
+            editor.node(like, "Cast", [token], [item], to=value.type.dtype),
+            editor.node(like, "SequenceInsert", [value, item], [longer]),
+            editor.node(like, "SequenceErase", [longer], [same]),
+        ]
     sizes, waited = (editor.value(ir.DataType.INT64, ir.Shape([rank])) for _ in range(2))
     return [
         editor.node(like, "Shape", [value], [sizes]),

@@ -16,12 +16,14 @@ from exporter.errors import InvalidInputError, ProviderError
 from exporter.files.reading import read_model
 from exporter.files.weight_inputs import with_weights_as_inputs
 from exporter.graph.guards import failed_guard
+from exporter.interface.assignments import patched
 from exporter.interface.metadata import UPDATED, Interface, Port
 from exporter.runtime.initial_state import InitialState
 from exporter.runtime.providers import choose_provider
 from exporter.runtime.session import Session, Source
 from exporter.runtime.signature import Signature, listed
-from exporter.runtime.trees import bind_arguments, build_results, check_trees
+from exporter.runtime.trees import bind, build_results, check_trees
+from onnx_ops.core.arguments import leaves
 
 
 def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
@@ -35,7 +37,7 @@ def load(path: str | os.PathLike[str], provider: str = "auto") -> Runner:
 class Runner:
     """Call it as the model was called in the export, or with its tensors in order, or with them by input name.
 
-    A call writes mutated inputs back into the caller's tensors, and carries mutated buffers to the next call.
+    A call changes the caller's tensors and containers as the model does, and carries mutated buffers to the next call.
     """
 
     def __init__(
@@ -67,9 +69,9 @@ class Runner:
         return {name: self._initial.read(name, self._session.device) for name in names}
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        given = bind_arguments(self.interface, args, kwargs)
+        given, form = bind(self.interface, args, kwargs)
         feeds = self.signature.checked(given)
-        targets = {name: _updatable(name, given) for name in self.interface.mutated_inputs}
+        targets = {name: _updatable(name, given) for name in self.interface.mutated_inputs if name in given}
         with _failed_guards_as_input_errors():
             outputs = self._session.run(self._state | feeds)
         self.signature.warn_of_assumptions(feeds)
@@ -77,14 +79,17 @@ class Runner:
         for name, target in targets.items():
             _write_back(target, outputs[name + UPDATED])
         device = self._device_for_results(feeds)
-        results = {port.name: _from_port(port, outputs[port.name].to(device)) for port in self.interface.outputs}
+        ports = (*self.interface.outputs, *self.interface.assigned)
+        results = {port.name: _from_port(port, _moved(outputs[port.name], device)) for port in ports}
+        if self.interface.patch is not None and form is not None:
+            patched((args, kwargs), self.interface.patch, lambda tree: build_results(tree, results, (args, kwargs)))
         if self.interface.results is not None:
             return build_results(self.interface.results, results, (args, kwargs))
         in_order = tuple(results[port.name] for port in self.interface.outputs)
         return in_order[0] if len(in_order) == 1 else in_order
 
-    def run(self, feeds: Mapping[str, object], *, warn: bool = True) -> dict[str, torch.Tensor]:
-        """Every graph output by name, as the file has it. Reads no carried state, and changes nothing."""
+    def run(self, feeds: Mapping[str, object], *, warn: bool = True) -> dict[str, Any]:
+        """Every graph output by name, a sequence as a list. Reads no carried state, and changes nothing."""
         tensors = self.signature.checked(feeds)
         defaults = self._defaults(name for name in self._state_names if name not in tensors)
         with _failed_guards_as_input_errors() if warn else contextlib.nullcontext():
@@ -92,7 +97,7 @@ class Runner:
         if warn:
             self.signature.warn_of_assumptions(tensors)
         device = self._device_for_results(tensors)
-        return {name: tensor.to(device) for name, tensor in outputs.items()}
+        return {name: _moved(output, device) for name, output in outputs.items()}
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
@@ -126,8 +131,12 @@ class Runner:
 
     def _device_for_results(self, feeds: Mapping[str, torch.Tensor]) -> torch.device:
         """Where the inputs are. As in PyTorch, a tensor on a GPU outranks one on the host."""
-        devices = [tensor.device for tensor in feeds.values()] or [self._session.device]
+        devices = [tensor.device for tensor in leaves(list(feeds.values()))] or [self._session.device]
         return max(devices, key=lambda device: device.type != "cpu")
+
+
+def _moved(output: Any, device: torch.device) -> Any:
+    return [item.to(device) for item in output] if isinstance(output, list) else output.to(device)
 
 
 def _from_port(port: Port, tensor: torch.Tensor) -> Any:

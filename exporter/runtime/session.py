@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -19,6 +20,7 @@ from exporter.isolation.cuda_state import on_device
 from exporter.runtime.devices import OutOfGpuMemoryError, is_allocation_failure
 from exporter.runtime.providers import ORT_NAMES, SILENT, device_of, provider_options
 from exporter.runtime.versions import requirement_of
+from onnx_ops.core.arguments import map_leaves
 
 Source = str | os.PathLike[str] | ir.Model
 
@@ -52,11 +54,15 @@ class Session:
         self._session = start_session(source, provider, options)
         self._runs_on = device_of(provider)
         self._output_names = [output.name for output in self._session.get_outputs()]
+        ports = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._has_sequence = any(port.type.startswith("seq(") for port in ports)
         # Under a PyTorch without CUDA, tensors stay on the host and ONNX Runtime copies them.
         self.device = self._runs_on if torch.cuda.is_available() else torch.device("cpu")
 
     def run(self, feeds: Mapping[str, torch.Tensor], onto: Mapping[str, str] | None = None) -> dict[str, torch.Tensor]:
         """Every output, on `self.device`, in memory of its own unless `onto` names an input for it to overwrite."""
+        if self._has_sequence:
+            return self._run_through_numpy(feeds)
         onto = onto or {}
         with _running("run", self._runs_on):  # PyTorch lends a tensor through DLPack only on the current device
             inputs = {name: _bindable(tensor, self.device) for name, tensor in feeds.items()}
@@ -80,6 +86,15 @@ class Session:
         taken = {tensor.data_ptr() for tensor in inputs.values()}
         named = zip(self._output_names, outputs, strict=True)
         return {name: inputs[onto[name]] if name in onto else _unshared(tensor, taken) for name, tensor in named}
+
+    def _run_through_numpy(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """ONNX Runtime cannot bind a sequence."""
+        options = ort.RunOptions()
+        options.log_severity_level = SILENT
+        with _running("run", self._runs_on), interrupts.stoppable(lambda: setattr(options, "terminate", True)):
+            arrays = map_leaves(lambda tensor: tensor.detach().cpu().resolve_neg().clone().numpy(), dict(feeds))
+            outputs = dict(zip(self._output_names, self._session.run(None, arrays, options), strict=True))
+        return map_leaves(lambda array: torch.tensor(array, device=self.device), outputs)
 
 
 def start_session(source: Source, provider: str, options: ort.SessionOptions) -> ort.InferenceSession:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -25,9 +26,12 @@ class Slot:
     dtype: torch.dtype
     shape: tuple[int | str, ...] | None  # None when even the rank is open
     is_complex: bool
-    has_default: bool
+    has_default: bool  # or it is optional
+    is_sequence: bool = False
 
     def __str__(self) -> str:
+        if self.is_sequence:
+            return f"list of {describe(self.dtype, self.shape)}"
         shape = self.shape[:-1] if self.is_complex and self.shape else self.shape
         return describe(self.dtype.to_complex() if self.is_complex else self.dtype, shape)
 
@@ -44,8 +48,8 @@ class Signature:
             if value.type is not None:
                 _torch_dtype(value)
 
-    def checked(self, feeds: Mapping[str, object]) -> dict[str, torch.Tensor]:
-        """The feeds as the graph takes them: real tensors, each of the declared dtype and shape."""
+    def checked(self, feeds: Mapping[str, object]) -> dict[str, Any]:
+        """The feeds as the graph takes them: real tensors, or lists of them, of the declared dtype and shape."""
         if not isinstance(feeds, Mapping):
             raise InvalidInputError(f"expected a dict of tensors by input name, not a {type(feeds).__name__}")
         required = [name for name, slot in self.slots.items() if not slot.has_default]
@@ -53,7 +57,7 @@ class Signature:
             raise InvalidInputError(f"the model has no input {listed(unknown)}; its inputs are {listed(required)}")
         if missing := [name for name in required if name not in feeds]:
             raise InvalidInputError(f"missing input {listed(missing)}; the model's inputs are {listed(required)}")
-        tensors = {name: _as_tensor(value, self.slots[name]) for name, value in feeds.items()}
+        tensors: dict[str, Any] = {name: _as_feed(value, self.slots[name]) for name, value in feeds.items()}
         if sizes := self._axis_sizes(tensors):
             self._check_derived_axes(tensors, sizes)
         return tensors
@@ -81,10 +85,11 @@ class Signature:
                 raise InvalidInputError(f"axis {label!r} of input {name!r} has size {size}, but must have {due}")
 
     def _labelled_sizes(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str, int]]:
-        for name, tensor in tensors.items():
-            for label, size in zip(self.slots[name].shape or (), tensor.shape, strict=False):
-                if isinstance(label, str):
-                    yield name, label, size
+        for name, feed in tensors.items():
+            for tensor in feed if isinstance(feed, list) else [feed]:
+                for label, size in zip(self.slots[name].shape or (), tensor.shape, strict=False):
+                    if isinstance(label, str):
+                        yield name, label, size
 
 
 def describe(dtype: torch.dtype | str, shape: Iterable[int | str] | None) -> str:
@@ -102,7 +107,10 @@ def _check_ports(model: ir.Model, interface: Interface) -> None:
     graph, state = model.graph, [port.name for port in interface.state]
     updated = [*interface.mutated_inputs, *state]
     inputs = {*(port.name for port in interface.inputs), *updated}
-    outputs = {*(port.name for port in interface.outputs), *(name + UPDATED for name in updated)}
+    outputs = {
+        *(port.name for port in (*interface.outputs, *interface.assigned)),
+        *(name + UPDATED for name in updated),
+    }
     absent = inputs - {value.name for value in graph.inputs} | outputs - {value.name for value in graph.outputs}
     if absent := absent | (set(state) - set(graph.initializers)):
         raise ModelFileError(
@@ -113,7 +121,9 @@ def _check_ports(model: ir.Model, interface: Interface) -> None:
 
 def _slot(value: ir.Value, is_complex: bool) -> Slot:
     shape = None if value.shape is None else tuple(map(_size_or_label, value.shape))
-    return Slot(value.name or "", _torch_dtype(value), shape, is_complex, value.is_initializer())
+    has_default = value.is_initializer() or isinstance(value.type, ir.OptionalType)
+    is_sequence = isinstance(value.type, ir.SequenceType)
+    return Slot(value.name or "", _torch_dtype(value), shape, is_complex, has_default, is_sequence)
 
 
 def _size_or_label(dim: int | ir.SymbolicDim) -> int | str:
@@ -123,12 +133,21 @@ def _size_or_label(dim: int | ir.SymbolicDim) -> int | str:
 
 
 def _torch_dtype(value: ir.Value) -> torch.dtype:
+    held = value.type.elem_type if isinstance(value.type, ir.SequenceType | ir.OptionalType) else value.type
     try:
-        if isinstance(value.type, ir.TensorType) and value.type.dtype.bitwidth >= 8:
-            return tensor_adapters.to_torch_dtype(value.type.dtype)
+        if isinstance(held, ir.TensorType) and held.dtype.bitwidth >= 8:
+            return tensor_adapters.to_torch_dtype(held.dtype)
     except TypeError:
         pass
     raise ProviderError(f"{value.name!r} has the type {value.type}, which a torch tensor cannot hold")
+
+
+def _as_feed(value: object, slot: Slot) -> torch.Tensor | list[torch.Tensor]:
+    if not slot.is_sequence:
+        return _as_tensor(value, slot)
+    if not isinstance(value, list | tuple):
+        raise InvalidInputError(f"input {slot.name!r} must be a {slot}, not {type(value).__name__}")
+    return [_as_tensor(item, slot) for item in value]
 
 
 def _as_tensor(value: object, slot: Slot) -> torch.Tensor:

@@ -13,6 +13,7 @@ from exporter.isolation import interrupts
 from exporter.runtime.devices import OutOfGpuMemoryError
 from exporter.runtime.runner import Runner
 from exporter.validation.eager.running import Eager, Key, Outcome
+from exporter.validation.inputs.answers import item_by_item
 from exporter.validation.inputs.call import Inputs
 from exporter.validation.report import THE_RUN, Check
 from exporter.validation.tolerance.comparison import Comparison, Tolerance
@@ -81,7 +82,7 @@ class Reference:
         results: dict[Key, torch.Tensor] = {}
         feeds = self.inputs.feeds()
         for call in range(1, self.outcome.calls + 1):
-            outputs = runner.run(feeds, warn=False)  # a trial breaks the capture's assumptions on purpose
+            outputs = item_by_item(runner.run(feeds, warn=False))  # a trial breaks the assumptions on purpose
             feeds |= {port.name: outputs[port.name + UPDATED] for port in runner.interface.state}
             results |= {(call, name): self._eager.compared_part(name, tensor).cpu() for name, tensor in outputs.items()}
         return results

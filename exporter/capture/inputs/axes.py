@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
 from exporter.errors import InvalidInputError
-from exporter.interface.caches import is_cache
+from exporter.interface import objects
+from exporter.interface.metadata import EACH
 from exporter.interface.pytree import Path, PyTree
 
 
@@ -31,20 +32,75 @@ def from_dynamic_shapes(spec: object, pytree: PyTree, path: Path, where: str) ->
     """The dynamic axes of each leaf of one argument."""
     if spec is None:
         return
-    if isinstance(pytree.value, torch.Tensor):
+    if pytree.is_sequence:
+        yield (*path, EACH), _axes_of_items(spec, next(pytree.leaves())[1][0], where)
+    elif isinstance(pytree.value, torch.Tensor) and pytree.members is None:
         yield path, _axes_of_tensor(spec, pytree.value, where)
     elif pytree.members is None:
         if type(pytree.value) is not int:
             raise InvalidInputError(f"{where} must be None, as that argument is a {type(pytree.value).__name__}")
         if axis := _axis(spec, pytree.value, where):
             yield path, {0: axis}
-    elif is_cache(pytree.value) and isinstance(spec, Mapping) and all(type(axis) is int for axis in spec):
-        for key, member in pytree.members.items():  # one entry for all of its tensors
-            own = {axis: dim for axis, dim in spec.items() if axis < getattr(member.value, "ndim", 0)}
-            yield from from_dynamic_shapes(own or None, member, (*path, key), where)
+    elif _is_sparse(pytree):
+        own = _axes_of_tensor(spec, pytree.value, where)
+        yield from (((*path, "size", index), {0: axis}) for index, axis in own.items())
+        if 0 in own and "crow_indices" in pytree.members:
+            yield (*path, "crow_indices"), {0: DynamicAxis()}
+        if max(own, default=0) >= pytree.value.sparse_dim():
+            raise InvalidInputError(f"{where} may name only the sparse axes of a sparse tensor")
+    elif pytree.is_keyed and _is_for_all(spec, pytree):
+        for key, member in pytree.members.items():
+            for inner, tensor in member.leaves((*path, key)) if not _is_sparse(member) else ():
+                if isinstance(tensor, torch.Tensor):
+                    yield (
+                        inner,
+                        _axes_of_tensor({at: dim for at, dim in spec.items() if at < tensor.ndim}, tensor, where),
+                    )
     else:
-        for key, member_spec in specs_by_key(spec, list(pytree.members), where).items():
+        for key, member_spec in _specs_of_members(spec, pytree, where).items():
             yield from from_dynamic_shapes(member_spec, pytree.members[key], (*path, key), f"{where}[{key!r}]")
+
+
+def of_sparse_entries(pytree: PyTree, name_at: Callable[[Path], str], path: Path = ()) -> Iterator[tuple[Path, AxesOf]]:
+    """The number of a sparse input's entries is always dynamic."""
+    if not _is_sparse(pytree):
+        for key, member in (pytree.members or {}).items():
+            yield from of_sparse_entries(member, name_at, (*path, key))
+        return
+    entries = DynamicAxis(f"{name_at(path)}_entries")
+    places = {"indices": 1, "col_indices": 0, "values": 0}
+    yield from (((*path, key), {places[key]: entries}) for key in pytree.members or () if key in places)
+
+
+def _is_sparse(pytree: PyTree) -> bool:
+    return isinstance(pytree.value, torch.Tensor) and pytree.value.layout != torch.strided and bool(pytree.members)
+
+
+def _is_for_all(spec: object, pytree: PyTree) -> TypeGuard[Mapping[int, object]]:
+    """Whether it has axes for keys, as one entry for all the tensors of an object."""
+    has_axes = isinstance(spec, dict) and all(type(axis) is int for axis in spec)
+    return has_axes and not any(type(key) is int for key in pytree.members or ())
+
+
+def _specs_of_members(spec: object, pytree: PyTree, where: str) -> Mapping[Any, object]:
+    """An object's may also come in one of its own class, or as a list with an entry for each that holds tensors."""
+    members = pytree.members or {}
+    if pytree.is_keyed and type(spec) is type(pytree.value) and not isinstance(spec, Mapping):
+        held = known.members if (known := objects.fields_of_known(spec)) else objects.attributes_of(spec)
+        specs = {key: held.get(key) for key in members}
+        return {key: spec for key, spec in specs.items() if spec is not members[key].value}
+    holding = [key for key, member in members.items() if objects.holds_tensor(member.value)]
+    is_short = pytree.is_keyed and isinstance(spec, (list, tuple)) and len(spec) == len(holding)
+    return specs_by_key(spec, holding if is_short else list(members), where)
+
+
+def _axes_of_items(spec: object, item: torch.Tensor, where: str) -> AxesOf:
+    """From one entry for all the items of a sequence, or one for each item of the example."""
+    entries: Sequence[Any] = spec if isinstance(spec, (list, tuple)) else [spec]
+    if not all(entry is None or isinstance(entry, Mapping) for entry in entries):
+        raise InvalidInputError(f"{where} must be a dict from axis to Dim, for all the items of that list")
+    named = (pair for entry in entries if entry for pair in entry.items())
+    return {_index(index, item.ndim, where): DynamicAxis() for index, dim in named if not isinstance(dim, int | None)}
 
 
 def specs_by_key(spec: object, keys: Sequence[Key], where: str) -> Mapping[Key, object]:

@@ -12,11 +12,16 @@ import torch
 
 from exporter.capture.inputs import axes
 from exporter.capture.inputs.axes import AxesOf, DynamicAxis
+from exporter.capture.inputs.forms import ExampleItems, forms_of, tensor_paths, union_of
 from exporter.errors import InvalidInputError
 from exporter.interface.caches import PAST, CacheKey
+from exporter.interface.metadata import EACH, Tree
 from exporter.interface.pytree import Path, PyTree
 
+FORM: Path = ()  # of the input that says which form a call has
+
 _ARGS, _KWARGS = 0, 1
+Call = tuple[Sequence[object], Mapping[str, object]]
 Parameters = Mapping[str, Path | list[Path]]  # the path of each one's argument, or the paths of `*args`
 
 
@@ -24,21 +29,26 @@ Parameters = Mapping[str, Path | list[Path]]  # the path of each one's argument,
 class Input:
     name: str
     path: Path
-    example: Any  # a tensor, or an int that is dynamic
+    example: Any  # a tensor, an int that is dynamic, or the items of a sequence
     axes: AxesOf
+    forms: frozenset[int] | None = None  # those of the call that have it, if some do not
+    is_derived: bool = False  # the length of the sequence at its path, or the number of the form; the file computes it
 
     def size(self, axis: int) -> int:
         return sizes_of(self.example)[axis]
 
 
-def sizes_of(example: torch.Tensor | int) -> Sequence[int]:
+def sizes_of(example: torch.Tensor | int | ExampleItems) -> Sequence[int]:
+    if isinstance(example, ExampleItems):
+        return example[0].shape
     return example.shape if isinstance(example, torch.Tensor) else [example]
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleCall:
-    pytree: PyTree  # of the pair (args, kwargs)
+    forms: list[PyTree]  # of the pair (args, kwargs): one for each set of inputs that the examples give
     inputs: list[Input]
+    parameters: Parameters
 
     @classmethod
     def of(
@@ -50,15 +60,19 @@ class ExampleCall:
         dynamic_shapes: object,
         dynamic_axes: Mapping[str, object],
         input_names: Sequence[str],
+        more_examples: Sequence[Call] = (),
     ) -> ExampleCall:
-        pytree = PyTree.of((tuple(args), dict(kwargs)))
-        parameters = _parameters(forward, args, kwargs)
+        examples = [(args, kwargs), *more_examples]
+        forms = forms_of([PyTree.of((tuple(example[0]), dict(example[1]))) for example in examples])
+        pytree, parameters = union_of(forms), _parameters(forward, args, kwargs)
         for path, leaf in pytree.leaves():
             if isinstance(leaf, np.ndarray):
                 name = _default_name(path, parameters)
                 raise InvalidInputError(f"input {name!r} is a NumPy array; pass a tensor, with torch.from_numpy")
         dynamic = dict(_dynamic_leaves(dynamic_shapes, parameters, pytree))
-        leaves = {path: leaf for path, leaf in pytree.leaves() if isinstance(leaf, torch.Tensor) or path in dynamic}
+        dynamic = dict(axes.of_sparse_entries(pytree, lambda path: _default_name(path, parameters))) | dynamic
+        tensors = set(tensor_paths(pytree))
+        leaves = {path: leaf for path, leaf in pytree.leaves() if path in tensors or path in dynamic}
         # PyTorch's tutorials go on with names for the weights, which keep their own here.
         input_names = input_names[: len(leaves)] if isinstance(input_names, (list, tuple)) else input_names
         names = port_names((_default_name(path, parameters) for path in leaves), input_names, "input_names")
@@ -70,8 +84,48 @@ class ExampleCall:
             if given.name in dynamic_axes:
                 labels = axes.from_dynamic_axes(given.name, dynamic_axes[given.name], len(sizes_of(given.example)))
                 given.axes |= {axis: DynamicAxis(label) for axis, label in labels.items()}
+        _note_forms(inputs, forms, parameters)
         _check_shared_names(inputs, sizes_must_agree=not dynamic_axes)
-        return cls(pytree, inputs)
+        return cls(forms, [*inputs, *_derived_inputs(inputs, len(forms))], parameters)
+
+    @property
+    def pytree(self) -> PyTree:
+        return self.forms[0]
+
+    def name_at(self, path: Path) -> str:
+        named = (given.name for given in self.inputs if given.path == path)
+        return next(named, None) or _default_name(path, self.parameters)
+
+    def trees(self) -> list[Tree]:
+        """Of each form."""
+        ports = [given for given in self.inputs if not given.is_derived]
+        return [
+            form.tree({given.path: given.name for given in ports if given.forms is None or number in given.forms})
+            for number, form in enumerate(self.forms)
+        ]
+
+
+def _note_forms(inputs: Sequence[Input], forms: Sequence[PyTree], parameters: Parameters) -> None:
+    tables = [{path: leaf for path, leaf in form.leaves() if leaf is not None} for form in forms]
+    known = {given.path for given in inputs}
+    if clashing := [path for form in forms for path in tensor_paths(form) if path not in known]:
+        name = _default_name(clashing[0], parameters)
+        raise InvalidInputError(f"the examples disagree on whether {name!r} is a tensor or a part of something else")
+    for given in inputs:
+        having = frozenset(number for number, table in enumerate(tables) if given.path in table)
+        is_tensor = {isinstance(tables[number][given.path], torch.Tensor) for number in having}
+        if len(is_tensor) > 1:
+            raise InvalidInputError(f"input {given.name!r} is a tensor in one example, and in another not even None")
+        given.forms = None if len(having) == len(forms) else having
+
+
+def _derived_inputs(inputs: Sequence[Input], forms: int) -> Iterator[Input]:
+    for given in inputs:
+        if isinstance(given.example, ExampleItems):
+            name = f"{given.name}_length"
+            yield Input(name, given.path, len(given.example), {0: DynamicAxis(name)}, is_derived=True)
+    if forms > 1:
+        yield Input("form_of_call", FORM, 0, {0: DynamicAxis("form_of_call", 0, forms - 1)}, is_derived=True)
 
 
 def port_names(defaults: Iterable[str], given: Sequence[str], what: str, taken: Iterable[str] = ()) -> list[str]:
@@ -161,27 +215,25 @@ def _default_name(path: Path, parameters: Parameters) -> str:
     if isinstance(path[-1], CacheKey):
         return PAST + path[-1]
     name = next(name for name, start in _spread_out(parameters).items() if start == path[:2])
-    return "_".join(map(str, (name, *path[2:])))
+    parts = (part for key in path[2:] if key is not EACH for part in (key if isinstance(key, tuple) else [key]))
+    return "_".join(map(str, (name, *parts)))
 
 
 def _check_dense(given: Input) -> None:
-    example = given.example
-    if isinstance(example, torch.Tensor) and (
-        example.layout != torch.strided
-        or example.is_nested
-        or example.is_quantized
-        or hasattr(example, "__tensor_flatten__")
-    ):
-        raise InvalidInputError(
-            f"input {given.name!r} must be a plain dense tensor, as the inputs of an ONNX model are"
-        )
+    if not isinstance(example := given.example, torch.Tensor):
+        return
+    if example.is_nested:
+        raise InvalidInputError(f"input {given.name!r} is a nested (jagged) tensor; pass its values and its offsets")
+    if example.layout != torch.strided or example.is_quantized:
+        kind = example.dtype if example.is_quantized else example.layout
+        raise InvalidInputError(f"input {given.name!r} is {kind}; it must be dense, or sparse as COO or CSR")
 
 
 def _check_shared_names(inputs: Sequence[Input], *, sizes_must_agree: bool) -> None:
     """Axes of one name are equal. In `dynamic_axes` a name is a mere label, so unequal ones get another."""
     first: dict[str, tuple[int, str]] = {}
     for given in inputs:
-        for index, axis in given.axes.items():
+        for index, axis in () if isinstance(given.example, ExampleItems) else given.axes.items():
             size, owner = first.setdefault(axis.name or "", (given.size(index), given.name))
             if axis.name and size != given.size(index):
                 if sizes_must_agree:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from exporter.capture.inputs import programs
 from exporter.capture.overrides.torch_internals import SCRIPTS, Script
 from exporter.errors import InvalidInputError
 from exporter.torch_internals import uncompiled
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_SPECS = (Mapping, list, tuple, type(None))
 
 
 def function_of(model: object) -> Callable[..., object]:
@@ -24,9 +27,22 @@ def function_of(model: object) -> Callable[..., object]:
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {given}")
-    if isinstance(model, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+    if isinstance(model, _PARALLEL):
         return model.module
     return uncompiled(model)
+
+
+def shapes_for(model: object, args: Sequence[object], spec: object) -> object:
+    """`torch.export` wants those of a DataParallel nested for its `*inputs`. Those of the module inside do too."""
+    if not isinstance(model, _PARALLEL):
+        return spec
+    if isinstance(spec, Mapping) and spec.keys() == {"inputs"} and isinstance(spec["inputs"], (list, tuple)):
+        spec = [spec["inputs"]]
+    match spec:
+        case [[*entries]] if len(entries) == len(args) and all(isinstance(entry, _SPECS) for entry in entries):
+            is_for_list = isinstance(args[0], (list, tuple)) and len(args) == 1 and isinstance(entries[0], Mapping)
+            return spec if is_for_list else entries
+    return spec
 
 
 class _Script:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from exporter.capture.inputs.axes import DynamicAxis
-from exporter.capture.inputs.examples import Input, sizes_of
+from exporter.capture.inputs.examples import FORM, Input, sizes_of
+from exporter.capture.inputs.forms import ExampleItems
 from exporter.capture.weights import type_of
 from exporter.errors import InvalidInputError
 from exporter.interface.metadata import Axis
@@ -17,7 +18,7 @@ from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.facts import Facts
 from exporter.program.symbols import Symbols
-from exporter.program.tensors import Variable
+from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,9 @@ class FixedAxis:
     source: str  # the line that fixed it
 
     def __str__(self) -> str:
+        if self.input.is_derived:
+            is_form = self.input.path == FORM
+            return "which inputs a call gives" if is_form else f"the length of {self.input.name.rpartition('_')[0]!r}"
         name = self.input.axes[self.index].name
         return f"axis {self.index}{f' ({name!r})' if name else ''} of input {self.input.name!r}"
 
@@ -60,6 +64,8 @@ class InputSymbols:
 
     def _size(self, given: Input, index: int) -> Size:
         example = given.size(index)
+        if isinstance(given.example, ExampleItems):
+            return RAGGED if index in given.axes or index in given.example.varying else example
         if (axis := given.axes.get(index)) is None:
             return example
         if not (axis.root and axis.from_root):
@@ -89,6 +95,9 @@ def _pins(condition: Expr, size: Expr, example: int, facts: Facts) -> bool:
 
 
 def _operand(given: Input, sizes: Sequence[Size]) -> Variable | Size:
+    if isinstance(given.example, ExampleItems):
+        item = given.example[0]
+        return ListVariable(TensorType.dense(item.shape, item.dtype, item.device)._replace(shape=tuple(sizes)))
     if not isinstance(given.example, torch.Tensor):
         return sizes[0]
     example = type_of(given.example)._replace(is_conj=False, is_neg=False)

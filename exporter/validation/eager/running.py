@@ -30,13 +30,14 @@ from exporter.validation.eager.given_up import as_in_file
 from exporter.validation.eager.mutation_tracker import EndlessRun, MutationTracker, Work
 from exporter.validation.eager.ops import Arithmetic, as_written
 from exporter.validation.eager.python_state import changed_numbers, global_random_state, keep_records
+from exporter.validation.inputs.answers import assigned_outputs, item_by_item, result_leaves
 from exporter.validation.inputs.call import Inputs, plain
 from exporter.validation.tolerance.comparison import identical
 from exporter.validation.tolerance.floors import sample_from
 
 Key = tuple[int, str]  # the call, counted from 1, and the name of an output of the file
 
-_RESULTS = (torch.Tensor, int, float, complex)
+_RESULTS = (torch.Tensor, int, float, complex, list)
 _NUMBERS = {float: torch.float64, complex: torch.complex128}
 
 
@@ -155,19 +156,20 @@ class Eager:
         outcome.calls += 1
         own = inputs if inputs.is_only_read else inputs.copy()
         args, kwargs = own.arguments()
+        given = PyTree.of((args, kwargs))
         if own is not inputs:
-            tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in PyTree.of((args, kwargs)).leaves())])
+            tracker.adopt([*own.leaves.values(), *(leaf for _, leaf in given.leaves())])
         tracker.draws.made = []
         # Watching is slow, and the names in one call of a library's model lead to all of that model.
         is_known = self._usages and not any(usage.home is Home.USER for usage in self._usages)
         with tracker, attention or contextlib.nullcontext(), contextlib.nullcontext() if is_known else state.watched():
             returned = self.model(*args, **kwargs)
-        leaves = as_in_file(dict(PyTree.of(returned).leaves()), self.interface, own.tensors)
+        leaves = as_in_file(result_leaves(returned, self.interface), self.interface, own.tensors)
         data = self._data_among(leaves)
         outcome.objects = [
             type(leaf).__name__ for path, leaf in leaves.items() if path not in data and _holds_data(leaf)
         ]
-        results = self._named(data)
+        results = item_by_item(self._named(data) | assigned_outputs(given, self.interface))
         for (name, before), after in zip(inputs.tensors.items(), own.tensors.values(), strict=True):
             if name in self.interface.mutated_inputs or not identical(plain(before, False), plain(after, False)):
                 results[name + UPDATED] = after

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from exporter.errors import InvalidInputError
-from exporter.interface.metadata import Interface
+from exporter.interface.metadata import Interface, ports_by_path
 from exporter.interface.pytree import Path, PyTree
 from exporter.runtime.signature import listed
-from exporter.runtime.trees import bind_arguments
+from exporter.runtime.trees import bind
 from exporter.validation.inputs.resizing import resized
 from exporter.validation.inputs.sizes import Shapes
 
@@ -29,11 +29,11 @@ class Inputs:
 
     @classmethod
     def of(cls, args: Sequence[object], kwargs: Mapping[str, object], interface: Interface) -> Inputs:
-        pytree = PyTree.of((tuple(args), dict(kwargs)))
+        named, form = (kwargs, None) if interface.arguments is None else bind(interface, args, kwargs)
+        pytree = PyTree.of((tuple(args), dict(kwargs))).with_sequences(form)
         leaves = dict(pytree.leaves())
-        named = kwargs if interface.arguments is None else bind_arguments(interface, args, kwargs)
-        places: dict[str, Path] = {}
-        for name in (port.name for port in interface.inputs if port.name in named):
+        places = {name: path for path, name in ports_by_path(form).items() if path in leaves}
+        for name in (port.name for port in interface.inputs if port.name in named and port.name not in places):
             free = (path for path, leaf in leaves.items() if leaf is named[name] and path not in places.values())
             if (path := next(free, None)) is not None:
                 places[name] = path
@@ -103,7 +103,8 @@ def _has_usual_strides(tensor: torch.Tensor) -> bool:
 
 def _rest_in_order(interface: Interface, leaves: Mapping[Path, object], places: Mapping[str, Path]) -> dict[str, Path]:
     """The places of the inputs that were not matched by name, as in a file of another exporter."""
-    names = [port.name for port in interface.inputs]
+    optional = interface.optional_inputs
+    names = [port.name for port in interface.inputs if port.name not in optional]
     unnamed = [name for name in names if name not in places]
     for kinds in (torch.Tensor, torch.Tensor | int | float):
         rest = [path for path, leaf in leaves.items() if isinstance(leaf, kinds) and path not in places.values()]
@@ -114,6 +115,8 @@ def _rest_in_order(interface: Interface, leaves: Mapping[Path, object], places: 
 
 
 def _copied(leaf: object, storages: dict[torch.UntypedStorage, torch.UntypedStorage]) -> object:
+    if type(leaf) is list:
+        return [_copied(item, storages) for item in leaf]
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or leaf.is_conj() or leaf.is_neg():

@@ -1,10 +1,10 @@
-"""The filters that images are interpolated with."""
+"""The filters that images are interpolated with, and the recursive one for signals."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnx_ops.core import Value, constant, op, unsqueeze
+from onnx_ops.core import Value, constant, loop, narrow, op, permute, unsqueeze
 
 
 class Filter(NamedTuple):
@@ -34,3 +34,20 @@ LINEAR = Filter(1, lambda x: 1 - x)
 CUBIC = _keys_cubic(-0.75)
 SMOOTH_CUBIC = _keys_cubic(-0.5)  # what antialiasing uses, after Pillow
 LANCZOS = Filter(3, _lanczos)
+
+
+def recursive_filter(signal: Value, feedback: Value, padded: Value) -> Value:
+    """Fills `padded` after its first samples: each is the signal's, less the weighted ones before it.
+
+    The signal is [batch, channel, time]. `feedback` has each channel's weights, the oldest sample's first.
+    """
+    order = feedback.size(1) - 1
+    weights, start, samples = narrow(feedback, 1, 0, order), narrow(padded, 2, 0, order), permute(signal, [2, 0, 1])
+
+    def step(time: Value, recent: Value) -> list[Value]:
+        sample = unsqueeze(op.Gather(samples, time, axis=0), [2]) - op.ReduceSum(recent * weights, [2])
+        return [narrow(op.Concat(recent, sample, axis=2), 2, 1).shaped_like(recent), sample]
+
+    _, filtered = loop(signal.size(2), [start], step)
+    sizes = samples.sizes()
+    return op.Concat(start, permute(op.Reshape(filtered, sizes, allowzero=1).shaped(sizes), [1, 2, 0]), axis=2)

@@ -183,3 +183,13 @@ def _gamma(shape: Value) -> Value:
 @lowers(aten._standard_gamma)
 def standard_gamma(self: Value, generator: torch.Generator | None) -> Value:
     return op.Max(_gamma(self.to(DOUBLE)).to(self.dtype), torch.finfo(to_torch(self.dtype)).tiny)
+
+
+@lowers(aten._sample_dirichlet)
+def sample_dirichlet(self: Value, generator: torch.Generator | None) -> Value:
+    """Gamma samples over their sum. As in eager, none is 0 or 1."""
+    samples, limits = (
+        op.Max(_gamma(self.to(DOUBLE)), torch.finfo(torch.float64).tiny),
+        torch.finfo(to_torch(self.dtype)),
+    )
+    return op.Clip((samples / op.ReduceSum(samples, [-1])).to(self.dtype), limits.tiny, 1 - limits.eps / 2)

@@ -132,7 +132,7 @@ def test_a_failed_capture_leaves_the_module_as_it_was():
         ("bert", (), "must be an nn.Module"),
         (nn.Linear, (), "must be an nn.Module"),
         (lambda x: x, (), "do not fit"),
-        (lambda x: x, (torch.eye(2).to_sparse(),), "dense"),
+        (lambda x: x, (torch.eye(2).to_sparse(layout=torch.sparse_csc),), "dense"),
     ],
 )
 def test_what_is_not_a_model_with_inputs(model, args, message):

@@ -20,12 +20,12 @@ library.impl("bump_", lambda x: x[0].add_(1) is None or None, "CompositeImplicit
 
 @torch.library.custom_op("calls_test::opaque", mutates_args=())
 def opaque(x: torch.Tensor, by: float = 3.0) -> torch.Tensor:
-    return x * by
+    return torch.frombuffer(bytearray((x * by).numpy().tobytes()), dtype=x.dtype).view(x.shape)
 
 
 @torch.library.custom_op("calls_test::other", mutates_args=())
 def other(x: torch.Tensor) -> torch.Tensor:
-    return x[x > 2]
+    return opaque(x[x > 2], 1.0)
 
 
 opaque.register_fake(lambda x, by=3.0: torch.empty_like(x))

@@ -10,7 +10,7 @@ from exporter.reports.library_coverage import LibraryCoverage
 
 @torch.library.custom_op("coverage_test::gate", mutates_args=())
 def gate(x: torch.Tensor, gain: float = 1.0, *, shift: float = 0.5) -> torch.Tensor:
-    return x * gain + shift
+    return torch.frombuffer(bytearray((x * gain + shift).numpy().tobytes()), dtype=x.dtype).view(x.shape)
 
 
 @torch.library.custom_op("coverage_test::twice", mutates_args=())

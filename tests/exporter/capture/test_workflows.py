@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torchvision
+
+import exporter
+from tests.support import assert_exports, assert_same, ramp
+
+
+@pytest.mark.parametrize("shapes", [[{0: "n"}], [({0: "n"},)], {"inputs": ({0: "n"},)}])
+def test_data_parallel_takes_either_nesting(shapes):
+    model = torch.nn.DataParallel(torch.nn.Linear(3, 2)).eval()
+    exported = exporter.export(model, (ramp(4, 3),), dynamic_shapes=shapes, verify=False)
+    assert_same(exported(ramp(7, 3)), model.module(ramp(7, 3)))
+
+
+@torch.library.custom_op("workflows_test::gate", mutates_args=())
+def gate(x: torch.Tensor, gain: float) -> torch.Tensor:
+    return (x * x.sigmoid() * gain).reshape(x.shape[0], -1)
+
+
+gate.register_fake(lambda x, gain: torch.empty_like(x))
+
+
+def test_a_library_op_in_plain_torch_is_its_body():
+    assert_exports(lambda x: gate(x, 2.0) + 1, ramp(3, 2), dynamic=[[0]], more=[(ramp(5, 2),)])
+
+
+def test_regions_with_a_scale_that_follows_the_image():
+    def pool(features, boxes):
+        return torchvision.ops.roi_align(features, boxes, 2, features.shape[-1] / 32, 2)
+
+    boxes = torch.tensor([[0.0, 1, 2, 19, 12]])
+    assert_exports(pool, ramp(1, 2, 8, 8), boxes, dynamic=[[2, 3], None], more=[(ramp(1, 2, 12, 16), boxes)])
+
+
+def test_dirichlet_samples_have_their_moments():
+    exported = exporter.export(lambda x: torch.distributions.Dirichlet(x).sample(), (torch.ones(20_000, 3),))
+    weights = torch.tensor([0.2, 1.8, 6.0])
+    samples, expected = exported(weights.expand(20_000, 3)), torch.distributions.Dirichlet(weights)
+    torch.testing.assert_close(samples.sum(1), torch.ones(20_000))
+    torch.testing.assert_close(samples.mean(0), expected.mean, atol=0.01, rtol=0)
+    torch.testing.assert_close(samples.std(0), expected.stddev, atol=0.01, rtol=0)
+
+
+def test_a_recursive_filter_of_any_length():
+    functional = pytest.importorskip("torchaudio.functional")
+    poles, zeros = torch.tensor([[1.0, -0.5, 0.2], [2.0, 0.3, 0.1]]), torch.tensor([[0.3, 0.1, 0], [1.0, 0, 0.5]])
+
+    def filtered(x):
+        return functional.lfilter(x, poles, zeros, clamp=False)
+
+    assert_exports(filtered, ramp(3, 2, 9), dynamic=[[0, 2]], more=[(ramp(1, 2, 40),), (ramp(2, 2, 1),)])
