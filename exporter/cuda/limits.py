@@ -9,7 +9,7 @@ import onnx_ir as ir
 from exporter.graph.cleanup import is_read
 from exporter.graph.matching import attribute, dims_of, integers, same
 from exporter.graph.origin import Origin
-from onnx_ops.core.dtypes import is_float8
+from onnx_ops.kernels.floats import is_float8
 from onnx_ops.kernels.registry import tensor_dtypes
 
 T = ir.DataType

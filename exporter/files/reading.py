@@ -18,7 +18,6 @@ from google.protobuf.message import DecodeError
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files import limits, protos, wire
 from exporter.files.limits import Defect
-from exporter.files.source_metadata import SourceText
 
 _MIN_MAPPED_BYTES = 4096
 _LOOKALIKES = {
@@ -36,6 +35,8 @@ class ModelFile(os.PathLike[str]):
     """The path of a model that was just saved. Read from here, it has the source text that the file leaves out."""
 
     def __init__(self, path: Path, model: ir.Model) -> None:
+        from exporter.files.source_metadata import SourceText  # it imports torch, which reading does not need
+
         self._path, self.source_text = path, SourceText.of(model)
 
     def __fspath__(self) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, MutableSequence, Sequence
 import onnx_ir as ir
 
 from exporter.graph.guards import is_guard
-from onnx_ops.core.signatures import signature_of
+from onnx_ops.kernels.signatures import signature_of
 
 _WITH_BODIES = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 

@@ -10,8 +10,8 @@ from exporter.graph.cleanup import nodes_within
 from exporter.graph.editing import Builder, Operand
 from exporter.graph.rewriting import Replacement, Rule
 from onnx_ops.core import Unsupported, Value
-from onnx_ops.core.inference import infer_shape
 from onnx_ops.core.recorder import Recorder
+from onnx_ops.kernels.inference import infer_shape
 
 Formula = Callable[..., Value | Sequence[Value] | None]
 

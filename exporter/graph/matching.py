@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from exporter.graph.constants import elements
-from onnx_ops.core.dtypes import HALVES
-from onnx_ops.core.inference import infer_shape
+from onnx_ops.kernels.floats import HALVES
+from onnx_ops.kernels.inference import infer_shape
 
 Dim = int | ir.SymbolicDim
 

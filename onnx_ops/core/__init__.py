@@ -28,10 +28,10 @@ from onnx_ops.core.building import (
 from onnx_ops.core.complex import Complex, SameKind, Tensor, partwise, to_parts
 from onnx_ops.core.control import branch, loop
 from onnx_ops.core.dtypes import BFLOAT16, BOOL, DOUBLE, FLOAT, FLOAT16, INT8, INT16, INT32, INT64, UINT8, DType
-from onnx_ops.core.errors import Unsupported
 from onnx_ops.core.promotion import Promotion
 from onnx_ops.core.registry import ComplexRule, lowers
 from onnx_ops.core.values import Scalar, Size, Value, largest, smallest, volume
+from onnx_ops.errors import Unsupported
 
 aten, prims = torch.ops.aten, torch.ops.prims
 COMMON, INT_TO_FLOAT = Promotion.COMMON, Promotion.INT_TO_FLOAT

@@ -9,9 +9,9 @@ from onnxscript import opset23 as op
 
 from onnx_ops.core.complex import Complex, Tensor
 from onnx_ops.core.dtypes import BOOL, INT64, PART_OF, DType
-from onnx_ops.core.errors import Unsupported
 from onnx_ops.core.recorder import active
 from onnx_ops.core.values import Scalar, Size, Value
+from onnx_ops.errors import Unsupported
 
 END = 2**63 - 1  # a slice's stop that lies past any axis
 

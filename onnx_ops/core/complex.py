@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxscript import opset23 as op
 
 from onnx_ops.core.dtypes import COMPLEX_OF, DType
-from onnx_ops.core.errors import Unsupported
 from onnx_ops.core.values import Scalar, Size, Value
+from onnx_ops.errors import Unsupported
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,7 +5,8 @@ import functools
 import onnx_ir as ir
 import torch
 
-from onnx_ops.core.errors import Unsupported
+from onnx_ops.errors import Unsupported
+from onnx_ops.kernels.floats import HALVES as HALVES
 
 DType = ir.DataType
 
@@ -13,7 +14,6 @@ BOOL, UINT8, INT8, INT16, INT32, INT64 = DType.BOOL, DType.UINT8, DType.INT8, DT
 FLOAT16, BFLOAT16, FLOAT, DOUBLE = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT, DType.DOUBLE
 COMPLEX64, COMPLEX128 = DType.COMPLEX64, DType.COMPLEX128
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
 PART_OF = {COMPLEX64: FLOAT, COMPLEX128: DOUBLE}
 COMPLEX_OF = {part: whole for whole, part in PART_OF.items()}
 
@@ -58,10 +58,6 @@ def default_float() -> DType:
 def is_inexact(dtype: DType) -> bool:
     """Whether this is a floating-point or a complex type."""
     return dtype.is_floating_point() or dtype in PART_OF
-
-
-def is_float8(dtype: DType) -> bool:
-    return dtype.is_floating_point() and dtype.bitwidth == 8
 
 
 @functools.cache

@@ -16,10 +16,10 @@ from onnxscript import evaluator
 
 from onnx_ops.core.arguments import Named
 from onnx_ops.core.dtypes import BOOL, FLOAT, INT64, DType
-from onnx_ops.core.errors import Unsupported
-from onnx_ops.core.inference import infer_outputs, infer_shape
-from onnx_ops.core.signatures import OpSignature, Parameter, signature_of
 from onnx_ops.core.values import Value
+from onnx_ops.errors import Unsupported
+from onnx_ops.kernels.inference import infer_outputs, infer_shape
+from onnx_ops.kernels.signatures import OpSignature, Parameter, signature_of
 
 OPSETS = range(18, 25)
 

@@ -13,9 +13,10 @@ import onnx_ir as ir
 from onnxscript import evaluator
 from onnxscript import opset23 as op
 
-from onnx_ops.core.dtypes import BOOL, DOUBLE, FLOAT, DType, is_float8, saturates
-from onnx_ops.core.errors import Unsupported
-from onnx_ops.core.inference import infer_shape
+from onnx_ops.core.dtypes import BOOL, DOUBLE, FLOAT, DType, saturates
+from onnx_ops.errors import Unsupported
+from onnx_ops.kernels.floats import is_float8
+from onnx_ops.kernels.inference import infer_shape
 
 # ONNX Runtime's Cast gets numbers just past these wrong, and infinity right.
 _MISROUNDED_FROM = {DType.FLOAT8E4M3FN: 480.0, DType.FLOAT8E5M2: 61440.0}

@@ -1,1 +1,1 @@
-"""Which dtypes ONNX Runtime has kernels for, and which to compute in where it has none."""
+"""ONNX's ops, which dtypes ONNX Runtime has kernels for, and which to compute in otherwise. Imports no torch."""

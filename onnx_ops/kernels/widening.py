@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnx_ops.core.dtypes import HALVES
+from onnx_ops.kernels.floats import HALVES
 from onnx_ops.kernels.registry import Binding, Operator, Provider
 
 T = ir.DataType

@@ -30,9 +30,9 @@ from exporter.torch_internals import untraced
 from onnx_ops.core import Value
 from onnx_ops.core.arguments import bind, leaves
 from onnx_ops.core.dtypes import from_torch
-from onnx_ops.core.inference import infer_shape
 from onnx_ops.core.recorder import OPSETS, Recorder, active
 from onnx_ops.core.registry import find_lowering
+from onnx_ops.kernels.inference import infer_shape
 from onnx_ops.torch_internals import OpOverload
 
 

@@ -10,7 +10,7 @@ from exporter.graph.editing import Builder, Editor
 from exporter.graph.guards import is_guard
 from exporter.graph.matching import made_by
 from exporter.graph.naming import register_constants
-from onnx_ops.core.inference import infer_shape
+from onnx_ops.kernels.inference import infer_shape
 
 
 def make_sizes_on_device(model: ir.Model) -> None:

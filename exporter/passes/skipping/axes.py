@@ -16,7 +16,7 @@ from exporter.graph.editing import Builder
 from exporter.graph.matching import attribute, behind, dims_of, integers, same
 from exporter.graph.rewriting import rule
 from exporter.passes.skipping.sizes import ONE, Size, Sizes
-from onnx_ops.core.inference import infer_shape
+from onnx_ops.kernels.inference import infer_shape
 
 ELEMENTWISE = frozenset(
     """Abs Add And Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish

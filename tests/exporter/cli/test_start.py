@@ -1,6 +1,8 @@
 """What a command imports, and the time that it reports."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,3 +50,11 @@ def test_only_what_a_checkpoint_cannot_need_is_hidden(files, runs_own_code, unus
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
     assert list(Checkpoint.open(str(tmp_path)).unused_packages(runs_own_code)) == unused.split()
+
+
+def test_placement_does_not_import_torch():
+    root = Path(__file__).parents[3]
+    code = "import sys; from exporter.cli import main; main(); sys.exit('torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "placement", "tests/stored/format_1.onnx"]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert (result.returncode, result.stdout[:5]) == (0, "CUDA:")

@@ -9,7 +9,7 @@ from typing import SupportsInt, cast
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.core.errors import Unsupported
+from onnx_ops.errors import Unsupported
 
 _DTYPE_NAMED = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from onnx_ops.core.signatures import signature_of
+from onnx_ops.kernels.signatures import signature_of
 
 # Longer constants are data, not sizes or axes.
 _LARGEST_SHAPE_ARGUMENT = 64
