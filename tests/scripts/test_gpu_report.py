@@ -44,7 +44,7 @@ def test_a_slice_of_the_rehearsal_goes_on_where_it_stopped(tmp_path):
         status = main(["-o", str(tmp_path), "--provider", "cpu", "--jobs", "1", "-k", pattern, *more])
         return status, json.loads((tmp_path / "report.json").read_text())["results"]
 
-    chosen = "unaligned|a guard|a loop|small table|float32/add$"
+    chosen = "memory.*unaligned|features.(a guard|a loop|.*small table)|float32/add$"
     assert rehearse(chosen, "--minutes", "0") == (1, {})
     status, results = rehearse(chosen, "--minutes", "60")
     assert (status, len(results)) == (0, 13)
