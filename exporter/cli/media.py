@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exporter.errors import InvalidInputError, ModelFileError
+from exporter.isolation.imports import hide_packages, importing
 
 if TYPE_CHECKING:
     import torch
@@ -38,17 +39,21 @@ def encoded_media(options: argparse.Namespace, graph: Path, slots: Mapping[str, 
         if given and name not in slots:
             raise InvalidInputError(f"{flag} gives the input {name!r}, which {graph} does not take")
     require_hub_extra("--text or --image")
-    folder = find_sidecar_files(graph)
-    import transformers
-
-    from exporter.generation.media import read_image
-    from exporter.hub.graphs.layouts import member_of, tokenizer_of
     from exporter.hub.sources.checkpoints import Checkpoint
-    from exporter.hub.sources.pretrained import load_processor, quiet_transformers
+
+    folder, is_all_that_loads = find_sidecar_files(graph), not getattr(options, "against", None)
+    checkpoint = Checkpoint.open(str(folder))
+    hide_packages(checkpoint.unused_packages(options.trust_remote_code) if is_all_that_loads else ())
+    with importing():
+        import transformers
+
+        from exporter.generation.media import read_image
+        from exporter.hub.graphs.layouts import member_of, tokenizer_of
+        from exporter.hub.sources.pretrained import load_processor, quiet_transformers
 
     tensors: dict[str, torch.Tensor] = {}
     with quiet_transformers():
-        processor = load_processor(Checkpoint.open(str(folder)), options.trust_remote_code)
+        processor = load_processor(checkpoint, options.trust_remote_code)
         if options.text:
             if (tokenizer := tokenizer_of(processor)) is None:
                 raise ModelFileError(f"there is no tokenizer in {folder}")

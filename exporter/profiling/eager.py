@@ -12,8 +12,8 @@ import torch
 from exporter.capture.names import modules_of
 from exporter.errors import InvalidInputError
 from exporter.interface.metadata import Interface
+from exporter.isolation.python_state import PythonState
 from exporter.isolation.randomness import private_randomness
-from exporter.isolation.snapshot import Snapshot
 from exporter.runtime.trees import build_results
 
 Model = Callable[..., object]
@@ -40,8 +40,14 @@ def eager_call(model: Model, interface: Interface, feeds: Mapping[str, torch.Ten
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
-    with private_randomness(), _elements_restored(weights), Snapshot(model, root):
-        yield run
+    with private_randomness(), _elements_restored(weights):
+        state = PythonState(root, model, everything=True)
+        try:
+            with state.watched():  # once, since that slows it
+                run()
+            yield run
+        finally:
+            state.restore()
 
 
 @contextlib.contextmanager

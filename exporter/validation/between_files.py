@@ -122,6 +122,12 @@ def compare_files(
         _compared(name, expected[name], actual[name], rtol, tolerance.atol) for name in expected if name in actual
     ]
     notes = []
+    for output in outputs:
+        pair = [_without_padding(tensors[output.name], feeds) for tensors in (expected, actual)]
+        if not output.passed and pair[0].shape == pair[1].shape and pair[0].numel() < expected[output.name].numel():
+            notes.append(
+                f"Without the padding, {output.name} has a relative error of {_figure(_relative_error(*pair))}."
+            )
     if lone := sorted(expected.keys() ^ actual.keys()):
         notes.append(f"Only one file has the output {listed(lone)}.")
     if made := sorted(other_feeds.keys() - shared.keys()):
@@ -189,9 +195,9 @@ def _module_differences(models: Sequence[ir.Model], feeds: Sequence[Tensors], pr
     for model, results, own_feeds in zip(models, (first, second), feeds, strict=True):
         model.graph.outputs.extend(results[end] for end in ends.values() if not results[end].is_graph_output())
         outputs = Session(model, provider).run(own_feeds)
-        computed.append({end: outputs[results[end].name or ""] for end in ends.values()})
+        computed.append({end: _without_padding(outputs[results[end].name or ""], own_feeds) for end in ends.values()})
     expected, actual = computed
-    # Tokens that are packed in one file only have another shape, but are in the same order if none is padding.
+    # Tokens that a file has packed have another shape, and the same order.
     alike = (end for end in expected if expected[end].numel() == actual[end].numel())
     comparable = {first[end]: end for end in alike if expected[end].shape[-1:] == actual[end].shape[-1:]}
     differences, inherited = [], dict[ir.Value | None, float]()
@@ -208,6 +214,13 @@ def _module_differences(models: Sequence[ir.Model], feeds: Sequence[Tensors], pr
                 added = 0 if before == math.inf else None if error is None else max(error - before, 0)
                 differences.append(ModuleDifference(end.module, Origin.of(node).source, error, added))
     return differences
+
+
+def _without_padding(tensor: torch.Tensor, feeds: Tensors) -> torch.Tensor:
+    """No one reads a padded token's vector, and its error would hide that of the others."""
+    mask = feeds.get("attention_mask")
+    is_over_tokens = mask is not None and tensor.ndim == 3 and tensor.shape[:2] == mask.shape
+    return tensor.cpu()[mask.cpu() != 0] if mask is not None and is_over_tokens else tensor
 
 
 def _results_of_calls(model: ir.Model) -> dict[Origin, ir.Value]:

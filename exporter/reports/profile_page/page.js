@@ -6,8 +6,9 @@
   const profile = JSON.parse(byId("data").textContent);
   const MOST_CELLS = 300; // in one module
   const MOST_ROWS = 60;
-  const OPENED_AT_FIRST = 120; // cells
+  const OPENED_AT_FIRST = 200; // cells
   const HEADER = 18; // pixels
+  const LETTER = 7.5; // pixels
   const KINDS = [
     ["attention", /Attention|Softmax/],
     ["convolution", /Conv/],
@@ -71,20 +72,18 @@
       for (let owner = leaf.parent; owner; owner = owner.parent) add(owner, leaf);
       return leaf;
     });
-    for (const module of modules.values()) module.isLeafModule = !module.items.some((item) => item.items);
-    openLargest(root);
+    openFirstLevels(root);
     return root;
   }
 
-  function openLargest(root) {
-    root.isOpen = true;
-    let closed = root.items;
-    for (let cells = closed.length; cells < OPENED_AT_FIRST; ) {
-      const [next, ...rest] = largestFirst(closed.filter((item) => item.items && !item.isLeafModule));
-      if (!next) return;
-      next.isOpen = true;
-      cells += next.items.length;
-      closed = [...rest, ...next.items];
+  // A level at a time, so that repeated layers look alike.
+  function openFirstLevels(root) {
+    for (let level = [root], cells = 0; level.length; ) {
+      const within = level.flatMap((module) => module.items);
+      cells += within.length;
+      if (cells > OPENED_AT_FIRST) return;
+      level.forEach((module) => (module.isOpen = true));
+      level = within.filter((item) => item.items?.some((member) => member.items));
     }
   }
 
@@ -118,7 +117,11 @@
 
   function cellOf({ data: item, children, x0, x1, y0, y1 }, hasRoom) {
     const size = FORMATS[view.measure](sizeOf(item));
-    const label = hasRoom && x1 - x0 > 24 && y1 - y0 > 14 ? [element("span", "", item.name), element("small", "", size)] : [];
+    const [width, height] = [x1 - x0, y1 - y0];
+    const isBeside = width > LETTER * (item.name.length + size.length + 2);
+    const isBelow = !children && height > 2 * HEADER && width > LETTER * size.length;
+    const name = hasRoom && width > 4 * LETTER && height > 14 ? [element("span", "", item.name)] : [];
+    const label = name.length && (isBeside || isBelow) ? [...name, element("small", "", size)] : name;
     const cell = button(`cell ${item.kind}`, (event) => click(item, event), ...label);
     cell.classList.toggle("module", Boolean(item.items));
     cell.classList.toggle("open", Boolean(children));
@@ -126,7 +129,7 @@
     cell.classList.toggle("unmatched", Boolean(view.matches) && !item.isRest && !view.matches.within.has(item));
     cell.title = `${item.path ?? item.name}: ${size}`;
     if (item.items) cell.setAttribute("aria-expanded", Boolean(children));
-    Object.assign(cell.style, { left: `${x0}px`, top: `${y0}px`, width: `${x1 - x0}px`, height: `${y1 - y0}px` });
+    Object.assign(cell.style, { left: `${x0}px`, top: `${y0}px`, width: `${width}px`, height: `${height}px` });
     return cell;
   }
 

@@ -30,15 +30,21 @@ def save(name, body, inputs="float[3] x", outputs="float[3] y"):
     save_model(model_from(f"g ({inputs}) => ({outputs}) {{ {body} }}"), name)
 
 
-@pytest.mark.parametrize("targets", [("portable", "portable"), ("portable", "cpu"), ("cpu", "cpu")])
-def test_it_finds_the_module_that_departs(targets, compare, capsys):
+PLAIN, FUSED, PACKED = {}, {"target": "cpu"}, {"target": "cpu", "serving": True}
+
+
+@pytest.mark.parametrize("kinds", [(PLAIN, PLAIN), (PLAIN, FUSED), (PLAIN, PACKED), (PACKED, PACKED)])
+def test_it_finds_the_module_that_departs(kinds, compare, capsys):
     example = zoo.load("minilm", tiny=True)
+    padded = zoo.inputs_for(example.model, 4, 40)
+    np.savez("padded.npz", **{name: tensor[[2, 0, 3, 1]] for name, tensor in padded.items()})
     other = copy.deepcopy(example.model)
     other.encoder.layer[1].intermediate.dense.weight.data *= 1.5
-    for name, model, target in zip(("a.onnx", "b.onnx"), (example.model, other), targets, strict=True):
-        options = {"kwargs": example.kwargs, "dynamic_shapes": example.dynamic_shapes, "target": target}
+    for name, model, kind in zip(("a.onnx", "b.onnx"), (example.model, other), kinds, strict=True):
+        options = {"kwargs": example.kwargs, "dynamic_shapes": example.dynamic_shapes, **kind}
         exporter.export(model, (), name, verify=False, **options)
-    status, data = compare()
+    status, data = compare("--inputs", "padded.npz")
+    assert data["notes"][0].startswith("Without the padding, last_hidden_state")
     names = [entry["module"] for entry in data["modules"]]
     errors = [entry["error"] for entry in data["modules"]]
     first = names.index("encoder.layer.1.intermediate.dense")

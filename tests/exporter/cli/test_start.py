@@ -10,6 +10,10 @@ import pytest
 from exporter.cli import main
 from exporter.hub.sources.checkpoints import Checkpoint
 from exporter.stopwatch import Stopwatch, describe_stages
+from models import zoo
+from tests.checkpoints import word_tokenizer
+
+ROOT = Path(__file__).parents[3]
 
 
 def test_stages_that_were_timed_elsewhere_are_not_counted_twice(monkeypatch):
@@ -53,8 +57,22 @@ def test_only_what_a_checkpoint_cannot_need_is_hidden(files, runs_own_code, unus
 
 
 def test_placement_does_not_import_torch():
-    root = Path(__file__).parents[3]
     code = "import sys; from exporter.cli import main; main(); sys.exit('torch' in sys.modules)"
     command = [sys.executable, "-c", code, "placement", "tests/stored/format_1.onnx"]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stdout[:5]) == (0, "CUDA:")
+
+
+def test_an_embedder_exports_in_a_process_that_hides_packages(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    zoo.load("minilm", tiny=True).model.save_pretrained(tmp_path / "bert")
+    word_tokenizer().save_pretrained(tmp_path / "bert")
+    model = SentenceTransformer(
+        modules=[modules.Transformer(str(tmp_path / "bert")), modules.Pooling(32)], device="cpu"
+    )
+    model.save(str(tmp_path / "source"), create_model_card=False)
+    command = [sys.executable, "-m", "exporter", "export", tmp_path / "source", "-o", tmp_path / "out"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, "sentence_embedding: float32" in result.stdout) == (0, True), result.stderr

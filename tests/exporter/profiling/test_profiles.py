@@ -175,11 +175,14 @@ def test_files_share_their_inputs_and_eager_is_left_as_it_was(tmp_path, monkeypa
     model, x = torch.nn.BatchNorm1d(3).eval(), torch.randn(4, 3)
     exporter.export(model, (x,), "a.onnx", dynamic_shapes=[{0: "batch"}], verify=False)
     exporter.export(model, (x,), "b.onnx", dynamic_shapes=[{0: "rows"}], input_names=["other"], verify=False)
+    model.calls = []
+    model.register_forward_hook(lambda module, *_: module.calls.append(1))
     threads = torch.get_num_threads()
     report = exporter.profile(["a.onnx", "b.onnx"], {"input": x}, against=model.train(), threads=threads + 1, seconds=0)
     assert [list(file.inputs.values()) for file in report.files] == [["float32[4, 3]"]] * 2
     assert (report.threads, torch.get_num_threads(), report.eager.runs) == (threads + 1, threads, 7)
     assert (model.running_mean.tolist(), model.num_batches_tracked.item()) == ([0, 0, 0], 0)
+    assert model.calls == []
     assert "eager PyTorch" in str(report)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.onnx", "b.onnx"]
 

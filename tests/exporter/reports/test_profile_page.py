@@ -73,6 +73,7 @@ def test_markup_stays_text(show):
     assert (page.title(), page.locator("img").count()) == ("Profile of <img src=x>0", 0)
 
 
+@pytest.mark.sweep
 def test_the_page_stays_small_at_50_000_nodes(show):
     kernels = [kernel(f"layers.{at % 5000}.dense" if at % 2 else "", 1e-6 * (1 + at % 7)) for at in range(50_000)]
     page = show(report_of(kernels))
