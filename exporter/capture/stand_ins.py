@@ -29,6 +29,7 @@ from exporter.capture.symbolic import SYMBOLIC, Node
 from exporter.capture.tracer import Tracer, active
 from exporter.isolation.code_usage import Home, Usage, home_of, is_models, usage_of
 from exporter.isolation.patches import Replacement, attributes_replaced
+from exporter.isolation.python_state import MUTATORS
 from exporter.isolation.running_code import Watcher, on_return
 
 _IS = dis.opmap["IS_OP"]
@@ -57,6 +58,10 @@ class StandIns(Watcher):
         if may_ask and (code not in plan.converted or code in plan.without_source):
             on_return(frame, self._look_at_variables)
 
+    def called(self, owner: object, method: str, caller: FrameType) -> None:
+        if method in MUTATORS and lookalikes.Lookalikes in self._tracer.notes:
+            lookalikes.of(self._tracer).note_change(owner)
+
     def _look_at_variables(self, frame: FrameType) -> None:
         kinds = (*SYMBOLIC, Text, DynamicSequence) if "type" in frame.f_code.co_names else torch.SymBool
         if any(issubclass(type(value), kinds) for value in frame.f_locals.values()):
@@ -84,6 +89,8 @@ class StandIns(Watcher):
 def _may_ask(usage: Usage, tracer: Tracer) -> bool:
     names = usage.code.co_names
     if lookalikes.of(tracer).has_mixed and not {"isinstance", "is_tensor"}.isdisjoint(names):
+        return True
+    if "id" in names and tracer.sites:
         return True
     if "isinstance" in names and DynamicSequence in tracer.notes:
         return True

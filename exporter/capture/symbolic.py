@@ -138,6 +138,9 @@ class Node(SymNode):
 
     __repr__ = str
 
+    def __deepcopy__(self, memo: object) -> Node:
+        return self
+
     def maybe_as_int(self) -> int | None:
         return self.constant
 

@@ -65,7 +65,7 @@ _WRAPPERS = (property, staticmethod, classmethod, functools.partial, types.Metho
 _CODE = (types.ModuleType, types.FunctionType, type)  # followed only by name, or they would lead to every library
 _TABLES = ("_modules", "_parameters", "_buffers")  # their entries read as attributes of the module
 _ALWAYS_FOLLOWED = (*_TABLES, "state", "param_groups")  # and those of an optimizer
-_MUTATORS = frozenset(name for kind in (dict, *holders.LISTED) for name in vars(kind)) - {
+MUTATORS = frozenset(name for kind in (dict, *holders.LISTED) for name in vars(kind)) - {
     *("get", "keys", "values", "items", "copy", "index", "count", "__getitem__", "__contains__", "__len__")
 }
 _TABLE_KINDS = (dict, collections.OrderedDict, set)
@@ -271,7 +271,7 @@ class PythonState(Watcher):
 
     def called(self, owner: object, method: str, caller: types.FrameType) -> None:
         if id(owner) in self.saved:
-            if method in _MUTATORS:
+            if method in MUTATORS:
                 self._mutated.add(id(owner))
         elif id(owner) in self.natives and self.natives[id(owner)][1] is None and usage_of(caller.f_code).is_models:
             self._used[id(owner)] = owner

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,11 +13,12 @@ from typing import Any
 
 from exporter.isolation.code_usage import Home, home_of
 
+_SIGNALS = signal.valid_signals()
 _IMPORTING = "_find_and_load"
 
 
 class Watcher:
-    """Hears of the code that runs, but for our own and for what an import runs."""
+    """Hears of the code that runs, but for our own and for what an import or a signal runs."""
 
     def ran(self, frame: FrameType) -> None:
         """Before a function's first call, and perhaps before later ones; before each step of a generator."""
@@ -41,13 +43,15 @@ _thread = _Thread()
 
 def _new_hook() -> Callable[[FrameType, str, Any], None]:
     watchers, known, on_return = _thread.watchers, _thread.known, _thread.on_return
-    imports: list[tuple[FrameType, contextlib.ExitStack]] = []
+    # A handler of a signal runs in this thread, and is no part of what it was doing.
+    handlers = {id(getattr(signal.getsignal(number), "__code__", None)) for number in _SIGNALS}
+    asides: list[tuple[FrameType, contextlib.ExitStack]] = []
 
     def hook(frame: FrameType, event: str, function: Any) -> None:
         code = frame.f_code
-        if imports:
-            if event == "return" and frame is imports[0][0]:
-                imports.pop()[1].close()
+        if asides:
+            if event == "return" and frame is asides[0][0]:
+                asides.pop()[1].close()
         elif event == "call":
             if id(code) not in known:
                 first_call(frame)
@@ -62,8 +66,11 @@ def _new_hook() -> Callable[[FrameType, str, Any], None]:
         code, file = frame.f_code, frame.f_code.co_filename
         # The methods of a dataclass have no file, but have the globals of its module.
         home = home_of(str(frame.f_globals.get("__file__", file)) if file == "<string>" else file)
+        if id(code) in handlers:
+            asides.append((frame, contextlib.ExitStack()))
+            return
         if code.co_name == _IMPORTING and home is Home.FRAMEWORK:
-            imports.append((frame, stack := contextlib.ExitStack()))
+            asides.append((frame, stack := contextlib.ExitStack()))
             for watcher in watchers:
                 stack.enter_context(watcher.importing())
             return

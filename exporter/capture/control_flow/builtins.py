@@ -97,6 +97,14 @@ def _isinstance(value: object, kinds: Any) -> bool:
     return is_instance
 
 
+def _id(value: object) -> int:
+    tracer = current_tracer()
+    lookalikes.of(tracer).check_identity(value)
+    if isinstance(value, Traced) and (site := tracer.sites.get(value.variable.storage)):
+        tracer.give_up(site, "`id` then asks which tensor it gave")
+    return id(value)
+
+
 def _extend(items: list[object], others: Any) -> None:
     if is_dynamic(others) or can_push(others):
         for_loop(None, others, lambda item: items.append(item))
@@ -128,6 +136,7 @@ _BUILTINS: dict[Any, Callable[..., object]] = {
     **{function: _on_plain_lists(function) for name, function in vars(heapq).items() if name.startswith("heap")},
     getattr: _getattr,
     hasattr: lambda holder, name: _getattr(holder, name, _ABSENT) is not _ABSENT,
+    id: _id,
     isinstance: _isinstance,
     torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
     type: _type,

@@ -14,7 +14,8 @@ import torch
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
 from exporter.capture.control_flow.branches import branch, choose, condition_of
-from exporter.capture.control_flow.iterators import Endless, can_push, is_plain
+from exporter.capture.control_flow.containers import concatenate
+from exporter.capture.control_flow.iterators import Endless, can_push, is_expression, is_plain, lazily
 from exporter.capture.control_flow.list_methods import extreme_number, in_order
 from exporter.capture.control_flow.lookups import item_at, new_dict, new_set
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
@@ -67,7 +68,7 @@ def _iterator(
 
 def _enumerate(iterable: Iterable[object], start: Any = 0) -> Iterable[object]:
     if can_push(iterable):
-        iterable = _as_list(iterable)
+        return lazily(iterable, lambda items: enumerate(items, start), functools.partial(_push_counted, start))
     if isinstance(iterable, Endless):
         return Endless(lambda index: (start + index, next(iterable)))
     if (sequence := dynamic_sequence(iterable)) is None:
@@ -76,6 +77,15 @@ def _enumerate(iterable: Iterable[object], start: Any = 0) -> Iterable[object]:
     return _iterator(
         sequence.length, lambda at: (start + at, item(at)), [iterable], lambda: _enumerate(iterable, start)
     )
+
+
+def _push_counted(count: Any, generator: object, taker: Any) -> None:
+    def take(item: object) -> None:
+        nonlocal count
+        count += 1
+        taker.add((count - 1, item))
+
+    for_loop(None, generator, take, taker.stops)
 
 
 def _indexable(iterable: Iterable[object]) -> Any:
@@ -99,10 +109,9 @@ def _is_static(*iterables: object) -> bool:
 
 
 def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[object, ...]]:
-    if not any(isinstance(iterable, Endless) for iterable in iterables) and sum(map(can_push, iterables)):
-        iterables = tuple(_as_list(iterable) if can_push(iterable) else iterable for iterable in iterables)
     if _is_static(*iterables):
         return zip(*iterables, strict=strict)
+    iterables = tuple(_as_list(iterable) if is_expression(iterable) else iterable for iterable in iterables)
     tracer, whole = current_tracer(), list(map(_indexable, iterables))
     lengths = [unwrapped(length) for length in map(_len, whole) if length is not _ENDLESS]
     if strict and not tracer.conditions.passes(ex.both(*(ex.equal(lengths[0], length) for length in lengths))):
@@ -112,6 +121,14 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[o
         return tuple(item_at(part, index) for part in whole)
 
     return _iterator(tracer.wrapped(functools.reduce(minimum, lengths)), item, iterables, lambda: _zip(*iterables))
+
+
+def _chain(*iterables: Any) -> Iterable[object]:
+    if _is_static(*iterables) or any(map(_is_iterator, iterables)):
+        return itertools.chain(*iterables)
+    joined = concatenate(*iterables)
+    assert isinstance(joined, DynamicSequence)
+    return _iterator(joined.length, joined.frozen().item, iterables)
 
 
 def _count(start: Any = 0, step: Any = 1) -> Iterator[object]:
@@ -388,6 +405,7 @@ ITERATION: dict[Function, Function] = {
     set: new_set,
     dict: new_dict,
     math.prod: _prod,
+    itertools.chain: _chain,
     itertools.count: _count,
     itertools.cycle: _cycle,
     itertools.islice: _islice,

@@ -59,6 +59,13 @@ def can_push(iterable: Any) -> bool:
     return is_unstarted and (EMIT in iterable.gi_code.co_cellvars or iterable.gi_code is lazily.__code__)
 
 
+def is_expression(iterable: Any) -> bool:
+    """Whether it is a generator expression that has not started, over something that is no iterator."""
+    if not (can_push(iterable) and iterable.gi_code is lazily.__code__):
+        return False
+    return type(inspect.getgeneratorlocals(iterable)["source"]) is not GeneratorType
+
+
 def push(generator: Iterator[object], taker: Consumer) -> None:
     """Has it run to its end, with a call in place of each `yield`. So its loops and branches hold the consumer's."""
     _consumer.set(taker)
@@ -73,7 +80,7 @@ def consumer() -> Consumer | None:
 
 
 def lazily(
-    source: object, pulling: Callable[[object], Iterator[object]], pushing: Callable[[object, Any], object]
+    source: object, pulling: Callable[[Any], Iterator[object]], pushing: Callable[[object, Any], object]
 ) -> Iterator[object]:
     """A generator expression over `source`. `pushing` gives each item to a `Collector`."""
     if (taker := consumer()) is None:

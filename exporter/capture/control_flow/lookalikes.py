@@ -28,6 +28,7 @@ from exporter.program.statements import Op, variables_in
 from exporter.program.tensors import Storage
 from onnx_ops.core.arguments import leaves
 
+_SEEING_UNBOUND = frozenset(("NameError", "UnboundLocalError", "locals"))
 _MIXED = "a value that is a number of one kind on one path, and a tensor or a number of another kind on the other"
 
 
@@ -55,6 +56,8 @@ class Lookalikes:
         self._of_plain_numbers: list[Site] = []
         self._listed: set[Storage] = set()
         self._holders: dict[int, tuple[Site, object, object]] = {}  # of copies and originals, with their contents
+        self._changed: set[int] = set()  # of those, the ones that were changed, even if only for a while
+        self._unbound: list[Site] = []
         self._attributes: dict[object, Site] = {}
         self.successors: dict[int, tuple[object, Any]] = {}  # each list that has grown, and its TensorList
         self.iterators: list[object] = []  # those that running loops take their items from
@@ -85,6 +88,13 @@ class Lookalikes:
         for container in (twin, *originals):
             for holder in _holders_of(container):
                 self._holders[id(holder)] = site, holder, contents_of(holder)
+
+    def note_change(self, holder: object) -> None:
+        if id(holder) in self._holders:
+            self._changed.add(id(holder))
+
+    def add_unbound(self, site: Site) -> None:
+        self._unbound.append(site)
 
     def add_attributes(self, site: Site, names: Iterable[object]) -> None:
         self._attributes |= dict.fromkeys(names, site)
@@ -166,8 +176,10 @@ class Lookalikes:
 
     def _check_at_end(self) -> None:
         changed = {key for key, (_, held, before) in self._holders.items() if differ(contents_of(held), before)}
-        self.check_unchanged(changed)
+        self.check_unchanged(changed | self._changed)
         usages = self._tracer.python.usages
+        if self._unbound and any(usage.home is Home.USER and usage.names & _SEEING_UNBOUND for usage in usages):
+            self._tracer.give_up(self._unbound[0], "the code may ask for a variable that it sets on some paths only")
         by_name = any(usage.reads_by_name and home_of(usage.code.co_filename) is Home.USER for usage in usages)
         for name, site in self._attributes.items():
             if by_name or any(name in usage.names and name in usage.read for usage in usages):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import as_value, choose, condition_of
 from exporter.capture.control_flow.containers import KEYED, SEQUENCES, eq, has_dynamic_keys, holds_symbol, is_in
 from exporter.capture.control_flow.list_methods import distinct
@@ -47,6 +48,7 @@ class _Indexed(Followed):
 
     def __setitem__(self, key: Any, value: object) -> None:
         items, index = self.items, self._index(key)
+        lookalikes.of(current_tracer()).note_change(items)
         if isinstance(index, Expr):
             _among(index, 0, len(items), lambda place: items.__setitem__(place, value))
         else:
@@ -114,6 +116,7 @@ class _Keyed(Followed):
         return _found(_candidates(entries, key), entries.__getitem__)
 
     def __setitem__(self, key: object, value: object) -> None:
+        lookalikes.of(current_tracer()).note_change(self.entries)
         self.entries[_resolved(self.entries, key)] = value
 
     def __delitem__(self, key: object) -> None:

@@ -16,6 +16,7 @@ class Implied(enum.IntEnum):
     NEXT_ITEM = -5  # whether an iterator is asked for it
     WHOLE_CALL = -6
     PHASE = -7  # which form the state in Python has
+    AFTER_EXIT = -8  # whether a `break`, a `continue` or a `return` has come before
     OPTIONAL = -10  # whether a variable is None; it counts down for further variables
     EVERY_FORK = -1000  # it counts down for the first, the second and each further question of the line
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from exporter.capture.control_flow.containers import has_dynamic_keys
 from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.stand_ins import comparisons_of_sizes
 from exporter.capture.state.carrying import REMEDY, Carried, Carrier, outlines_of, refuse
@@ -116,7 +117,8 @@ class History:
         second = self._numbering(dict(_as_inputs(self.inputs, "earlier")) | dict(_as_inputs(inputs, "now")), "earlier")
         axes = tracer.symbols.example_axes
         # What it keeps may follow from the sizes only if it then compares sizes, as a cache does.
-        second.values.update({axis: axis if comparisons else ("earlier", axis) for axis in axes})
+        is_keyed = comparisons or has_dynamic_keys in tracer.notes
+        second.values.update({axis: axis if is_keyed else ("earlier", axis) for axis in axes})
         second.run(body.statements[:count])
         second.values.update({axis: axis for axis in axes})
         # A size that it keeps is a cache's key only if that cache is there too, with no data in it.

@@ -12,6 +12,7 @@ import copy
 import itertools
 from collections.abc import Sequence
 
+from exporter.capture.control_flow.sites import Implied
 from exporter.capture.syntax.nodes import assign, load, placed
 from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, may_suppress, own_nodes
 
@@ -43,7 +44,9 @@ def only_raises(block: Sequence[ast.stmt]) -> bool:
 
 def _unless(flags: Sequence[str], block: list[ast.stmt]) -> ast.stmt:
     test = ast.BoolOp(ast.Or(), list(map(load, flags))) if len(flags) > 1 else load(flags[0])
-    return placed(ast.If(ast.UnaryOp(ast.Not(), test), block, []), block[0])
+    statement = placed(ast.If(ast.UnaryOp(ast.Not(), test), block, []), block[0])
+    vars(statement)["implied"] = int(Implied.AFTER_EXIT)  # or it would share a site with that statement
+    return statement
 
 
 def _flag_of(statement: ast.stmt) -> str | None:

@@ -131,7 +131,7 @@ class _Rewriter(ast.NodeTransformer):
         return [*closures, placed(ast.Expr(call), node)]
 
     def _site(self, node: Located) -> ast.expr:
-        return constant((self._file, node.lineno, node.col_offset))
+        return constant((self._file, node.lineno, getattr(node, "implied", node.col_offset)))
 
     def _closure(self, role: str, block: list[ast.stmt], at: Located, *formals: str) -> ast.FunctionDef:
         names = bound_names(block)
@@ -269,8 +269,8 @@ class _Rewriter(ast.NodeTransformer):
         return placed(helper("new_dict", self.visit(placed(pairs, node))), node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        if isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str):
-            return placed(helper("modulo", node.left, self.visit(node.right)), node)
+        if isinstance(node.op, ast.Mod):
+            return placed(helper("modulo", self.visit(node.left), self.visit(node.right)), node)
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
         node.left, node.right = (self._operand(side, node.op) for side in (node.left, node.right))
         return placed(helper("repeated", node.left, node.right), node) if is_repetition else node
