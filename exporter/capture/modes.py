@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from exporter.capture.seeded import Seeded
 from exporter.capture.symbolic import answered_by
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer, active
-from exporter.isolation.running_code import unwatched, watching
+from exporter.isolation.running_code import may_call_back, unwatched, watching
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
 
@@ -155,8 +154,7 @@ class _FunctionMode(TorchFunctionMode):
         return self._call(func, args, kwargs)
 
     def _call(self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        may_call_back = isinstance(func, FunctionType) and func.__module__ != "torch.nn.functional"
-        return self._run(func, args, kwargs) if may_call_back else unwatched(self._run, func, args, kwargs)
+        return self._run(func, args, kwargs) if may_call_back(func) else unwatched(self._run, func, args, kwargs)
 
     def _run(self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         override = self.tracer.overrides.get(func)

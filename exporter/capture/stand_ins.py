@@ -74,8 +74,6 @@ class StandIns(Watcher):
             return
         for usage, namespace in tracer.python.usages.items():
             code = usage.code
-            if code.co_filename == "<string>" and code.co_name.startswith("__"):  # written by `dataclasses`
-                continue
             if code in plan.converted:
                 if code in self._given_one and _compares_with_bool(usage):
                     where = describe(code.co_filename, code.co_firstlineno)

@@ -72,6 +72,8 @@ class Usage:
 
     def __init__(self, code: CodeType) -> None:
         self.code, self.home, self.is_models = code, home_of(code.co_filename), is_models(code)
+        if code.co_filename == "<string>" and code.co_name.startswith("__"):  # written by `dataclasses` or `namedtuple`
+            self.home = Home.PACKAGE
         self.texts = frozenset(_texts_in(code.co_consts))
         self.names = self.texts.union(code.co_names, code.co_freevars)
         self.reads_by_name = self.is_models and not _BY_NAME.isdisjoint(code.co_names)

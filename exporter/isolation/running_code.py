@@ -117,6 +117,11 @@ def on_return(frame: FrameType, look: Callable[[FrameType], None]) -> None:
     _thread.on_return[id(frame.f_code)] = look
 
 
+def may_call_back(function: object) -> bool:
+    """Whether this function of PyTorch's may run code of the model's, as `backward` does."""
+    return inspect.isfunction(function) and function.__module__ != "torch.nn.functional"
+
+
 def unwatched(function: Callable[..., Any], /, *args: object) -> Any:
     """Calls at full speed a function that runs none of the model's code."""
     if sys.version_info >= (3, 12) or sys.getprofile() is not _thread.hook:  # there a switch costs more than it saves

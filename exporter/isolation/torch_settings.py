@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+
+from exporter.isolation.running_code import may_call_back, unwatched
 
 
 class AttentionAsWritten(torch.overrides.TorchFunctionMode):
@@ -26,7 +29,8 @@ class AttentionAsWritten(torch.overrides.TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         self.was_called |= func is torch.nn.functional.multi_head_attention_forward
-        return func(*args, **(kwargs or {}))
+        call = functools.partial(func, *args, **(kwargs or {}))
+        return call() if may_call_back(func) else unwatched(call)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, KeysView, Mapping, Set, ValuesView
+from types import NoneType
 from typing import Any
 
 import torch
@@ -132,7 +133,11 @@ def repeated(items: list[object], count: Any) -> list[object]:
     if not (items[0] is None or isinstance(items[0], (torch.Tensor, *NUMBERS))):
         return items * count
     repetition = DynamicSequence(torch.sym_max(count, 0), lambda _: items[0])
-    return TensorList(repetition) if items[0] is None else repetition
+    if type(items[0]) not in (NoneType, int, float):
+        return repetition
+    blanks = TensorList(repetition)
+    blanks.blank, blanks.is_all_blank = items[0], True
+    return blanks
 
 
 def concatenate(*parts: Iterable[object]) -> list[object]:

@@ -7,7 +7,6 @@ import enum
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
-from types import NoneType
 from typing import Any
 
 import torch
@@ -206,7 +205,9 @@ class TensorList(DynamicSequence):
         self.has_last = True
         self.holds = UNDEFINED  # the items' type, with `int` for any number
         self.columns: list[TensorList] = UNDEFINED  # for items such as tuples, a list of each member
-        self.is_none: TensorList = UNDEFINED  # for a list that began as Nones, whether each item still is one
+        self.is_blank: TensorList = UNDEFINED  # once `[blank] * n` has items of another kind, whether each is blank
+        self.blank: object = None
+        self.is_all_blank = False
         self.extend(items)
 
     def append(self, item: object) -> None:
@@ -229,7 +230,8 @@ class TensorList(DynamicSequence):
 
     def __setitem__(self, index: object, item: object) -> None:
         place, tracer = self._checked(index), current_tracer()
-        if self.holds is NoneType and isinstance(item, (torch.Tensor, *NUMBERS)):
+        is_like_blank = isinstance(item, NUMBERS) and ex.kind_of(unwrapped(item)) is type(self.blank)
+        if self.is_all_blank is True and isinstance(item, (torch.Tensor, *NUMBERS)) and not is_like_blank:
             filler = tracer.variable(item).type if isinstance(item, torch.Tensor) else ex.kind_of(unwrapped(item))
             if any(self in state for state in tracer.states):
                 tracer.send(Grows(self, filler))
@@ -241,19 +243,21 @@ class TensorList(DynamicSequence):
         self._erase(self._checked(index))
 
     def make_room(self, filler: TensorType | type) -> None:
-        """For a list of Nones that is to get such items."""
+        """For a list of blanks that is to get such items."""
         item: object = filler(0) if isinstance(filler, type) else None
         if isinstance(filler, TensorType):
             shape = list(map(current_tracer().wrapped, filler.shape))
             item = torch.zeros(shape, dtype=filler.dtype, device=filler.device)
         items, flags = (TensorList(DynamicSequence(self.length, lambda _, v=value: v)) for value in (item, True))  # type: ignore[misc]
-        vars(self).update(vars(items), is_none=flags, length=self.length, last=UNDEFINED, has_last=False)
+        vars(self).update(
+            vars(items), is_blank=flags, blank=self.blank, length=self.length, last=UNDEFINED, has_last=False
+        )
 
     def _insert(self, place: Size | None, item: Any) -> None:
-        holds = _kind_of(item)
-        if self.is_none is not UNDEFINED:
-            self.is_none = self.is_none.copy()
-            self.is_none._insert(place, False)
+        holds, self.is_all_blank = _kind_of(item), False
+        if self.is_blank is not UNDEFINED:
+            self.is_blank = self.is_blank.copy()
+            self.is_blank._insert(place, False)
         if self.holds not in (UNDEFINED, holds):
             raise Refusal("the items of a list with a dynamic length must be of one kind")
         if holds in (torch.Tensor, int):
@@ -267,9 +271,9 @@ class TensorList(DynamicSequence):
         self.holds, self.length, self.last, self.has_last = holds, self.length + 1, UNDEFINED, False
 
     def _erase(self, place: Size) -> None:
-        if self.is_none is not UNDEFINED:
-            self.is_none = self.is_none.copy()
-            self.is_none._erase(place)
+        if self.is_blank is not UNDEFINED:
+            self.is_blank = self.is_blank.copy()
+            self.is_blank._erase(place)
         if self.columns is UNDEFINED:
             self._change(lists.list_erase, [place], self.variable.shape)
         else:
@@ -321,9 +325,9 @@ class TensorList(DynamicSequence):
         return self
 
     def _item(self, index: int) -> object:
-        is_none = self.is_none is not UNDEFINED and unwrapped(self.is_none._item(index))
-        if not current_tracer().conditions.either_way(ex.negate(is_none), True):
-            return None
+        is_blank = self.is_blank is not UNDEFINED and unwrapped(self.is_blank._item(index))
+        if not current_tracer().conditions.either_way(ex.negate(is_blank), True):
+            return self.blank
         if self.columns is not UNDEFINED:
             members = [column._item(index) for column in self.columns]
             item = self.holds(members) if self.holds in (tuple, list, torch.Size) else self.holds(*members)
@@ -342,8 +346,8 @@ class TensorList(DynamicSequence):
         if catching_frame() and not tracer.conditions.either_way(length > 0, True):
             raise (RuntimeError if stack else ValueError)("expected a non-empty list of tensors")
         expect(self.variable is not UNDEFINED and length > 0, "there are no tensors to join")
-        if self.is_none is not UNDEFINED:
-            tracer.conditions.require(ex.negate(unwrapped(self.is_none.joined(0, stack=True).any().item())))
+        if self.is_blank is not UNDEFINED:
+            tracer.conditions.require(ex.negate(unwrapped(self.is_blank.joined(0, stack=True).any().item())))
         axis, shape = range(self.variable.rank + stack)[dim], self._sizes()
         if stack:
             shape.insert(axis, length)

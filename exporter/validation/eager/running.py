@@ -111,21 +111,24 @@ class Eager:
             state = PythonState(self.modules, self.model, trained_outside(self.modules), *inputs.leaves.values())
             state.include(self._usages)
             random_state, context = global_random_state(), contextvars.copy_context()
+            has_changed = True
             try:
                 context.run(self._call, inputs, tracker, attention, outcome, state)
-                outcome.changed_numbers = changed_numbers(state)
+                has_changed = bool(state.changes())
+                outcome.changed_numbers = changed_numbers(state) if has_changed else []
                 outcome.may_have_drawn_in_python = (
                     any(isinstance(native, GENERATORS) for native in state.moved())
                     or global_random_state() != random_state
                 )
-                if self.calls_twice or self.interface.state or tracker.wrote_state or state.changes():
+                if self.calls_twice or self.interface.state or tracker.wrote_state or has_changed:
                     outcome.values = {key: value.clone() for key, value in outcome.values.items()}
                     context.run(self._call, inputs, tracker, attention, outcome, state)
             except EndlessRun:
                 raise RuntimeError("the model does not come to an end on these inputs") from None
             finally:
                 tracker.undo()
-                keep_records(state)
+                if has_changed:
+                    keep_records(state)
                 state.restore()
                 self._usages = state.usages
         outcome.saw_uninitialised = tracker.saw_uninitialised
