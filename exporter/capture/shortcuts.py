@@ -31,8 +31,8 @@ def shortcut_answer(condition: Expr, frame: FrameType) -> bool | None:
     return answer(condition, frame.f_locals) if answer else None
 
 
-# Checks of a library's own that would cost a copy from the device, or that an op repeats.
-_UNCHECKED: set[tuple[str, str]] = set()
+# Checks of a library's own that would cost a copy from the device.
+_UNCHECKED = {("transformers.utils.import_utils", "torch_compilable_check")}
 
 
 def is_unchecked(frame: FrameType) -> bool:

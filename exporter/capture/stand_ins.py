@@ -79,7 +79,7 @@ class StandIns(Watcher):
                     where = describe(code.co_filename, code.co_firstlineno)
                     raise Refusal(f"{where} uses `is` on a dynamic bool, and its source is not available.", "Use `==`.")
             elif (code in self._given_one and (_asks_for_type(usage) or _compares_with_bool(usage))) or (
-                home_of(code.co_filename) is Home.USER and (has_dynamic_keys in tracer.notes or _may_ask(usage, tracer))
+                usage.home is Home.USER and (has_dynamic_keys in tracer.notes or _may_ask(usage, tracer))
             ):
                 plan.to_convert[code] = namespace
 
