@@ -205,7 +205,7 @@ class TensorList(DynamicSequence):
         self.has_last = True
         self.holds = UNDEFINED  # the items' type, with `int` for any number
         self.columns: list[TensorList] = UNDEFINED  # for items such as tuples, a list of each member
-        self.is_blank: TensorList = UNDEFINED  # once `[blank] * n` has items of another kind, whether each is blank
+        self.is_none: TensorList = UNDEFINED  # once `[blank] * n` has items of another kind, whether each is blank
         self.blank: object = None
         self.is_all_blank = False
         self.extend(items)
@@ -250,14 +250,14 @@ class TensorList(DynamicSequence):
             item = torch.zeros(shape, dtype=filler.dtype, device=filler.device)
         items, flags = (TensorList(DynamicSequence(self.length, lambda _, v=value: v)) for value in (item, True))  # type: ignore[misc]
         vars(self).update(
-            vars(items), is_blank=flags, blank=self.blank, length=self.length, last=UNDEFINED, has_last=False
+            vars(items), is_none=flags, blank=self.blank, length=self.length, last=UNDEFINED, has_last=False
         )
 
     def _insert(self, place: Size | None, item: Any) -> None:
         holds, self.is_all_blank = _kind_of(item), False
-        if self.is_blank is not UNDEFINED:
-            self.is_blank = self.is_blank.copy()
-            self.is_blank._insert(place, False)
+        if self.is_none is not UNDEFINED:
+            self.is_none = self.is_none.copy()
+            self.is_none._insert(place, False)
         if self.holds not in (UNDEFINED, holds):
             raise Refusal("the items of a list with a dynamic length must be of one kind")
         if holds in (torch.Tensor, int):
@@ -271,9 +271,9 @@ class TensorList(DynamicSequence):
         self.holds, self.length, self.last, self.has_last = holds, self.length + 1, UNDEFINED, False
 
     def _erase(self, place: Size) -> None:
-        if self.is_blank is not UNDEFINED:
-            self.is_blank = self.is_blank.copy()
-            self.is_blank._erase(place)
+        if self.is_none is not UNDEFINED:
+            self.is_none = self.is_none.copy()
+            self.is_none._erase(place)
         if self.columns is UNDEFINED:
             self._change(lists.list_erase, [place], self.variable.shape)
         else:
@@ -325,8 +325,8 @@ class TensorList(DynamicSequence):
         return self
 
     def _item(self, index: int) -> object:
-        is_blank = self.is_blank is not UNDEFINED and unwrapped(self.is_blank._item(index))
-        if not current_tracer().conditions.either_way(ex.negate(is_blank), True):
+        is_none = self.is_none is not UNDEFINED and unwrapped(self.is_none._item(index))
+        if not current_tracer().conditions.either_way(ex.negate(is_none), True):
             return self.blank
         if self.columns is not UNDEFINED:
             members = [column._item(index) for column in self.columns]
@@ -346,8 +346,8 @@ class TensorList(DynamicSequence):
         if catching_frame() and not tracer.conditions.either_way(length > 0, True):
             raise (RuntimeError if stack else ValueError)("expected a non-empty list of tensors")
         expect(self.variable is not UNDEFINED and length > 0, "there are no tensors to join")
-        if self.is_blank is not UNDEFINED:
-            tracer.conditions.require(ex.negate(unwrapped(self.is_blank.joined(0, stack=True).any().item())))
+        if self.is_none is not UNDEFINED:
+            tracer.conditions.require(ex.negate(unwrapped(self.is_none.joined(0, stack=True).any().item())))
         axis, shape = range(self.variable.rank + stack)[dim], self._sizes()
         if stack:
             shape.insert(axis, length)

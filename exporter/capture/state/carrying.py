@@ -46,6 +46,7 @@ class Carried:
     phases: list[tuple[Outline, ...]] = dataclasses.field(default_factory=list)
     tensors: dict[Slot, torch.Tensor] = dataclasses.field(default_factory=dict)
     usages: Mapping[Usage, dict[str, object]] = dataclasses.field(default_factory=dict)  # whose names lead to them
+    constants: dict[str, object] = dataclasses.field(default_factory=dict)
     is_harmless: bool = False  # no result depends on what a call leaves
 
 
@@ -68,8 +69,12 @@ class Carrier:
         if len(every) == len(carried.places):
             self._refuse("it cannot be put back")
         carried.places = [change for change in every.values() if change.key is None or id(change.holder) not in whole]
-        carried.tensors, carried.usages = {}, state.usages
-        outliner = Outliner(state)
+        carried.usages = state.usages
+        self._start_over()
+
+    def _start_over(self) -> NoReturn:
+        carried = self._carried
+        carried.tensors, outliner = {}, Outliner(self._tracer.python, carried.constants)
         carried.phases = [self._outlines(outliner, [change.before for change in carried.places])]
         for slot, value in outliner.leaves.items():
             self._tensor(slot, value)
@@ -123,10 +128,12 @@ class Carrier:
         for change, outline in zip(carried.places, outlines, strict=True):
             put(change, rebuilt(outline, read))
         result = model()
-        outliner = Outliner(self._tracer.python)
+        outliner, constants = Outliner(self._tracer.python, carried.constants), dict(carried.constants)
         following = self._outlines(outliner, list(map(held_at, carried.places)))
         if not outliner.can_be_rebuilt:
             self._refuse("it holds an object that is neither a tensor, a number nor a container of those")
+        if any(carried.constants[name] is not number for name, number in constants.items()):
+            self._start_over()
         if following not in carried.phases and not self._tracer.is_lost:
             if len(carried.phases) == _MOST_PHASES or len(self._tracer.known.history) > _MOST_OPS:
                 self._refuse(f"it still has another form after {len(carried.phases)} calls")

@@ -19,6 +19,7 @@ from exporter.isolation.holders import UNDEFINED, base_of, contents_of, fill, li
 from exporter.isolation.python_state import PythonState
 from exporter.program import expressions as ex
 
+VARIES = object()
 _DEEPEST = 8
 _VALUES = (str, bytes, type(None), enum.Enum, torch.dtype, torch.device, type)
 
@@ -50,7 +51,9 @@ Outline = Slot | Whole | Container
 
 
 class Outliner:
-    def __init__(self, state: PythonState) -> None:
+    def __init__(self, state: PythonState, constants: dict[str, object] | None = None) -> None:
+        """`constants` has, by name, the inner numbers that have always been the same, and VARIES for the others."""
+        self._constants = constants
         self.leaves: dict[Slot, Any] = {}
         self.can_be_rebuilt = True
         self._state, self._slots = state, dict[int, Slot]()
@@ -62,6 +65,8 @@ class Outliner:
             slot = Slot(name, value.dtype, shape)
             return self._add(self._slots.setdefault(id(value), slot) if isinstance(value, Traced) else slot, value)
         if isinstance(value, NUMBERS) and not isinstance(value, enum.Enum):
+            if depth and self._is_constant(name, value):
+                return Whole((type(value), value), value)
             return self._add(Slot(name, ex.kind_of(unwrapped(value))), value)
         if (isinstance(value, _VALUES) and not isinstance(value, Text)) or value is UNDEFINED:
             return Whole(value, value)
@@ -86,6 +91,14 @@ class Outliner:
         )
         keys = tuple(map(self._key, contents)) if type(contents) is dict else None
         return Container(type(contents if model is None else model), keys, tuple(members), model)
+
+    def _is_constant(self, name: str, number: object) -> bool:
+        if self._constants is None:
+            return False
+        earlier = self._constants.setdefault(name, number)
+        if type(number) not in (bool, int, float) or type(earlier) is not type(number) or earlier != number:
+            self._constants[name] = VARIES
+        return self._constants[name] is not VARIES
 
     def _key(self, key: object) -> Whole:
         is_dynamic = holds_symbol(key)
