@@ -22,7 +22,7 @@ from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
 from exporter.capture.symbolic import Question
 from exporter.capture.values import ExampleValues
 from exporter.graph.origin import Origin
-from exporter.isolation.code_usage import Home, home_of, is_models, usage_of
+from exporter.isolation.code_usage import Home, is_models, usage_of
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.statements import Block, Guard
@@ -114,9 +114,8 @@ class Conditions:
     def _guess(self, condition: Expr) -> bool:
         """This trace is lost, but it may find more to convert."""
         self._guesses += 1
-        may_not_end = any(
-            home_of(f.f_code.co_filename) is Home.USER and usage_of(f.f_code).has_while for f in model_frames()
-        )
+        usages = [usage_of(frame.f_code) for frame in model_frames() if is_models(frame.f_code)]
+        may_not_end = any(usage.has_while for usage in usages if usage.home is Home.USER or usage is usages[0])
         if may_not_end or self._guesses > _MOST_GUESSES:
             self._tracer.retrace()
         answer = bool(sample(condition))
