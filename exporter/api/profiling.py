@@ -16,6 +16,7 @@ from exporter.files.reading import read_model
 from exporter.isolation.interrupts import termination_unwinds
 from exporter.isolation.turns import ONE_AT_A_TIME
 from exporter.profiling.eager import Model, eager_call
+from exporter.profiling.overhead import profiler_overhead
 from exporter.profiling.results import Latency
 from exporter.profiling.sessions import MeasuredFile
 from exporter.profiling.timing import MOST_RUNS, ROUNDS, turn
@@ -67,7 +68,8 @@ def profile(
             timings = turn(eager, seconds / ROUNDS, MOST_RUNS) if eager else []
             eager_timings += timings if number else []
         latency = Latency.of(eager_timings) if eager else None
-        return ProfileReport([file.result() for file in measured], latency, torch.get_num_threads())
+        overhead = profiler_overhead()
+        return ProfileReport([file.result(overhead) for file in measured], latency, torch.get_num_threads())
 
 
 def _check(paths: Sequence[object], inputs: object, against: object, threads: object, seconds: object) -> None:

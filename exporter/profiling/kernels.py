@@ -38,9 +38,12 @@ def weights_of(optimized: onnx.ModelProto) -> dict[str, Operand]:
 
 
 def kernels_of(
-    optimized: onnx.ModelProto, attributions: Iterable[tuple[onnx.NodeProto, Attribution]], runs: Iterable[list[Call]]
+    optimized: onnx.ModelProto,
+    attributions: Iterable[tuple[onnx.NodeProto, Attribution]],
+    runs: Iterable[list[Call]],
+    overhead: float,
 ) -> list[Kernel]:
-    """A node's time is its median over the runs."""
+    """A node's time is its median over the runs, less the `overhead` of the profiler for each call."""
     pairs = list(attributions)  # they keep the nodes, and so their ids, alive
     main = _tallies(optimized.graph, {id(node): attribution for node, attribution in pairs})
     count = 0
@@ -53,7 +56,7 @@ def kernels_of(
             calls[id(tally)].append(call)
         for key, tally in tallies.items():
             tally.calls = calls[key]
-            tally.seconds.append(sum(call.seconds for call in tally.calls))
+            tally.seconds.append(max(sum(call.seconds - overhead for call in tally.calls), 0))
     weights = weights_of(optimized)
     return [_kernel(tally, count, weights) for tally in _flattened(main)]
 

@@ -21,6 +21,7 @@ from exporter.graph.guards import GUARD_PREFIX, is_named_as_guard
 from exporter.profiling.modules import common_module, module_of
 from exporter.profiling.work import is_product
 
+_LOCATION = re.compile(r"([^/\\]+?:\d+)(?::|$)")
 _MARK = re.compile(r"@(\d+)@")
 
 
@@ -55,7 +56,7 @@ class MarkedModel:
                 node.name or node.op_type,
                 node.op_type,
                 module_of(node),
-                source_of(node) or None,
+                _file_and_line(source_of(node)),
                 places[node].name.lower() if node in places else None,
                 (node.name or "").removeprefix(GUARD_PREFIX) if is_named_as_guard(node) else None,
                 tuple(numbers[producer] for producer in node.predecessors()),
@@ -101,6 +102,12 @@ class MarkedModel:
         modules = [worker.module for worker in workers if worker.module is not None]
         modules = modules or [member.module for member in nodes if member.module is not None]
         return Attribution(nodes, workers[-1], common_module(modules) if modules else None)
+
+
+def _file_and_line(source: str) -> str | None:
+    """Without a folder or the line's text, so that the files of different exporters agree."""
+    found = _LOCATION.search(source)
+    return found[1] if found else source or None
 
 
 def _marks_in(names: Iterable[str]) -> list[int]:

@@ -78,7 +78,7 @@ class MeasuredFile:
         counted = len(turn(self._profiled.run, seconds, _MOST_PROFILED_RUNS))
         self._counted += [False] * (self._profiled.runs - len(self._counted) - counted) + [not warms_up] * counted
 
-    def result(self) -> FileProfile:
+    def result(self, overhead: float) -> FileProfile:
         runs = read_runs(Path(self._profiled.session.end_profiling()))
         working = working_bytes(next(runs, []))
         counted = itertools.compress(runs, self._counted[1:])
@@ -94,7 +94,9 @@ class MeasuredFile:
             latency=Latency.of(self._timings),
             weight_bytes=sum(weight.bytes for weight in weights_of(optimized).values()),
             working_bytes=working,
-            kernels=kernels_of(optimized, self._marked.attributions(optimized), itertools.chain([first], counted)),
+            kernels=kernels_of(
+                optimized, self._marked.attributions(optimized), itertools.chain([first], counted), overhead
+            ),
             guards=self._guards,
         )
 

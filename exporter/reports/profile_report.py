@@ -52,7 +52,7 @@ class ProfileReport:
             if file.provider != "cpu":
                 notes.append(f"{title}: a node's time is the host's, which does not wait for the GPU to finish it.")
             elif abs(file.total.seconds / file.latency.median - 1) > _CLOSE:
-                cause = "the profiler adds microseconds to each node, and a busy machine disturbs both"
+                cause = "a busy machine disturbs both, and nodes of a few microseconds are timed roughly"
                 notes.append(f"{title}: the parts do not add up to the latency; {cause}.")
         return notes
 
