@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,7 +73,10 @@ class Outliner:
             return Whole(value, value)
         if value in self._state and not isinstance(value, tuple):
             return Whole(id(value), value)
-        is_record = hasattr(value, "__dict__") and not callable(value)
+        has_own_call = (
+            callable(value) and inspect.isfunction(type(value).__call__) and not isinstance(value, torch.nn.Module)
+        )
+        is_record = hasattr(value, "__dict__") and (has_own_call or not callable(value))
         if (
             depth > _DEEPEST
             or isinstance(value, (Text, DynamicSequence))

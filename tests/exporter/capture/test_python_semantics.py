@@ -302,6 +302,64 @@ def place_of_the_largest(x):
     return x[items.index(max(items))]
 
 
+def copy_changed_and_changed_back(x):
+    a, b = ([1], [2])
+    c = a if x.sum() > 0 else b
+    c.append(1)
+    v = len(a)
+    c.pop()
+    return x * v
+
+
+def id_of_a_choice(x):
+    a, b = ([1], [1])
+    c = a if x.sum() > 0 else b
+    return x * (2 if id(c) == id(a) else 3)
+
+
+def generator_under_enumerate(x):
+    u = [0]
+
+    def g():
+        for r in x:
+            u[0] += 1
+            yield r
+
+    for _, r in enumerate(g()):
+        if r[0] < 0:
+            break
+    return x * u[0]
+
+
+def helper_returns_from_a_loop(x):
+
+    def h(t):
+        for r in t:
+            if r[0] < 0:
+                return r
+        return None
+
+    y = h(x)
+    return x if y is None else x + y
+
+
+def unbound_and_caught(x):
+    y = x.clone()
+    if x.sum() > 0:
+        z = y * 2
+    try:
+        return z
+    except NameError:
+        return y
+
+
+def zeros_filled_with_tensors(x):
+    items = [0] * len(x)
+    for i in range(len(x)):
+        items[i] = x[i] * 2
+    return torch.stack(items)
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -341,6 +399,12 @@ def place_of_the_largest(x):
         helper_returns_none,
         sorted_pairs,
         place_of_the_largest,
+        copy_changed_and_changed_back,
+        id_of_a_choice,
+        generator_under_enumerate,
+        helper_returns_from_a_loop,
+        unbound_and_caught,
+        zeros_filled_with_tensors,
     ],
 )
 def test_every_path_is_as_in_eager(program):
