@@ -1,4 +1,6 @@
-"""Seeded programs that nest branches, loops, early exits, views and writes, as source files."""
+"""Seeded programs as source files. They nest branches, loops, early exits, views and writes, with exceptions, helpers,
+containers that alias, closures, generators, Python's numbers, state across calls and axes that broadcast.
+"""
 
 import importlib.util
 import random
@@ -6,7 +8,33 @@ import random
 import torch
 
 WIDTH = 4
+# What `__init__` sets, and what `forward` starts with.
+STATES = {
+    "none": ("pass", "pass"),
+    "counter": ("self.calls = 0", "self.calls += 1; k = self.calls % 3"),
+    "average": ("self.last = None", "b = self.last = y % 3 if self.last is None else (self.last + y) % 5; b = b + 0"),
+    "window": ("self.seen = collections.deque(maxlen=2)", "self.seen.append(y + 0); a = sum(self.seen) % 7"),
+}
 TENSORS, NUMBERS = ("a", "b", "c"), ("k", "m")
+
+HELPERS = """
+import collections, contextlib, itertools, math
+import torch
+def checked(t, bound):
+    if t.sum() > bound:
+        raise ValueError(f"{t.sum()} is above {bound}")
+    return t + 1
+def peak(t):
+    if (t > 0).any():
+        return t.max()
+def capped(n, cap):
+    return min(n, cap) if isinstance(n, int) else -1
+def pairs(x):
+    for i in range(len(x) - 1):
+        yield x[i] - x[i + 1]
+def bump(box, by):
+    box["n"] = (box["n"] + by) % 11
+"""
 
 
 class _Writer:
@@ -15,6 +43,7 @@ class _Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.lines, self.loops, self.has_list = [], 0, self.random.random() < 0.4
+        self.state = self.random.choices(list(STATES), [6, 2, 1, 1])[0]
 
     def tensor(self):
         return self.random.choice(TENSORS)
@@ -68,8 +97,41 @@ class _Writer:
         ]
         return self.random.choice(choices)
 
+    def idiom(self):
+        """Its lines."""
+        t, u, k, bound = self.tensor(), self.tensor(), self.random.choice(NUMBERS), self.random.randint(1, 4)
+        choices = [
+            ["try:", f"    {t} = checked({u}, {bound})", "except ValueError:", f"    {k} += 1"],
+            [
+                "try:",
+                f"    if {self.condition()}: raise KeyError",
+                f"    {t} = {u} - 1",
+                "except KeyError:",
+                "    k = 1",
+            ],
+            ["try:", f"    {k} = {{0: 3, 1: 0, 4: 1}}[{k}]", "except KeyError:", f"    {k} = 2"],
+            ["try:", f"    {k} = 6 // ({k} - 1) % 5", "except ZeroDivisionError:", f"    {k} = 0"],
+            ["with contextlib.suppress(IndexError):", f"    {t} = {u} + x[{bound}]"],
+            [f"assert {t}.sum() < {bound * 12}"],
+            [f"if len(x) == 5 and {t}[0] > {bound}: raise RuntimeError('refused')"],
+            [f"top = peak({u})", f"{t} = {u} if top is None else {u} - top"],
+            [f"{k} = capped(x.shape[0], {bound})"],
+            [f"{k} = {{'n2': 1, 'n5': 3}}.get(f'n{{len(x)}}', 0)"],
+            [f"bump(same, {k})", f"{k} = box['n'] % 4"],
+            [f"slots[{k} % 2] = {k} + {bound}", "m = both[0][0] % 4"],
+            [f"grow({bound})"],
+            [f"{t} = sum(pairs(x), {u}) % 5"],
+            ["for step in pairs(x):", f"    if step[0] > {bound}: break", f"    {t} = ({t} + step) % 5"],
+            [f"for row, sign in zip(x, itertools.cycle([1, -1])): {t} = ({t} + row * sign) % 5"],
+            [f"{k} = int(math.floor({k} * 1.5 + len(x) / 4) % 5)"],
+            [f"{k} = round({k} / 2) + (-{k} // 3) % 2 + min(2 ** len(x), 3)"],
+            [f"{k} = x[:, 0].long().tolist().count({bound})"],
+            [f"{t} = ({u} + (x * z).sum(0) + len(z)) % 7"],
+        ]
+        return self.random.choice(choices)
+
     def results(self):
-        return f"return a + 0, b + 0, c + 0, grid + 0, k + m{', torch.stack(kept)' if self.has_list else ''}"
+        return f"return a + 0, b + 0, c + 0, grid + 0, k + m + total{', torch.stack(kept)' if self.has_list else ''}"
 
     def block(self, depth, in_loop):
         for _ in range(self.random.randint(1, 3) + 2 * (depth == 0)):
@@ -78,6 +140,9 @@ class _Writer:
                 self.branch(depth, in_loop)
             elif roll < 0.4 and self.loops < 3:
                 self.loop(depth)
+            elif self.random.random() < 0.25:
+                for line in self.idiom():
+                    self.add(depth, line)
             else:
                 self.add(depth, self.simple(in_loop))
 
@@ -121,14 +186,20 @@ def source_of(seed):
     writer.block(0, False)
     return "\n".join(
         [
-            "import torch",
+            HELPERS,
             "class Program(torch.nn.Module):",
             "    def __init__(self):",
             "        super().__init__()",
             f"        self.register_buffer('total', torch.ones({WIDTH}))",
-            "    def forward(self, x, y):",
+            f"        {STATES[writer.state][0]}",
+            "    def forward(self, x, y, z):",
             "        a, b, c, k, m, grid = y + 1, y * 2, y, 0, 2, torch.outer(y, y) % 3",
-            "        kept = [y - 1]",
+            "        kept, box, slots, total = [y - 1], {'n': 0}, [0, 1], 0",
+            "        same, both = box, (slots, slots)",
+            "        def grow(by):",
+            "            nonlocal total",
+            "            total += by",
+            f"        {STATES[writer.state][1]}",
             *writer.lines,
             f"        {writer.results()}",
             "",
@@ -152,4 +223,5 @@ def inputs(seed):
     def draw(*shape):
         return torch.randint(-4, 5, shape, generator=generator).float()
 
-    return [(draw(rows, WIDTH), draw(WIDTH)) for rows in (3, 1, 2, 4, 5, 6, 3, 2)]
+    sizes = zip((3, 1, 2, 4, 5, 6, 3, 2), (3, 4, 1, 4, 1, 6, 1, 2), strict=True)
+    return [(draw(rows, WIDTH), draw(WIDTH), draw(others, WIDTH)) for rows, others in sizes]
