@@ -53,6 +53,8 @@ SPARSE_FUNCTIONS = {
     "values": torch.Tensor._values,
     "count": torch.Tensor._nnz,
     "sum": torch._sparse_sum,
+    "compress": torch._convert_indices_from_coo_to_csr,
+    "expand": torch._convert_indices_from_csr_to_coo,
 }
 IS_ALL_TRUE = (torch._is_all_true, torch.Tensor._is_all_true)
 _NOT_TENSORS = (type(None), bool, int, float)
@@ -161,6 +163,12 @@ def is_differentiating() -> bool:
     """Whether `torch.func.grad` or its like is running."""
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return any(level.key().name in ("Grad", "Jvp") for level in stack)
+
+
+def is_in_forward_mode() -> bool:
+    """Whether `jvp` is the innermost transform."""
+    level = torch._C._functorch.peek_interpreter_stack()
+    return level is not None and level.key().name == "Jvp"
 
 
 def running_backward() -> str:

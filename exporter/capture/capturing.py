@@ -18,7 +18,7 @@ from exporter.capture.control_flow.sites import Implied
 from exporter.capture.failures import explain
 from exporter.capture.inputs import programs
 from exporter.capture.inputs.calling import Returned, answer_of
-from exporter.capture.inputs.examples import Call, ExampleCall, Input
+from exporter.capture.inputs.examples import FORM, Call, ExampleCall, Input
 from exporter.capture.inputs.models import function_of, shapes_for
 from exporter.capture.inputs.symbols import FixedAxis, InputSymbols
 from exporter.capture.modes import tracing
@@ -281,6 +281,12 @@ class _Attempt:
     def _check_still_dynamic(self) -> None:
         fixed = self._symbols.fixed_axes(self._tracer.conditions.stated)
         for axis in fixed:
+            if axis.input.path == FORM:
+                raise CaptureError(
+                    "the examples give different inputs, and one file cannot serve them all"
+                    + "".join(f"\n{graph_break}" for graph_break in self._tracer.conditions.reasons())
+                    + "\nLet the model return and assign the same things for each, or export each on its own."
+                )
             if not axis.input.axes[axis.index].may_be_fixed:
                 raise CaptureError(
                     f"{axis} is marked dynamic, but the model fixes its size to {axis.input.size(axis.index)}"

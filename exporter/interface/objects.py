@@ -80,6 +80,9 @@ def fields_of_known(value: Any) -> Fields | None:
         return _of_wrapper(value) if is_traceable_wrapper_subclass(value) else None
     if _is_a(value, "torch_geometric.data.data", "BaseData"):
         return _of_graph(value)
+    if _is_a(value, "gpytorch.distributions", "MultivariateNormal") and not value.event_shape[1:]:
+        moments = {"mean": value.mean, "covariance_matrix": value.covariance_matrix}  # it keeps a kernel, unevaluated
+        return Fields(moments, lambda fields: type(value)(**fields))
     if _is_a(value, "tensordict", "TensorDict"):
         return _of_tensordict(value)
     if (module := sys.modules.get("tensordict")) and module.is_tensorclass(type(value)):

@@ -45,7 +45,7 @@ def from_dynamic_shapes(spec: object, pytree: PyTree, path: Path, where: str) ->
         own = _axes_of_tensor(spec, pytree.value, where)
         yield from (((*path, "size", index), {0: axis}) for index, axis in own.items())
         if 0 in own and "crow_indices" in pytree.members:
-            yield (*path, "crow_indices"), {0: DynamicAxis()}
+            yield (*path, "crow_indices"), {0: DynamicAxis(min=1)}
         if max(own, default=0) >= pytree.value.sparse_dim():
             raise InvalidInputError(f"{where} may name only the sparse axes of a sparse tensor")
     elif pytree.is_keyed and _is_for_all(spec, pytree):

@@ -31,6 +31,12 @@ from exporter.torch_internals import storage_id, untraced
 Answer = tuple[object, object]  # the model's result, and the patch of its arguments
 
 
+class _Fullest:
+    """The results and the patch of the first form. A branch would take back what one side put into a list."""
+
+    answer: tuple[PyTree, PyTree] | None = None
+
+
 def answer_of(tracer: Tracer, function: Callable[..., object], call: ExampleCall, inputs: Sequence[Operand]) -> Answer:
     """With several forms of the call, each is a side of a branch."""
     derived = {given.path: operand for given, operand in zip(call.inputs, inputs, strict=True) if given.is_derived}
@@ -42,10 +48,17 @@ def answer_of(tracer: Tracer, function: Callable[..., object], call: ExampleCall
     if len(call.forms) == 1:
         return _answer(tracer, function, call.forms[0], traced)
 
+    fullest = _Fullest()
+
     def in_form(number: int) -> Answer:
         paths = [port.path for port in call.inputs if port.path != FORM and number in (port.forms or [number])]
         result, patch = _answer(tracer, function, call.forms[number], {path: traced[path] for path in paths})
-        return PyTree.of(result, _unopened).plain(), patch
+        results = PyTree.of(result, _unopened)
+        if number == 0:
+            fullest.answer = results, PyTree.of(patch, _unopened)
+        elif fullest.answer:
+            patch = _with_returned_state(patch, call.forms[number], results, *fullest.answer)
+        return results.plain(), patch
 
     def from_form(number: int) -> Answer:
         if number == len(call.forms) - 1:
@@ -54,6 +67,22 @@ def answer_of(tracer: Tracer, function: Callable[..., object], call: ExampleCall
         return choose(("more_inputs", 0, number), tracer.wrapped(derived[FORM]) == number, *sides)
 
     return from_form(0)
+
+
+def _with_returned_state(patch: Any, form: PyTree, results: PyTree, fullest: PyTree, its_patch: PyTree) -> object:
+    """State that the model both updates and returns comes out alike from a call that passes None for it."""
+    sources, now = {id(leaf): path for path, leaf in fullest.leaves()}, dict(results.leaves())
+    parts = [Mark.KEPT, Mark.KEPT] if patch is Mark.KEPT else list(patch)
+    for side, group in (its_patch.members or {}).items():
+        own: Any = parts[side]
+        own = ({} if side else [Mark.KEPT] * len(form.value[0])) if own is Mark.KEPT else own if side else list(own)
+        for key, member in (group.members or {}).items():
+            given = form.member((side, key))
+            tensors = {path: sources.get(id(leaf)) for path, leaf in member.leaves() if torch.is_tensor(leaf)}
+            if (given is None or given.value is None) and tensors and all(at in now for at in tensors.values()):
+                own[key] = member.filled({path: now[at] for path, at in tensors.items() if at is not None})
+                parts[side] = own if side else tuple(own)
+    return patch if all(part is Mark.KEPT for part in parts) else tuple(parts)
 
 
 def _traced(tracer: Tracer, given: Input, operand: Operand, lengths: Mapping[Path, Operand]) -> object:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from exporter.capture.inputs.axes import DynamicAxis
-from exporter.capture.inputs.examples import FORM, Input, sizes_of
+from exporter.capture.inputs.examples import Input, sizes_of
 from exporter.capture.inputs.forms import ExampleItems
 from exporter.capture.weights import type_of
 from exporter.errors import InvalidInputError
@@ -29,8 +29,7 @@ class FixedAxis:
 
     def __str__(self) -> str:
         if self.input.is_derived:
-            is_form = self.input.path == FORM
-            return "which inputs a call gives" if is_form else f"the length of {self.input.name.rpartition('_')[0]!r}"
+            return f"the length of {self.input.name.rpartition('_')[0]!r}"
         name = self.input.axes[self.index].name
         return f"axis {self.index}{f' ({name!r})' if name else ''} of input {self.input.name!r}"
 

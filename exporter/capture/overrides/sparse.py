@@ -12,7 +12,7 @@ from torch import Tensor
 
 from exporter.capture.overrides.data import needs_tracing, tensor_from
 from exporter.capture.overrides.signatures import Function, Overrides
-from exporter.capture.sparse.entries import Entries
+from exporter.capture.sparse.entries import Entries, rows_from, starts_of
 from exporter.capture.sparse.stand_in import Sparse, unsupported
 from exporter.torch_internals import SPARSE_FUNCTIONS, check
 
@@ -66,8 +66,20 @@ def _csr(
     if starts.ndim != 1:
         raise TypeError("a CSR tensor with a batch is not supported")
     check(columns.shape[0] == values.shape[0])
+    check(size is None or starts.shape[0] == size[0] + 1)
     size = [starts.shape[0] - 1, _extent(columns), *values.shape[1:]] if size is None else size
     return Sparse.of(Entries.from_compressed(starts, columns, values, size), torch.sparse_csr)
+
+
+def _compressed(_: Function, rows: Tensor, size: int, *, out_int32: bool = False) -> Tensor:
+    return starts_of(rows, size).to(torch.int32 if out_int32 else torch.int64)
+
+
+def _expanded(
+    _: Function, starts: Tensor, columns: Tensor, *, out_int32: bool = False, transpose: bool = False
+) -> Tensor:
+    pair = [rows_from(starts, columns.shape[0]), columns.long()]
+    return torch.stack(pair[::-1] if transpose else pair).to(torch.int32 if out_int32 else torch.int64)
 
 
 def _to_sparse(
@@ -202,6 +214,8 @@ _MAKING: Overrides = {
     torch.sparse_coo_tensor: _coo,
     torch.sparse_csr_tensor: _csr,
     Tensor.to_sparse: _to_sparse,
+    SPARSE_FUNCTIONS["compress"]: _compressed,
+    SPARSE_FUNCTIONS["expand"]: _expanded,
     Tensor.to_sparse_csr: functools.partial(_to_sparse, layout=torch.sparse_csr),
 }
 

@@ -5,6 +5,7 @@ Those of higher-order ops go by the op's name, and get only the arguments.
 
 from exporter.capture.overrides.data import DATA
 from exporter.capture.overrides.filters import of_loaded_libraries
+from exporter.capture.overrides.forward_mode import with_forward_mode
 from exporter.capture.overrides.functions import FUNCTIONS
 from exporter.capture.overrides.higher_order import HIGHER_ORDER
 from exporter.capture.overrides.indexing import INDEXING
@@ -34,4 +35,4 @@ OVERRIDES = (
 
 def all_overrides() -> Overrides:
     """For a model's own code. Some depend on what the process has imported and registered."""
-    return with_sparse(OVERRIDES) | of_loaded_libraries() | ops_with_symbolics()
+    return with_forward_mode(with_sparse(OVERRIDES)) | of_loaded_libraries() | ops_with_symbolics()

@@ -30,16 +30,14 @@ class Entries:
 
     @classmethod
     def from_compressed(cls, starts: Tensor, columns: Tensor, values: Tensor, shape: Sequence[Any]) -> Entries:
-        ends = starts.narrow(0, 1, starts.shape[0] - 1).long()
-        rows = _running_count(ends, columns.shape[0]).narrow(0, 0, columns.shape[0])
-        return cls(torch.stack([rows, columns.long()]), values, tuple(shape), True)
+        return cls(torch.stack([rows_from(starts, columns.shape[0]), columns.long()]), values, tuple(shape), True)
 
     @property
     def sparse_axes(self) -> int:
         return self.indices.shape[0]
 
     def row_starts(self) -> Tensor:
-        return _running_count(self.indices.select(0, 0) + 1, self.shape[0])
+        return starts_of(self.indices.select(0, 0), self.shape[0])
 
     def merged(self) -> Entries:
         if self.is_merged:
@@ -107,6 +105,15 @@ class Entries:
 
     def _places(self) -> Tensor:
         return _ravelled(self.indices.unbind(), self.shape)
+
+
+def rows_from(starts: Tensor, count: Any) -> Tensor:
+    """The row of each of so many entries, from where each row starts."""
+    return _running_count(starts.long(), count).narrow(0, 0, count) - 1
+
+
+def starts_of(rows: Tensor, count: Any) -> Tensor:
+    return _running_count(rows.long() + 1, count)
 
 
 def _volume(sizes: Sequence[Any]) -> Any:

@@ -45,14 +45,16 @@ class Optimizers:
         if not tracer.plan.differentiates:  # backward() may be under `if loss.requires_grad`
             tracer.plan.differentiates = True
             tracer.retrace()
-        if not any(member is optimizer for member in tracer.attributes.values()):
-            raise _refusal("the optimizer's state has no name", "Make the optimizer an attribute of the module.")
-        self.has_stepped = True
-        self._entries = {(id(weight), key) for weight, key, _ in _state_of(optimizer)}
         for group in optimizer.param_groups:
             forms = {form: group[form] for form in _FORMS if form in group}
             self._in_step.callback(group.update, forms)
             group.update(dict.fromkeys(forms, False))
+        if _is_local(optimizer):
+            return
+        if not any(member is optimizer for member in tracer.attributes.values()):
+            raise _refusal("the optimizer's state has no name", "Make the optimizer an attribute of the module.")
+        self.has_stepped = True
+        self._entries = {(id(weight), key) for weight, key, _ in _state_of(optimizer)}
         rates = [group.get("lr") for group in optimizer.param_groups]
         with untraced():
             tensors = filter(_is_real, [*rates, *(value for *_, value in _state_of(optimizer))])
@@ -75,6 +77,8 @@ class Optimizers:
         if active.get() is not tracer:
             return
         self._in_step.close()
+        if _is_local(optimizer):
+            return
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 self._gradients.check_computed(weight)
@@ -101,6 +105,11 @@ class Optimizers:
                     self._tracer.plan.optimizer_state[optimizer, id(first), _STARTED] = first, not_yet
                     return torch.zeros_like(weight)
         raise _refusal(f"{type(optimizer).__name__} starts its {key!r} from the first gradient", _STEP_FIRST)
+
+
+def _is_local(optimizer: Optimizer) -> bool:
+    """Whether it fits tensors that this call made, so that its state starts anew each time."""
+    return all(isinstance(weight, Traced) for group in optimizer.param_groups for weight in group["params"])
 
 
 def _state_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, str, object]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnx_ops.core import Value, constant, loop, narrow, op, permute, unsqueeze
+from onnx_ops.core import Unsupported, Value, constant, loop, narrow, op, permute, unsqueeze
 
 
 class Filter(NamedTuple):
@@ -42,10 +42,14 @@ def recursive_filter(signal: Value, feedback: Value, padded: Value) -> Value:
     The signal is [batch, channel, time]. `feedback` has each channel's weights, the oldest sample's first.
     """
     order = feedback.size(1) - 1
+    if not isinstance(order, int):
+        raise Unsupported("the number of a filter's coefficients must be static")
     weights, start, samples = narrow(feedback, 1, 0, order), narrow(padded, 2, 0, order), permute(signal, [2, 0, 1])
 
     def step(time: Value, recent: Value) -> list[Value]:
-        sample = unsqueeze(op.Gather(samples, time, axis=0), [2]) - op.ReduceSum(recent * weights, [2])
+        sample, terms = unsqueeze(op.Gather(samples, time, axis=0), [2]), recent * weights
+        for place in range(order):  # in eager's order, as the recursion magnifies any other rounding
+            sample = sample - narrow(terms, 2, place, place + 1)
         return [narrow(op.Concat(recent, sample, axis=2), 2, 1).shaped_like(recent), sample]
 
     _, filtered = loop(signal.size(2), [start], step)

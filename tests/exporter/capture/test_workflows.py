@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torchvision
@@ -50,3 +52,33 @@ def test_a_recursive_filter_of_any_length():
         return functional.lfilter(x, poles, zeros, clamp=False)
 
     assert_exports(filtered, ramp(3, 2, 9), dynamic=[[0, 2]], more=[(ramp(1, 2, 40),), (ramp(2, 2, 1),)])
+
+
+def test_jvp_keeps_the_batch_dynamic():
+    norms = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.GroupNorm(2, 2))
+    for parameter in norms.parameters():
+        parameter.data = ramp(len(parameter))
+
+    def rate(x, t):
+        def flow(time):
+            joined = torch.cat([x.sin(), time], 1)
+            return norms(torch.stack([joined, torch.cat([x, x[:, :1]], 1).cos()], 1))
+
+        return torch.func.jvp(flow, (t,), (torch.ones_like(t),))
+
+    assert_exports(rate, ramp(4, 3), ramp(4, 1), dynamic=[[0], [0]], more=[(ramp(6, 3), -ramp(6, 1))])
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, functools.partial(torch.optim.SGD, momentum=0.9)])
+def test_optimizer_steps_in_forward(make):
+    def fit(a, b):
+        with torch.enable_grad():
+            solution = torch.zeros(3, requires_grad=True)
+            optimizer = make([solution], lr=0.01)
+            for _ in range(3):
+                optimizer.zero_grad()
+                (a.sin() @ solution - b).square().sum().backward()
+                optimizer.step()
+        return solution.detach()
+
+    assert_exports(fit, ramp(5, 3), ramp(5), dynamic=[[0], [0]], more=[(ramp(9, 3), -ramp(9))])

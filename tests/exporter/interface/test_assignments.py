@@ -99,3 +99,16 @@ def test_state_that_starts_empty():
     ours, theirs = [], []
     for _ in range(3):
         assert_same(exported(ramp(2), ours), step(ramp(2), theirs))
+
+
+def test_state_that_is_none_at_first_and_then_both_updated_and_returned():
+    def step(x, state):
+        state = [x * 0, x] if state is None else state
+        state[0] = state[0] + x
+        return state[0] * state[1], state
+
+    exported = exporter.export(step, (ramp(2), None), more_inputs=[(ramp(2), [ramp(2), -ramp(2)])])
+    ours = theirs = None
+    for _ in range(3):
+        (actual, ours), (expected, theirs) = exported(ramp(2), ours), step(ramp(2), theirs)
+        assert_same((actual, ours), (expected, theirs))

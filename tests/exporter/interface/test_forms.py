@@ -29,7 +29,7 @@ def test_an_input_may_be_left_out(tmp_path):
 
 
 def test_forms_with_unlike_results_are_refused():
-    with pytest.raises(exporter.CaptureError, match="which inputs a call gives"):
+    with pytest.raises(exporter.CaptureError, match="one file cannot serve them all"):
         exporter.export(lambda x, y: x if y is None else (x, y), (ramp(2), None), more_inputs=[(ramp(2), ramp(2))])
 
 
