@@ -63,6 +63,7 @@ class Reference:
     def _evidence(self, experiment: Experiment) -> Values:
         if experiment in self._kept:
             return self._kept[experiment]
+        self._eager.calls_twice |= self.outcome.calls > 1  # what asked for the second call may have happened once
         updated = (name + UPDATED for name in self.inputs.places)
         is_only_read = not self.outcome.work.wrote_given and not any(
             (1, name) in self.outcome.values for name in updated

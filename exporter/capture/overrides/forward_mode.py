@@ -26,7 +26,7 @@ def _joined(function: Function, tensors: Sequence[Tensor], *args: object, **kwar
     return function(list(map(with_tangent, tensors)), *args, **kwargs)
 
 
-def _normalized(input: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _normalized(input: Tensor, axes: list[int], eps: float) -> Tensor:
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     centered = wide - wide.mean(axes, keepdim=True)
     return centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()

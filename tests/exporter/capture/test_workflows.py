@@ -54,6 +54,12 @@ def test_a_recursive_filter_of_any_length():
     assert_exports(filtered, ramp(3, 2, 9), dynamic=[[0, 2]], more=[(ramp(1, 2, 40),), (ramp(2, 2, 1),)])
 
 
+def test_rounding_that_a_filter_magnifies_passes_validation():
+    functional = pytest.importorskip("torchaudio.functional")
+    wave = ramp(2, 50).sin() / 4
+    assert_exports(lambda x: functional.highpass_biquad(x, 2048, 32.0), wave, tolerance=1e-3, verify=True)
+
+
 def test_jvp_keeps_the_batch_dynamic():
     norms = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.GroupNorm(2, 2))
     for parameter in norms.parameters():
