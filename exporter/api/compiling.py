@@ -8,6 +8,8 @@ from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured, capture
 from exporter.capture.inputs.symbols import FixedAxis
+from exporter.errors import InvalidInputError
+from exporter.interface.metadata import has_sequence
 from exporter.lowering.model import Lowered, lower
 from exporter.passes.pipeline import Example
 from exporter.validation.verdict import check_example
@@ -31,6 +33,9 @@ def capture_and_lower(example: Example, options: Options) -> tuple[Captured, Low
             fixed=fixed,
             more_examples=calls_in(options.more_inputs, example.args, example.kwargs),
         )
+        is_lossy = options.passes.precision is not None or options.passes.quantize is not None
+        if is_lossy and any(map(has_sequence, [*captured.forms, captured.results, captured.patch])):
+            raise InvalidInputError("precision and quantize cannot measure a model with a list of varying length")
         progress("lowering")
         lowered = lower_with(options, captured)
         if not lowered.better_fixed:

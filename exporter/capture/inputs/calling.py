@@ -25,8 +25,11 @@ from exporter.interface.metadata import EACH, UPDATED, Mark, Tree
 from exporter.interface.pytree import Path, PyTree
 from exporter.isolation.holders import UNDEFINED
 from exporter.program.statements import Operand
+from exporter.program.symbols import bounds
 from exporter.program.tensors import ListVariable
 from exporter.torch_internals import storage_id, untraced
+
+_FEW = 16
 
 Answer = tuple[object, object]  # the model's result, and the patch of its arguments
 
@@ -172,10 +175,11 @@ class Returned:
 
 
 def _as_sequence(value: object) -> PyTree | None:
-    """A tuple such as that of `chunk` mostly has one length, which the file then requires."""
+    """A few parts, as from `chunk`, mostly have one number, which the file then requires."""
     if not (isinstance(value, DynamicSequence) and is_dynamic(value)):
         return None
-    if value.kind is not list and unwrapped(value.length).op != "symbol":
+    length = unwrapped(value.length)
+    if length.op != "symbol" and bounds(length)[1] <= _FEW:
         return None
     return PyTree.sequence(value, _columns(value if isinstance(value, TensorList) else TensorList(value)))
 

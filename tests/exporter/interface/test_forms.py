@@ -90,3 +90,18 @@ def test_a_model_stored_in_format_2_still_runs():
     assert_same(model([ramp(2), ramp(3), ramp(1)], state), [ramp(2) * 2, ramp(3) * 2, ramp(1) * 2])
     model([ramp(4)], state)
     assert state["total"].item() == 20
+
+
+def test_chunks_stay_outputs_and_splits_are_a_sequence():
+    def function(x):
+        return x.chunk(2), [part * 2 for part in x.chunk(2)], x.split(2)
+
+    exported = exporter.export(function, (ramp(4),), dynamic_shapes=[{0: "n"}])
+    names = ["output_0_0", "output_0_1", "output_1_0", "output_1_1", "output_2"]
+    assert [value.name for value in exported.model.graph.outputs] == names
+    assert_same(exported(ramp(7)), function(ramp(7)))
+
+
+def test_a_lossy_export_with_a_sequence_is_refused():
+    with pytest.raises(exporter.InvalidInputError, match="list of varying length"):
+        exporter.export(lambda x: [row + 1 for row in x], (ramp(3, 2),), dynamic_shapes=[{0: "n"}], quantize="int8")

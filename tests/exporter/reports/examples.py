@@ -15,7 +15,7 @@ def gate(x: torch.Tensor, gain: float = 1.0, *, shift: float = 0.5) -> torch.Ten
 
 @torch.library.custom_op("coverage_test::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
+    return gate(x, 2.0, shift=0.0)
 
 
 for custom in (gate, twice):
