@@ -15,7 +15,7 @@ def is_cache(body: Block, new: Variable, old: Variable, constants: Set[Variable]
     from_sizes = {constant.storage for constant in constants} - written
     branches = []
     for statement in walk(body):
-        if isinstance(statement, If) and statement.condition.symbols <= axes:
+        if isinstance(statement, If):
             branches.append(statement)
         elif isinstance(statement, Op):
             operands = list(operands_of(statement))
@@ -26,9 +26,10 @@ def is_cache(body: Block, new: Variable, old: Variable, constants: Set[Variable]
     kept = {old}
     for _ in branches:  # one may take the result of another, inside it or before it
         for branch in branches:
+            made = from_sizes if branch.condition.symbols <= axes else ()  # one on data may only pass a cache on
             for result, *sides in zip(branch.results, branch.then.outputs, branch.otherwise.outputs, strict=True):
                 if isinstance(result, Variable) and all(
-                    variable.storage in from_sizes or variable in kept for variable in variables_in(sides)
+                    variable.storage in made or variable in kept for variable in variables_in(sides)
                 ):
                     kept.add(result)
     return new is not old and new in kept

@@ -209,3 +209,21 @@ def test_what_no_result_depends_on_is_left_out(kind):
 def test_the_rest_is_refused_with_its_line(kind):
     with pytest.raises(exporter.CaptureError, match=r"(?s)test_python_state.py:\d+: .*self\..*in a buffer"):
         export_and_call(kind())
+
+
+def test_a_cache_that_grows_on_both_paths_of_a_call_is_no_state():
+    def offset(x):
+        return None if x.sum() < 0 else x.mean()
+
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.arange(3.0)
+
+        def forward(self, x):
+            shift = offset(x)
+            if len(x) > len(self.table):
+                self.table = torch.arange(len(x)).float()
+            return (x if shift is None else x + shift) * self.table[: len(x), None]
+
+    assert len(export_and_call(Table()).model.graph.inputs) == 1
