@@ -8,7 +8,9 @@ import contextlib
 import copy
 import dis
 import functools
+import inspect
 import operator
+from collections.abc import Iterator
 from types import CodeType
 
 from exporter.capture.control_flow import helpers
@@ -48,7 +50,7 @@ class Conversions(contextlib.ExitStack):
                 old = function.__code__
                 if old.co_filename == code.co_filename and (new := rewritten.code_for(old)) is not None:
                     replace_code(function, new, self)
-                    self._plan.converted.update(codes_in(old), codes_in(new))
+                    self._plan.converted.update(_outside_classes(old), _outside_classes(new))
 
 
 class _Rewritten:
@@ -56,7 +58,9 @@ class _Rewritten:
 
     def __init__(self, module: ast.Module, outermost: Function, file: str, flags: int) -> None:
         self._originals = {_fingerprint(code) for code in codes_in(_compiled(module, file, flags))}
-        self._functions = [node for node in ast.walk(outermost) if isinstance(node, Function)]
+        classes = (node for node in ast.walk(outermost) if isinstance(node, ast.ClassDef))
+        methods = {node for kind in classes for node in ast.walk(kind)}
+        self._functions = [node for node in ast.walk(outermost) if isinstance(node, Function) and node not in methods]
         self._spans = [_span(node) for node in self._functions]
         rewrite(outermost, file)
         for number, node in enumerate(self._functions):  # two lambdas on one line could not be told apart otherwise
@@ -98,6 +102,14 @@ class _Rewritten:
 
 
 Span = tuple[int, tuple[int, int], tuple[int, int]]  # a function's first line, and where its body starts and ends
+
+
+def _outside_classes(code: CodeType) -> Iterator[CodeType]:
+    """Itself, and the functions in it. The methods of a class in it are converted on their own."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType) and constant.co_flags & inspect.CO_OPTIMIZED:
+            yield from _outside_classes(constant)
 
 
 def _first_line(node: ast.stmt | ast.expr) -> int:
