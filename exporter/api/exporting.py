@@ -28,7 +28,7 @@ from exporter.passes.precision.kept import KeptModules
 from exporter.passes.precision.request import Precision
 from exporter.passes.quantize.quantizing import QuantizationRequest
 from exporter.reports.export_report import ExportReport
-from exporter.stopwatch import Stopwatch
+from exporter.reports.stopwatch import Stopwatch
 from exporter.targets.table import target_named
 from exporter.validation.loss_budget import LossBudget
 

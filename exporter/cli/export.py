@@ -18,7 +18,7 @@ from exporter.cli.source import add_source_options, check_not_an_input, load_sou
 from exporter.errors import CaptureError, InvalidInputError
 from exporter.hub.sources.unsupported import KINDS
 from exporter.isolation.imports import importing
-from exporter.stopwatch import Stopwatch, describe_stages
+from exporter.reports.stopwatch import Stopwatch, describe_stages
 
 if TYPE_CHECKING:
     from exporter.api.exported import ExportedModel

@@ -412,7 +412,7 @@ class PythonState(Watcher):
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             base = threading.local if issubclass(kind, threading.local) else object
             with contextlib.suppress(AttributeError):
-                self._add_namespace(base.__getattribute__(value, "__dict__"), path)  # type: ignore[arg-type]
+                self._add_namespace(base.__getattribute__(value, "__dict__"), path)
         self._pending.append((kind, None))
 
     def _add_class(self, kind: type, path: Path | None) -> None:

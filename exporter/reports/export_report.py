@@ -15,8 +15,8 @@ from exporter.interface.metadata import Interface, Port
 from exporter.lowering.requests import DroppedRequest
 from exporter.reports.precision_report import PrecisionReport
 from exporter.reports.quantization_report import QuantizationReport
+from exporter.reports.stopwatch import describe_stages
 from exporter.runtime.signature import describe
-from exporter.stopwatch import describe_stages
 from exporter.text import counted, in_units, printable
 from exporter.validation.report import ValidationReport
 

@@ -126,7 +126,7 @@ class DynamicSequence(list[Any], Followed):
         joined.extend(self)
         return joined
 
-    def __iadd__(self, items: Iterable[object]) -> DynamicSequence:  # type: ignore[misc]
+    def __iadd__(self, items: Iterable[object]) -> DynamicSequence:
         if self.kind is tuple:
             return self + items  # type: ignore[operator]
         self.extend(items)

@@ -37,7 +37,7 @@ def _beyond_limit(*ops: str, most_axes: int = MOST_AXES) -> Callable[[Formula], 
 
 
 def _product(sizes: Sequence[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[type-var]
+    return math.prod(sizes)
 
 
 def _around(x: Value, axis: int) -> Value:

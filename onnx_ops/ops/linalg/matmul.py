@@ -10,7 +10,7 @@ from onnx_ops.core.complex import partwise
 def matmul(self: Tensor, other: Tensor, out_dtype: DType | None = None) -> Any:
     if out_dtype is not None:
         self, other = cast(self, out_dtype), cast(other, out_dtype)
-    return self @ other  # type: ignore[operator]
+    return self @ other
 
 
 @lowers(aten.linear, complex=AS_WELL)

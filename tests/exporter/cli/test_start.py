@@ -9,7 +9,7 @@ import pytest
 
 from exporter.cli import main
 from exporter.hub.sources.checkpoints import Checkpoint
-from exporter.stopwatch import Stopwatch, describe_stages
+from exporter.reports.stopwatch import Stopwatch, describe_stages
 from models import zoo
 from tests.checkpoints import word_tokenizer
 
