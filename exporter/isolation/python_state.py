@@ -106,6 +106,7 @@ class PythonState(Watcher):
         self._generators: dict[types.FrameType, object] = {}
         self._used: dict[int, object] = {}  # natives whose position cannot be read
         self._mutated: set[int] = set()  # containers whose methods this thread has called
+        self._of_optimizers: set[int] = set()  # PyTorch's own code writes to these, in ways that no name shows
         self._threads = other_threads()
         self._add_native(_DEFAULTS, None)
         for name, member in _PROCESS_WIDE:
@@ -168,7 +169,8 @@ class PythonState(Watcher):
         is_alone = not changes or (have_slept(self._threads) and "_bootstrap" not in self._names)
         for key in list(changes):
             holder, before = self.saved[key]
-            is_private = is_alone or key not in self._outermost.saved  # nothing that the call has made is shared
+            is_new = key not in self._outermost.saved  # nothing that the call has made is shared
+            is_private = is_alone or is_new or key in self._outermost._of_optimizers
             if self.is_namespace(holder) or not is_private:
                 self.saved[key] = holder, (before := self._with_writes_of_others(key, changes[key], is_private))
                 if not differ(changes[key], before):
@@ -347,6 +349,9 @@ class PythonState(Watcher):
 
     def _visit(self, value: Any, path: Path | None) -> None:
         kind = type(value)
+        if issubclass(kind, torch.optim.Optimizer):
+            state, groups = vars(value).get("state", {}), vars(value).get("param_groups", [])
+            self._of_optimizers.update(map(id, (state, *state.values(), *groups)))
         if issubclass(kind, Followed):
             self._add_namespace(vars(value), path, is_whole=True)
         elif issubclass(kind, torch.Tensor):

@@ -20,6 +20,7 @@ from exporter.capture.capturing import Captured
 from exporter.capture.sources import EXPORTER, TORCH, describe
 from exporter.capture.values import interpreter_over_copies
 from exporter.isolation.randomness import private_randomness
+from exporter.isolation.running_code import unwatched
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
@@ -42,6 +43,7 @@ Exits: TypeAlias = dict[str, list[float]]  # by source line, the values that lef
 
 _LEAVING_OPS = (aten.item.default, aten._local_scalar_dense.default)
 _LEAVING_METHODS = {getattr(torch.Tensor, name) for name in ("item", "__bool__", "__int__", "__float__", "__index__")}
+_RELAYS = ("__torch_function__", "handle_torch_function", unwatched.__name__)  # between a call and its mode
 _MOST_READS = 200_000  # of the program's variables in one run, as a forced value may keep a loop going
 _MOST_THRESHOLDS = 4
 
@@ -196,7 +198,7 @@ class _ForcingMode(TorchFunctionMode):
     ) -> object:
         if func in _LEAVING_METHODS:
             frame = sys._getframe(1)
-            while frame.f_back is not None and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+            while frame.f_back is not None and frame.f_code.co_name in _RELAYS:
                 frame = frame.f_back
             file = frame.f_code.co_filename
             if not file.startswith((TORCH, EXPORTER)) and (line := describe(file, frame.f_lineno)) in self._lines:

@@ -23,7 +23,7 @@ def test_a_required_condition_raises_in_plain_onnx_runtime(target):
     assert session.run(None, {"x": ramp(24).numpy()})[0].tolist() == [36, 100, 164]
     with pytest.raises(Exception, match="requires length % 8 == 0"):
         session.run(None, {"x": ramp(12).numpy()})
-    assert "no host-device copies" in str(exported.report)
+    assert exported.report.placement.copies == 0
 
 
 def test_a_check_holds_back_only_the_nodes_that_could_fail():

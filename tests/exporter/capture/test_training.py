@@ -1,4 +1,5 @@
 import copy
+import threading
 import warnings
 
 import pytest
@@ -389,3 +390,26 @@ def test_large_state_is_compared_at_a_sample_that_finds_a_fault(tmp_path, monkey
     step.model.weight.register_hook(lambda gradient: gradient * 1.1)
     with pytest.raises(exporter.ValidationError, match=r"weight"):
         exporter.validate(step, path, (x,))
+
+
+def test_the_optimizer_is_left_as_it_was_while_another_thread_runs():
+    model = nn.Linear(2, 1)
+    optimizer, done = torch.optim.Adam(model.parameters()), threading.Event()
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    def work():
+        while not done.wait(0.001):
+            pass
+
+    (worker := threading.Thread(target=work)).start()
+    try:
+        exporter.export(step, (torch.randn(3, 2),))
+    finally:
+        done.set()
+        worker.join()
+    assert not optimizer.state

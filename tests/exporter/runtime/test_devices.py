@@ -48,11 +48,11 @@ def machine(monkeypatch):
         def get_providers(self):
             return [CUDA, CPU]
 
-        def run_with_iobinding(self, binding):
+        def run_with_iobinding(self, binding, *options):
             state.current, state.runs_left = self.gpu, state.runs_left - 1
             if state.runs_left < 0:
                 raise RuntimeError(NO_MEMORY)
-            super().run_with_iobinding(binding)
+            super().run_with_iobinding(binding, *options)
 
     @contextlib.contextmanager
     def on_device(device):

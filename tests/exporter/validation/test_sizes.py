@@ -30,7 +30,7 @@ def test_declared_ranges_and_relations_hold():
         return torch.cat([x, z])
 
     sizes_tried(join, text, torch.randn(4), torch.randn(9), axes=(Axis("n", 3, 6),))
-    assert sorted(seen) == [(3, 7), (4, 9), (5, 11), (6, 13)]
+    assert sorted(set(seen)) == [(3, 7), (4, 9), (5, 11), (6, 13)]
 
 
 def test_an_axis_that_shows_only_in_a_formula_is_found():

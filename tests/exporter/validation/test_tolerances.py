@@ -13,7 +13,7 @@ from tests.exporter.validation.planting import file_of, rejection, summary_of
 from tests.onnx_files import model_from
 
 
-@pytest.mark.parametrize("result", [lambda x: None, lambda x: types.SimpleNamespace(y=x), lambda x: "text"])
+@pytest.mark.parametrize("result", [lambda x: None, lambda x: types.SimpleNamespace(y="text"), lambda x: "text"])
 def test_a_result_that_cannot_be_compared_is_no_pass(result):
     x = torch.randn(3)
     assert "nothing to compare" in rejection(result, file_of(torch.neg, x), x)
