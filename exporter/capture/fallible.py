@@ -11,10 +11,9 @@ import torch
 from exporter.capture.control_flow.branches import condition_of
 from exporter.capture.tracer import current_tracer
 from exporter.program.device_asserts import RANGES
-from onnx_ops.core.arguments import bind, leaves
+from onnx_ops.core.arguments import Named, bind, leaves
 from onnx_ops.torch_internals import OpOverload
 
-Named = Mapping[str, Any]
 _INVERTING = ("linalg_inv", "inverse", "linalg_solve", "linalg_tensorinv", "linalg_lu_factor", "linalg_matrix_power")
 _FACTORING = ("linalg_cholesky", "cholesky")
 _ITERATING = ("linalg_eigh", "linalg_eigvalsh", "linalg_eig", "linalg_svd", "linalg_svdvals", "linalg_pinv", "svd")

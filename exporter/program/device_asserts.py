@@ -7,14 +7,12 @@ on values that we made up is checked here first.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 
-from onnx_ops.core.arguments import bind, leaves
+from onnx_ops.core.arguments import Named, bind, leaves
 from onnx_ops.torch_internals import OpOverload
 
-Named = Mapping[str, Any]  # a call's arguments, by the names of its schema
 Range = tuple[torch.Tensor, float, float]  # the elements of a tensor, with the least and the greatest valid value
 
 
