@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 
 from exporter.errors import ModelFileError
-from exporter.files import wire
+from exporter.files import protos, wire
 
 Piece = bytes | ir.TensorProtocol
 
@@ -38,10 +38,12 @@ class Encoding:
         self._header = proto.SerializeToString()
 
     def as_one_file(self) -> list[Piece]:
+        size = len(self._graph) + size_of(self._weights.values())
+        offset = len(self._header) + len(wire.prefix(wire.GRAPH, size)) + len(self._graph)
         initializers: list[Piece] = []
         for name, tensor in self._weights.items():
-            head = _description(name, tensor).SerializeToString() + wire.prefix(wire.RAW_DATA, tensor.nbytes)
-            initializers += _field(wire.INITIALIZER, [head, tensor])
+            initializers += (pieces := _inline(name, tensor, offset))
+            offset += size_of(pieces)
         return self._model(initializers)
 
     def as_data_file(self) -> list[Piece]:
@@ -52,9 +54,7 @@ class Encoding:
         offset = 0
         for name, tensor in self._weights.items():
             proto = _description(name, tensor)
-            proto.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in {"location": data_name, "offset": offset, "length": tensor.nbytes}.items():
-                proto.external_data.add(key=key, value=str(value))
+            protos.set_external(proto, data_name, offset, tensor.nbytes)
             initializers += _field(wire.INITIALIZER, [proto.SerializeToString()])
             offset += size_of([tensor, _padding(tensor)])
         return self._model(initializers)
@@ -111,6 +111,16 @@ def _without_initializers(model: ir.Model, names: Iterable[str]) -> ir.Model:
 
 def _description(name: str, tensor: ir.TensorProtocol) -> onnx.TensorProto:
     return onnx.TensorProto(name=name, data_type=tensor.dtype.value, dims=tensor.shape.numpy())
+
+
+def _inline(name: str, tensor: ir.TensorProtocol, offset: int) -> list[Piece]:
+    """An initializer that starts at `offset`. A blank doc string aligns the data of a large one, for mapping."""
+    proto, data_prefix = _description(name, tensor), wire.prefix(wire.RAW_DATA, tensor.nbytes)
+    if tensor.nbytes >= wire.MAPPED_BYTES:
+        proto.doc_string = ""
+        *head, _ = _field(wire.INITIALIZER, [proto.SerializeToString() + data_prefix, tensor])
+        proto.doc_string = " " * (-(offset + size_of(head)) % wire.MAPPED_ALIGNMENT)
+    return _field(wire.INITIALIZER, [proto.SerializeToString() + data_prefix, tensor])
 
 
 def _padding(tensor: ir.TensorProtocol) -> bytes:

@@ -49,3 +49,9 @@ def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
 
 def _parts(tensors: Iterable[onnx.SparseTensorProto]) -> Iterator[onnx.TensorProto]:
     return (part for tensor in tensors for part in (tensor.values, tensor.indices))
+
+
+def set_external(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 from exporter.errors import InvalidInputError, ModelFileError
 from exporter.files import limits, protos, wire
 from exporter.files.limits import Defect
+from exporter.files.wire import MAPPED_ALIGNMENT, MAPPED_BYTES
 
 _MIN_MAPPED_BYTES = 4096
 _LOOKALIKES = {
@@ -43,6 +44,22 @@ class ModelFile(os.PathLike[str]):
         return str(self._path)
 
     __str__ = __fspath__
+
+    def graph_alone(self) -> bytes | None:
+        """The same model, with its large weights as external data that lies in this file. None if it has none."""
+        content = _map(self._path)
+        proto, weights = _parse(content)
+        offsets = {name: _address(data) - _address(content) for name, data in weights.items()}
+        aligned = (name for name, offset in offsets.items() if offset % MAPPED_ALIGNMENT == 0)
+        large = {name for name in aligned if len(weights[name]) >= MAPPED_BYTES}
+        if not large:
+            return None
+        for tensor in proto.graph.initializer:
+            if tensor.name in large:
+                protos.set_external(tensor, self._path.name, offsets[tensor.name], len(weights[tensor.name]))
+            elif tensor.name in weights:
+                tensor.raw_data = bytes(weights[tensor.name])
+        return proto.SerializeToString()
 
 
 def read_model(path: str | os.PathLike[str]) -> ir.Model:
@@ -124,6 +141,10 @@ def _map(path: Path) -> memoryview:
     with path.open("rb") as file:
         is_empty = os.fstat(file.fileno()).st_size == 0
         return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _address(content: memoryview) -> int:
+    return np.frombuffer(content, np.uint8).ctypes.data
 
 
 def _parse(content: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:

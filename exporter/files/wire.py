@@ -9,6 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 MAX_MESSAGE_BYTES = 2**31 - 1
+# Within one file, a weight of this many bytes or more is aligned, so that it can be used where it lies.
+MAPPED_BYTES, MAPPED_ALIGNMENT = 1 << 18, 64
 
 GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 METADATA = onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER

@@ -13,7 +13,7 @@ import onnxruntime as ort
 import torch
 
 from exporter.errors import ProviderError
-from exporter.files.reading import read_model
+from exporter.files.reading import ModelFile, read_model
 from exporter.files.saving import as_file
 from exporter.isolation import interrupts
 from exporter.isolation.cuda_state import on_device
@@ -25,6 +25,7 @@ from onnx_ops.core.arguments import map_leaves
 Source = str | os.PathLike[str] | ir.Model
 
 _ALIGNMENT = 16  # bytes that CUDA's kernels read at a time
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # ONNX Runtime's messages start with a status code, and hold C++ paths and signatures.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
@@ -106,10 +107,19 @@ def start_session(source: Source, provider: str, options: ort.SessionOptions) ->
     device = device_of(provider)
     providers = [(ORT_NAMES[device.type], provider_options(device, model))]
     with as_file(source) as path, _running("load", device):
-        session = ort.InferenceSession(os.fspath(path), options, providers, enable_fallback=0)
+        session = ort.InferenceSession(_to_load(path, options), options, providers, enable_fallback=0)
     if ORT_NAMES[device.type] not in session.get_providers():
         raise ProviderError(f"ONNX Runtime did not start its {device.type.upper()} provider for this model")
     return session
+
+
+def _to_load(path: str | os.PathLike[str], options: ort.SessionOptions) -> str | bytes:
+    """ONNX Runtime copies a weight twice out of a file, but maps external data. Nothing writes to a file of our own."""
+    can_be_renamed_while_mapped = os.name == "posix"
+    if not (isinstance(path, ModelFile) and can_be_renamed_while_mapped and (graph := path.graph_alone())):
+        return os.fspath(path)
+    options.add_session_config_entry(_DATA_FOLDER, os.path.dirname(os.path.abspath(path)))
+    return graph
 
 
 def cause_of(message: str) -> str:

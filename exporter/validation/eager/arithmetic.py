@@ -33,8 +33,10 @@ _BITS = {
 _DROPPED_BITS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 20}
 _BITS_BEYOND_FLOAT32 = 29
 _LOOK_UP = torch.ops.aten.embedding.default  # its few rows are converted, and not its table
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.convolution.default)
+_MATRIX_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_PRODUCTS = (*_MATRIX_PRODUCTS, torch.ops.aten.convolution.default)
 _LARGE = 1 << 16  # elements
+_BLOCK = 1 << 18  # elements of a weight that are converted at a time
 
 # Runtimes approximate these to an absolute error, which near a zero of the function is a large relative one.
 _APPROXIMATED = re.compile(
@@ -64,6 +66,8 @@ def in_float64(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, objec
     if op is _LOOK_UP:
         rows = op(*args, **kwargs)
         return rows.to(_WIDE.get(rows.dtype, rows.dtype))
+    if op in _MATRIX_PRODUCTS and not kwargs and (product := _blockwise(*tensors_in(args))) is not None:
+        return product
     written = written_by(op, args, kwargs)
     narrow = next((tensor.dtype for tensor in written if tensor.dtype in _WIDE), None)
 
@@ -189,6 +193,17 @@ class Perturbed:
         order = torch.randperm(tensor.shape[dim], generator=self._generator, device="cpu").to(tensor.device)
         values, indices = torch.topk(tensor.index_select(dim, order), k, dim, *options)
         return values, order[indices]
+
+
+def _blockwise(*operands: torch.Tensor) -> torch.Tensor | None:
+    """A linear layer in float64, with no whole copy of its weight. None unless that is large."""
+    *biases, rows, weight = operands
+    is_plain = all(operand.layout == torch.strided and operand.is_floating_point() for operand in operands)
+    if not is_plain or weight.numel() <= _BLOCK:
+        return None
+    rows = rows.double()
+    product = torch.cat([rows.mm(block.double()) for block in weight.split(max(1, _BLOCK // len(weight)), 1)], 1)
+    return product.add_(biases[0]) if biases else product
 
 
 def _fake_step(op: OpOverload, args: tuple[Any, ...]) -> float | None:

@@ -15,7 +15,7 @@ import torch
 
 import exporter
 from exporter.files import atomic, drafts, encoding, saving, wire
-from exporter.files.reading import read_model
+from exporter.files.reading import ModelFile, read_model
 from exporter.files.saving import save_model
 from tests.onnx_files import adder, holder
 
@@ -118,6 +118,18 @@ def test_reading_maps_the_weights(tmp_path, external_data):
     assert peak < weight.nbytes / 8
     assert not weight.flags.writeable
     assert weight.sum() == 1 << 21
+
+
+@pytest.mark.parametrize("name", ["w", "a longer name" * 9])
+def test_validation_reads_the_large_weights_where_they_lie_in_the_file(tmp_path, name):
+    model, path = torch.nn.Sequential(torch.nn.Linear(257, 301), torch.nn.Linear(301, 9)), tmp_path / "m.onnx"
+    model.add_module(name, torch.nn.Linear(9, 8191))
+    exported = exporter.export(model.eval(), torch.randn(2, 257), path)
+    graph = onnx.load_from_string(ModelFile(path, exported.model).graph_alone())
+    assert sum(map(onnx.external_data_helper.uses_external_data, graph.graph.initializer)) == 2
+    onnx.load_external_data_for_model(graph, str(tmp_path))
+    stored = onnx.load(path).graph.initializer
+    assert [tensor.raw_data for tensor in graph.graph.initializer] == [tensor.raw_data for tensor in stored]
 
 
 def test_saving_leaves_the_model_as_it_was(tmp_path):
