@@ -13,9 +13,9 @@ from exporter.lowering.lists import Items, sequence_type
 from exporter.lowering.memory.aliases import Alias, Memory, next_version
 from exporter.lowering.sizes import dtype_of_number
 from exporter.program import lists
-from exporter.program.expressions import Expr, subtract
-from exporter.program.intervals import Range
-from exporter.program.overflow import MOST_ELEMENTS, Overflow
+from exporter.program.counters import note_counters
+from exporter.program.expressions import Expr
+from exporter.program.intervals import Range, hull
 from exporter.program.statements import Block, If, Loop, Op, Operand, blocks_of, operands_of, variables_in, walk
 from exporter.program.tensors import RAGGED, ListVariable, Variable
 from onnx_ops.core import BOOL, INT64, Complex, Tensor, Value, constant, emit, op, reshape, to_parts
@@ -131,8 +131,8 @@ def lower_if(bindings: Bindings, statement: If, run: Run) -> None:
         return crossing.subgraph(block, [], body)
 
     (then, then_guards), (otherwise, other_guards) = side(statement.then), side(statement.otherwise)
-    for result, (first, second) in ranges.items():
-        bindings.context.sizes.overflow.note_range(result, (min(first[0], second[0]), max(first[1], second[1])))
+    for result, sides in ranges.items():
+        bindings.context.sizes.overflow.note_range(result, hull(sides))
     *results, token = emit("If", condition, then_branch=then, else_branch=otherwise)
     _finish(crossing, statement.results, results, token if then_guards or other_guards else None)
     token.type, token.shape = ir.TensorType(INT64), ir.Shape([1])
@@ -158,7 +158,7 @@ def lower_loop(bindings: Bindings, loop: Loop, run: Run) -> None:
     index, proceed = (recorder.new_value(dtype, ir.Shape(())) for dtype in (INT64, BOOL))
     formals, earlier_guards = [recorder.new_value(None) for _ in initial], recorder.new_value(INT64, ir.Shape([1]))
     rows: list[Value] = []
-    _note_counters(context.sizes.overflow, loop)
+    note_counters(context.sizes.overflow, loop)
 
     def body() -> list[Value]:
         context.sizes.learn_number(op.Identity(index).as_number(), loop.index)
@@ -190,22 +190,6 @@ def lower_loop(bindings: Bindings, loop: Loop, run: Run) -> None:
         # After no iteration at all, ONNX Runtime makes up the sizes of the rows.
         stack = reshape(stack, [stack.shaped([None] * (1 + len(sizes))).size(0), *sizes])
         bindings.values[result] = before.extended(stack)
-
-
-def _note_counters(overflow: Overflow, loop: Loop) -> None:
-    """The ints that change by a fixed step in each round cannot get far."""
-    overflow.note_range(loop.index, (0, MOST_ELEMENTS))
-    for parameter, first, following, result in zip(
-        loop.parameters, loop.initial, loop.body.outputs[1:], loop.results, strict=True
-    ):
-        if isinstance(parameter, Expr) and parameter.kind is int and isinstance(result, Expr):
-            assert not isinstance(first, Variable) and not isinstance(following, Variable)
-            if not isinstance(step := subtract(following, parameter), Expr):
-                low, high = overflow.range_of(first)
-                for symbol in (parameter, result):
-                    overflow.note_range(
-                        symbol, (low + min(step, 0) * MOST_ELEMENTS, high + max(step, 0) * MOST_ELEMENTS)
-                    )
 
 
 def _gathered(bindings: Bindings, loop: Loop) -> dict[int, tuple[Variable, Variable]]:

@@ -206,6 +206,10 @@ def remainder(dividend: Any, divisor: Any) -> Any:
     if _has_float(dividend, divisor) or isinstance(divisor, Expr):
         is_exact = not _has_float(dividend, divisor) and _exact_quotient(dividend, divisor) is not None
         return 0 if is_exact else call("mod", dividend, divisor)
+    is_rounded = isinstance(dividend, Expr) and dividend.op in ROUNDINGS and dividend.args[0].op != "fmod"
+    if is_rounded and abs(divisor) < 2**52 and float in map(kind_of, dividend.symbols):
+        # A tensor's value may be beyond 64 bits. An even modulus keeps the way in which halves round.
+        dividend = call(dividend.op, call("fmod", dividend.args[0], 2.0 * divisor))
     return dividend - divisor * floor_divide(dividend, divisor)
 
 

@@ -24,6 +24,10 @@ def magnitude(ends: Range) -> float:
     return max(-ends[0], ends[1])
 
 
+def hull(ranges: Sequence[Range]) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
 def image(op: str, ranges: Sequence[Range]) -> Range:
     """Wherever Python does not raise."""
     ranges = ranges[op == "where" :]

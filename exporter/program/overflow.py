@@ -17,7 +17,7 @@ from exporter.program.functions import ROUNDINGS
 from exporter.program.intervals import ANY, Range, image, magnitude, product
 
 LARGEST = 2**63 - 1
-MOST_ELEMENTS = 2**40  # of one tensor, and the most rounds of one loop: no machine reaches either
+MOST_ELEMENTS = 2**40  # of one tensor, and the most rounds of all loops in one run: no machine reaches either
 _FITS_BELOW = 2.0**63 * (1 - 2.0**-40)
 _CANCELS_FROM = 2.0**70
 _MAY_OVERFLOW = ("sum", "pow", "min", "max", "where", *ROUNDINGS)
@@ -44,9 +44,13 @@ class Overflow:
                     if (rest := ex.primitive(size)[1]).op == "symbol":
                         self._limits.setdefault(rest, (-MOST_ELEMENTS, MOST_ELEMENTS))
 
-    def note_range(self, symbol: Expr, ends: Range) -> None:
-        if symbol.kind is int:
-            self._limits.setdefault(symbol, ends)
+    def note_range(self, symbol: Expr, ends: Range) -> bool:
+        """Says whether that is news."""
+        if symbol.kind is not int or (narrower := _within(ends, known := self.range_of(symbol))) == known:
+            return False
+        self._limits[symbol] = narrower
+        self._ranges.clear()
+        return True
 
     def range_of(self, number: Number) -> Range:
         return ex.fold(number, self._range, self._ranges) if isinstance(number, Expr) else (number, number)
@@ -116,7 +120,8 @@ class Overflow:
         if op == "sum":
             terms = [product((c, c), self._range_of_product(atoms)) for atoms, c in expression.args]
             ends: Range = sum(low for low, _ in terms), sum(high for _, high in terms)
-            if magnitude(ends) > LARGEST:  # as for a remainder, whose terms cancel
+            may_be_remainder = len(terms) > 1 and any(atom.op == "floordiv" for atom in expression.operands)
+            if may_be_remainder or magnitude(ends) > LARGEST:  # its terms may cancel
                 ends = _within(ends, self._facts.bounds(expression))
         elif op == "symbol":
             ends = self._facts.declared.get(expression, ANY)
@@ -134,6 +139,8 @@ class Overflow:
         if op in ("floordiv", "truediv", "mod") and is_whole:
             most = magnitude(ranges[op == "mod"])
             return _within(ends, (-most, most))
+        if op == "fmod":  # or NaN, of which Python makes no int
+            return -magnitude(ranges[1]), magnitude(ranges[1])
         if op in ("and_", "or_", "xor") and (natural := [high for low, high in ranges if low >= 0]):
             return (0, min(natural)) if op == "and_" else (0, 2 * max(natural)) if len(natural) == 2 else ANY
         return ends

@@ -20,18 +20,23 @@ from exporter.capture.control_flow.sites import Implied
 from exporter.capture.signals import Site
 from exporter.capture.state.outlines import Outline, Outliner, Slot, rebuilt
 from exporter.capture.state.updates import held_at, line_of, put
+from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer
 from exporter.errors import CaptureError
 from exporter.isolation.code_usage import Usage
 from exporter.isolation.python_state import Change
 from exporter.program import expressions as ex
+from exporter.program.counters import LARGEST_STEP
+from exporter.program.intervals import magnitude
+from exporter.program.overflow import MOST_ELEMENTS
 from exporter.program.statements import operands_of, variables_in, walk
-from exporter.program.symbols import SIZE
+from exporter.program.symbols import SIZE, bounds
 from exporter.program.tensors import TensorType, Variable
 from exporter.torch_internals import storage_id, untraced
 
 _MOST_PHASES = 12
 _MOST_OPS = 20_000  # over all phases
+_COUNTED = -2 * LARGEST_STEP * MOST_ELEMENTS, 2 * LARGEST_STEP * MOST_ELEMENTS  # no file is called so often
 _DTYPES: dict[object, Any] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _PHASE = Slot("phase_of_state", int)
 _BRANCH = Site("", 0, Implied.PHASE)
@@ -47,6 +52,7 @@ class Carried:
     tensors: dict[Slot, torch.Tensor] = dataclasses.field(default_factory=dict)
     usages: Mapping[Usage, dict[str, object]] = dataclasses.field(default_factory=dict)  # whose names lead to them
     constants: dict[str, object] = dataclasses.field(default_factory=dict)
+    large: set[Slot] = dataclasses.field(default_factory=set)  # the ints that start beyond a count's range
     is_harmless: bool = False  # no result depends on what a call leaves
 
 
@@ -61,6 +67,8 @@ class Carrier:
     def __init__(self, tracer: Tracer, carried: Carried) -> None:
         self._tracer, self._carried = tracer, carried
         self._unkept: dict[Variable, str] = {}  # tensors of a dynamic shape, which no state can hold
+        self._counts: list[tuple[Slot, ex.Expr]] = []  # the ints, as each phase has read them
+        self._leaping: set[Slot] = set()  # those of them that do more than count
 
     def add(self, changes: Sequence[Change]) -> NoReturn:
         carried, state = self._carried, self._tracer.python
@@ -78,6 +86,8 @@ class Carrier:
         carried.phases = [self._outlines(outliner, [change.before for change in carried.places])]
         for slot, value in outliner.leaves.items():
             self._tensor(slot, value)
+            if slot.kind is int and abs(value) > MOST_ELEMENTS:
+                carried.large.add(slot)
         self._tracer.retrace()
 
     def call(self, model: Callable[[], object]) -> object:
@@ -105,6 +115,9 @@ class Carrier:
                 refuse(
                     tracer, name, f"the next call reads {name!r}, and the state of a file cannot have a dynamic shape"
                 )
+        for slot, count in self._counts:
+            if slot not in self._leaping and slot not in self._carried.large:
+                tracer.symbols.declared_facts.declared[count] = _COUNTED
         weights, names = tracer.weights.by_variable, set[str]()
         for slot, tensor in self._carried.tensors.items():
             if tensor in tracer.weights:
@@ -143,6 +156,8 @@ class Carrier:
             {_PHASE: carried.phases.index(following)} if len(carried.phases) > 1 and not self._tracer.is_lost else {}
         )
         for slot, value in (outliner.leaves | phase).items():
+            if slot.kind is int and not self._counts_on(slot, unwrapped(value)):
+                self._leaping.add(slot)
             if None not in slot.shape:
                 tensor = self._tensor(slot)
                 tensor.copy_(value.detach() if isinstance(value, torch.Tensor) else as_tensor(value, tensor.dtype))
@@ -150,13 +165,22 @@ class Carrier:
             put(change, change.before)
         return result
 
+    def _counts_on(self, slot: Slot, value: ex.Size) -> bool:
+        """Whether it is small, or a small step from what the slot held."""
+        starts: list[ex.Size] = [0, *(count for known, count in self._counts if known == slot)]
+        return any(magnitude(bounds(value - start)) <= LARGEST_STEP for start in starts)
+
     def _outlines(self, outliner: Outliner, values: Sequence[object]) -> tuple[Outline, ...]:
         return outlines_of(outliner, self._tracer, self._carried.places, values)
 
     def _read(self, slot: Slot) -> object:
+        if isinstance(slot.kind, type):
+            number = self._tensor(slot).item()
+            if isinstance(number, torch.SymInt):
+                self._counts.append((slot, unwrapped(number)))
+            return number
         if None not in slot.shape:
-            return self._tensor(slot).item() if isinstance(slot.kind, type) else self._tensor(slot).clone()
-        assert isinstance(slot.kind, torch.dtype)
+            return self._tensor(slot).clone()
         shape = [self._tracer.symbols.new("size", int, 3, SIZE) if size is None else size for size in slot.shape]
         self._unkept[variable := Variable(TensorType.dense(shape, slot.kind, torch.device("cpu")))] = slot.name
         return self._tracer.wrapped(variable)

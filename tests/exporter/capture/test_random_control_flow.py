@@ -7,20 +7,24 @@ import pytest
 import torch
 
 import exporter
+from exporter.capture.numbers import ARITHMETIC_GUARD
 from exporter.graph.origin import Origin
 from tests import random_control_flow
 from tests.support import assert_same, requirements
 
-OWN_RAISE = re.compile(r"\b(assert|raise)\b")
+
+def is_own_raise(origin):
+    """Python raises too, on a divisor of 0 or an int made of NaN."""
+    return origin.op == ARITHMETIC_GUARD or re.search(r"\b(assert|raise)\b", origin.source)
 
 
 def guards_beyond_its_raises(seed, folder):
-    """Without and with those on arithmetic. The file must raise where eager does, and else give eager's results."""
+    """The file must raise where eager does, and else give eager's results."""
     model = random_control_flow.load(seed, folder)
     example, *others = random_control_flow.inputs(seed)
     exported = exporter.export(model, example, dynamic_shapes=[{0: "rows"}, None, {0: "others"}], verify=False)
     guards = (node for node in exported.model.graph.all_nodes() if node.name.startswith("requires "))
-    names = [node.name for node in guards if not OWN_RAISE.search(Origin.of(node).source)]
+    names = [node.name for node in guards if not is_own_raise(Origin.of(node))]
     may_turn_away = not set(names).isdisjoint(requirements(exported))
     for inputs in (example, *others):
         ours, theirs, eager = map(copy.deepcopy, (inputs, inputs, model))
@@ -38,10 +42,10 @@ def guards_beyond_its_raises(seed, folder):
             except exporter.InvalidInputError:
                 assert may_turn_away
                 break
-    return [name for name in names if name in requirements(exported)], names
+    return names
 
 
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(5000), marks=pytest.mark.sweep)], ids=len)
 def test_none_is_wrong_and_nearly_all_need_no_guard(seeds, tmp_path):
-    free = [not guards_beyond_its_raises(seed, tmp_path)[0] for seed in seeds]
+    free = [not guards_beyond_its_raises(seed, tmp_path) for seed in seeds]
     assert sum(free) >= 0.95 * len(free)

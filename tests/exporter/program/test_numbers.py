@@ -139,3 +139,48 @@ def test_an_int_that_outgrows_a_loop_is_guarded():
     exported = assert_exports(fibonacci, ramp(3), dynamic=[[0]], more=[(ramp(80),)])
     with pytest.raises(exporter.InvalidInputError, match="ints within 64 bits"):
         exported(ramp(100))
+
+
+def test_counting_needs_no_guard():
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            found, phase = self.calls % 3, 0
+            for row in x:
+                phase = (phase * 2 + found) % 5
+                for value in row:
+                    if value > 2:
+                        found += 3
+                    elif value < 0:
+                        found = min(found - 1, len(x))
+            return x + found * 2 + phase
+
+    exported = exporter.export(Counting().eval(), ramp(3, 2), dynamic_shapes=[{0: "n", 1: "m"}])
+    eager = Counting()
+    for x in (ramp(9, 4) - 9, ramp(1, 1), ramp(2, 30)):
+        assert torch.equal(exported(x), eager(x))
+    assert not guards_of(exported.model)
+
+
+def test_state_that_outgrows_its_calls_is_guarded():
+    class Tripling(torch.nn.Module):
+        count = 1
+
+        def forward(self, x):
+            self.count = self.count * 3 + 1
+            return x + self.count % 7
+
+    exported, eager = exporter.export(Tripling().eval(), ramp(2)), Tripling()
+    for _ in range(39):
+        assert torch.equal(exported(ramp(2)), eager(ramp(2)))
+    with pytest.raises(exporter.InvalidInputError, match="ints within 64 bits"):
+        exported(ramp(2))
+
+
+@pytest.mark.parametrize("rounding", [int, round, math.floor, math.ceil])
+def test_the_remainder_of_a_rounded_value_of_any_size(rounding):
+    values = [-3e30, 2.0**70 + 2.0**30, -6.5, 7.5, 2.5, -0.25, 9.0]
+    more = [(torch.tensor(value, dtype=torch.float64),) for value in values]
+    assert_exports(lambda x: (rounding(x.item()) % 3, rounding(x.item()) % -7), *more[-1], more=more)
