@@ -13,6 +13,7 @@ from exporter.api.compiling import lower_with, progress
 from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured
+from exporter.errors import ValidationError
 from exporter.passes.outputs import is_masked_encoder
 from exporter.passes.pipeline import Job, Pass, passes_for, run_passes
 from exporter.passes.precision.narrowing import Narrowing
@@ -38,6 +39,8 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
     """`saved` is the job's model, in a file if it has one yet. Raises ValidationError on a mismatch."""
     progress("validating" if options.verify else "not validating")
     validation = _validation(job, saved, captured, options) if options.verify else None
+    if captured.frozen_draw is not None:
+        _reject_frozen_draw(job, captured.frozen_draw, options)
     if spending.overrun is not None:
         raise spending.overrun
     narrowing, quantization, losses = job.plans.get("precision"), job.plans.get("quantize"), spending.reports
@@ -46,6 +49,15 @@ def validate_export(job: Job, saved: Source, captured: Captured, options: Option
         PrecisionReport.of(narrowing, losses.get("precision")) if isinstance(narrowing, Narrowing) else None,
         QuantizationReport.of(quantization, losses.get("quantize")) if isinstance(quantization, Quantization) else None,
     )
+
+
+def _reject_frozen_draw(job: Job, line: str, options: Options) -> None:
+    """Trials cannot show that it does no harm, as it may take a branch once in a million calls."""
+    cause = "the model draws from NumPy or `random` without seeding it, and the file would repeat one draw"
+    if options.verify:
+        remedy = "Draw with PyTorch, which the file does anew in each call, or seed the generator within the call."
+        raise ValidationError("\n".join([cause, *([f"    at {line}"] if line else []), remedy]))
+    job.notes.append(" at ".join(filter(None, (cause, line))))
 
 
 def _validation(job: Job, saved: Source, captured: Captured, options: Options) -> ValidationReport:

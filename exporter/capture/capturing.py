@@ -30,6 +30,7 @@ from exporter.capture.signals import Plan, Refusal, Signal, Site
 from exporter.capture.sources import describe
 from exporter.capture.stand_ins import StandIns, answering_as_plain_numbers
 from exporter.capture.state.carrying import Carried, Carrier
+from exporter.capture.state.draws import PythonDraws
 from exporter.capture.state.history import History
 from exporter.capture.state.updates import Update, drop_unread, leftovers_of
 from exporter.capture.subclasses import casts_to_subclasses
@@ -38,6 +39,7 @@ from exporter.capture.tracer import Tracer
 from exporter.capture.training.step import state_lent, training_watched
 from exporter.errors import CaptureError, InvalidInputError, OnnxOpsError
 from exporter.interface.metadata import Tree
+from exporter.isolation.code_usage import Home
 from exporter.isolation.interrupts import deferred
 from exporter.isolation.patches import attributes_replaced
 from exporter.isolation.python_state import PythonState
@@ -73,6 +75,7 @@ class Captured:
     conditions: Mapping[Expr, str]  # what holds for the whole program, with the line that says so
     attribute_names: frozenset[str]  # of the model's own tensors
     trains: bool
+    frozen_draw: str | None  # the line of an unseeded draw in Python, which the program repeats
     example_numbers: Mapping[Expr, int | float]  # the symbols whose values at the example are known
 
     def listing(self) -> str:
@@ -165,6 +168,7 @@ class _Attempt:
         self._tracer = Tracer(self._root, plan, all_overrides(), Symbols())
         self._tracer.forks = Reruns(self._tracer)
         self._carried, self._carrier, self._stand_ins = carried, Carrier(self._tracer, carried), StandIns(self._tracer)
+        self._draws = PythonDraws(self._tracer)
         self._symbols = InputSymbols(self._tracer.symbols, call.inputs)
         for operand, given in zip(self._symbols.operands, call.inputs, strict=True):
             self._tracer.example.add_input(operand, given.example)
@@ -177,10 +181,12 @@ class _Attempt:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(patches)  # first, or those of the model's own classes would count as its changes
                 tracer.python = PythonState(self._root, self._function, trained_outside(self._root), *given)
-                for context in (tracer.python.restored(), watching(self._stand_ins), tracer.cleanup, tracing(tracer)):
+                watchers = tracer.python.restored(), watching(self._stand_ins), self._draws.watched()
+                for context in (*watchers, tracer.cleanup, tracing(tracer)):
                     stack.enter_context(context)
                 return self._trace(output_names, dynamic_axes)
         except (Exception, SystemExit, Signal) as error:
+            tracer.python.empty_filled_caches()  # or the next trace would take what this one wrote for the user's
             if not tracer.is_lost:
                 self._plan_after(error)
             failure = error if isinstance(error, OnnxOpsError) else explain(error, tracer.conditions.reasons())
@@ -197,6 +203,7 @@ class _Attempt:
         tracer.conditions.convert_after(error)
         with contextlib.suppress(Signal):
             self._stand_ins.convert_askers()
+            self._draws.retrace_if_read(has_failed=True)
             if not isinstance(error, OnnxOpsError) and (site := lookalikes.of(tracer).suspect(error)):
                 tracer.give_up(site, "a number that it gives is then needed as a plain one")
 
@@ -223,15 +230,18 @@ class _Attempt:
         if not is_watching():
             raise Refusal("the model starts a profiler, which hides its calls from the trace.", "Export it without.")
         self._stand_ins.convert_askers()
+        self._convert_callers_of_caches()
         for check in tracer.final_checks:
             check()
         leftovers = unwatched(leftovers_of, tracer)
-        updates, caches = leftovers.updates, leftovers.caches
+        updates = leftovers.updates
         tracer.body.outputs = [*map(tracer.operand, returned.outputs), *(update.new for update in updates)]
         if tracer.signal is not None and not tracer.is_lost:
             tracer.give_up(tracer.sites[next(reversed(tracer.sites))], "the model catches every exception in it")
         if tracer.is_lost:
             tracer.retrace()
+        self._draws.retrace_if_read()
+        frozen_draw = self._draws.unseeded()
 
         def call_again(inputs: Sequence[Operand]) -> list[Operand]:
             return list(map(tracer.operand, self._call_model(inputs).outputs))
@@ -250,8 +260,7 @@ class _Attempt:
         names, assigned = returned.names(call, output_names)
         if unknown := [name for name in dynamic_axes if name not in input_names + names]:
             raise InvalidInputError(f"dynamic_axes names {unknown[0]!r}, which is not among {input_names + names}")
-        notes = [f"forward sets the attribute {name!r}; the file always behaves as on a first call" for name in caches]
-        notes += [f"{cause}, so the file requires the example's path" for cause in tracer.conditions.reasons()]
+        notes = [f"{cause}, so the file requires the example's path" for cause in tracer.conditions.reasons()]
         return Captured(
             program,
             aliasing,
@@ -267,8 +276,17 @@ class _Attempt:
             tracer.conditions.stated,
             frozenset(tracer.attributes),
             tracer.plan.trains,
+            frozen_draw,
             tracer.example.numbers,
         )
+
+    def _convert_callers_of_caches(self) -> None:
+        """Converted code notices if a result of an `lru_cache` is changed."""
+        state, plan = self._tracer.python, self._plan
+        names = {state.name_of(function).rpartition(".")[2] for function in state.memoized}
+        for usage, namespace in state.usages.items():
+            if usage.home is Home.USER and usage.code not in plan.converted and not names.isdisjoint(usage.names):
+                plan.to_convert[usage.code] = namespace
 
     def _check_known_values(self, aliasing: Aliasing, updates: Sequence[Update]) -> None:
         """A weight whose value the trace has used must stay as it is."""

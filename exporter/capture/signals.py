@@ -69,6 +69,7 @@ class Plan:
     differentiates: bool = False
     differentiates_twice: bool = False
     trains: bool = False
+    draws_in_python: bool = False  # the program reads a number from `random` or NumPy
     gradients: dict[torch.Tensor, torch.Tensor] = dataclasses.field(default_factory=dict)  # zeros, for None
     # By optimizer, id of the parameter and key: the parameter, and the value that the first step starts from.
     optimizer_state: dict[tuple[torch.optim.Optimizer, int, str], tuple[torch.Tensor, object]] = dataclasses.field(

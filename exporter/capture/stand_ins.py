@@ -25,12 +25,13 @@ from exporter.capture.control_flow.text import Text, text_of
 from exporter.capture.numbers import is_for_the_model
 from exporter.capture.signals import Refusal
 from exporter.capture.sources import describe
-from exporter.capture.symbolic import SYMBOLIC, Node
+from exporter.capture.symbolic import SYMBOLIC, Node, unwrapped
 from exporter.capture.tracer import Tracer, active
 from exporter.isolation.code_usage import Home, Usage, home_of, is_models, usage_of
 from exporter.isolation.patches import Replacement, attributes_replaced
 from exporter.isolation.python_state import MUTATORS
 from exporter.isolation.running_code import Watcher, on_return
+from exporter.program.expressions import Expr
 
 _IS = dis.opmap["IS_OP"]
 _RELAYS = ("abc", "functools", "typing")  # they ask for a class on their caller's behalf
@@ -149,14 +150,14 @@ def answering_as_plain_numbers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def comparisons_of_sizes() -> Iterator[list[str]]:
+def comparisons_of_sizes() -> Iterator[list[tuple[str, Expr]]]:
     """Collects those that the model makes of one dynamic int with another, even where the answer is known."""
-    seen: list[str] = []
+    seen: list[tuple[str, Expr]] = []  # the method, with each side
 
     def noting(name: str, plain: Callable[[object, object], object]) -> Replacement:
         def compare(first: object, second: object) -> object:
             if isinstance(second, torch.SymInt) and is_for_the_model():
-                seen.append(name)
+                seen.extend((name, size) for size in map(unwrapped, (first, second)) if isinstance(size, Expr))
             return plain(first, second)
 
         return torch.SymInt, name, compare

@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from exporter.isolation.code_usage import Home, home_of_class
+from exporter.isolation.code_usage import Home, home_of_class, is_native
 from exporter.isolation.silence import warnings_ignored
-from exporter.torch_internals import untraced
+from exporter.torch_internals import untraced, without_torch_function
 
 Contents = dict[Any, Any] | list[Any]  # those of a cell or a context variable are a list of one
 
@@ -35,6 +35,10 @@ BUFFERS = (np.ndarray, bytearray, array.array)
 
 class Defaults:
     """Stands for PyTorch's default dtype."""
+
+
+class Modes:
+    """Stands for this thread's grad mode and autocast."""
 
 
 class Undefined:
@@ -137,7 +141,15 @@ def like(sequence: Any, members: list[object]) -> tuple[object, ...]:
 
 
 def position_of(native: Any) -> Any:
-    """The state of a buffer, a generator of random numbers or an iterator, in a form that `==` compares."""
+    """The state of a buffer, a generator of random numbers or an iterator, in a form that `==` compares.
+
+    That of a tensor is whether it requires a gradient, and that of an object of Python's own making is its class.
+    """
+    if isinstance(native, torch.Tensor):
+        with without_torch_function():
+            return [native.requires_grad]
+    if isinstance(native, Modes):
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     if isinstance(native, BUFFERS):
         return native.tobytes() if hasattr(native, "tobytes") else bytes(native)
     if isinstance(native, torch.Generator):
@@ -151,7 +163,7 @@ def position_of(native: Any) -> Any:
         return pickle.dumps(native.bit_generator.state)
     if isinstance(native, (random.Random, np.random.RandomState)):
         return pickle.dumps(native.getstate() if isinstance(native, random.Random) else native.get_state(legacy=False))
-    return _summary(parts_of(native))
+    return _summary(parts_of(native)) if is_native(type(native)) else type(native)
 
 
 def parts_of(iterator: Iterator[object]) -> tuple[object, ...]:
@@ -171,7 +183,16 @@ def _summary(part: Any) -> object:
 
 def rewind(native: Any, position: Any) -> bool:
     """Whether it can be. An iterator cannot, unless it goes over a sequence and has not reached the end."""
-    if isinstance(native, np.ndarray):
+    if isinstance(position, type):
+        object.__setattr__(native, "__class__", position)
+    elif isinstance(native, torch.Tensor):
+        if native.is_leaf:
+            native.requires_grad_(*position)
+    elif isinstance(native, Modes):
+        torch.set_grad_enabled(position[0])
+        torch.set_autocast_enabled("cpu", position[1])
+        torch.set_autocast_enabled("cuda", position[2])
+    elif isinstance(native, np.ndarray):
         native[...] = np.frombuffer(position, native.dtype).reshape(native.shape)
     elif isinstance(native, BUFFERS):
         native[:] = array.array(native.typecode, position) if isinstance(native, array.array) else position

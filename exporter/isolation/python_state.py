@@ -23,7 +23,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ from exporter.torch_internals import untraced
 
 Changes = dict[int, Contents]  # by the holder's id
 Path = tuple["Path | None", object]  # the way to an object: that to its holder, and its name or key there
+
+Memoized: TypeAlias = "functools._lru_cache_wrapper[object]"
 
 _ATOMS: frozenset[type] = frozenset(
     (str, bytes, int, float, complex, bool, type(None), range, slice, torch.dtype, torch.device)
@@ -62,6 +64,7 @@ _STATELESS: tuple[type, ...] = (
 _SHARED = ("threading", "concurrent", "multiprocessing", "asyncio", "logging", "tqdm", "typing", "sympy", "_pytest")
 _VIEWS: tuple[type, ...] = (weakref.ref, types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _WRAPPERS = (property, staticmethod, classmethod, functools.partial, types.MethodType)
+_MEMOIZED = type(functools.cache(len))
 _CODE = (types.ModuleType, types.FunctionType, type)  # followed only by name, or they would lead to every library
 _TABLES = ("_modules", "_parameters", "_buffers")  # their entries read as attributes of the module
 _ALWAYS_FOLLOWED = (*_TABLES, "state", "param_groups")  # and those of an optimizer
@@ -108,7 +111,10 @@ class PythonState(Watcher):
         self._mutated: set[int] = set()  # containers whose methods this thread has called
         self._of_optimizers: set[int] = set()  # PyTorch's own code writes to these, in ways that no name shows
         self._threads = other_threads()
+        self.memoized: dict[Memoized, bool] = {}  # the user's functions under `lru_cache`, with whether that was empty
         self._add_native(_DEFAULTS, None)
+        if within:  # a whole call sets its own
+            self.natives[id(_MODES)] = _MODES, holders.position_of(_MODES)
         for name, member in _PROCESS_WIDE:
             self._waiting[name].append((member, (None, name)))
         self._walk()
@@ -234,6 +240,11 @@ class PythonState(Watcher):
         moved = [native for native, position in known if holders.position_of(native) != position]
         return [*moved, *self._used.values()]
 
+    def empty_filled_caches(self) -> None:
+        for function, was_empty in self.memoized.items():
+            if was_empty:
+                function.cache_clear()
+
     def write(self, changes: Changes) -> None:
         for key, contents in changes.items():
             fill(self.saved[key][0], contents)
@@ -357,6 +368,8 @@ class PythonState(Watcher):
         elif issubclass(kind, torch.Tensor):
             if kind is not torch.nn.Parameter:
                 self._add_namespace(vars(value), path)
+            if kind is torch.nn.Parameter:
+                self.natives[id(value)] = value, holders.position_of(value)
             if self._outermost is self and kind in (torch.Tensor, torch.nn.Parameter):
                 self._unsaved_tensors.append(value)
         elif holders.base_of(value) or kind in (types.CellType, contextvars.ContextVar):
@@ -381,6 +394,8 @@ class PythonState(Watcher):
         elif issubclass(kind, types.ModuleType):
             if home_of_module(vars(value).get("__name__")) >= Home.PACKAGE:
                 self._add_namespace(vars(value), path)
+        elif kind is _MEMOIZED and home_of_module(getattr(value, "__module__", None)) is Home.USER:
+            self._add_memoized(value, path)
         elif issubclass(kind, (*_VIEWS, *_WRAPPERS)) or kind is types.BuiltinMethodType:
             parts = [value()] if issubclass(kind, weakref.ref) else gc.get_referents(value)
             self._pending += [(part, path) for part in parts]
@@ -420,6 +435,15 @@ class PythonState(Watcher):
                 self._add_namespace(base.__getattribute__(value, "__dict__"), path)
         self._pending.append((kind, None))
 
+    def _add_memoized(self, function: Memoized, path: Path | None) -> None:
+        """Its results are followed. Its table, which is linked to C's own, is not saved."""
+        self.memoized[function] = not function.cache_info().currsize
+        parts = (part for part in gc.get_referents(function) if part is not vars(function))
+        has_table = function.cache_info().maxsize is None
+        for part in parts:
+            results = part.values() if has_table and type(part) is dict else [part]
+            self._pending += [(result, path) for result in results if not _holds_links(result)]
+
     def _add_class(self, kind: type, path: Path | None) -> None:
         if home_of_class(kind) >= Home.PACKAGE:
             self._add_namespace(kind, path := (None, kind.__name__))
@@ -443,6 +467,8 @@ class PythonState(Watcher):
             if is_iterator:
                 self._pending += [(part, path) for part in gc.get_referents(value)]
                 self._keep_twin(value)
+        elif not is_native(kind):
+            self.natives[id(value)] = value, kind
 
     def _keep_twin(self, iterator: Iterator[object]) -> None:
         if self._outermost is self:
@@ -450,10 +476,11 @@ class PythonState(Watcher):
                 self._twins[id(iterator)] = holders.copied(iterator)
 
 
-_DEFAULTS = holders.Defaults()
+_DEFAULTS, _MODES = holders.Defaults(), holders.Modes()
+PYTHON_GENERATOR, NUMPY_GENERATOR = (getattr(method, "__self__", None) for method in (random.seed, np.random.get_state))
 _PROCESS_WIDE: list[tuple[str, object]] = [
-    ("random", random.random.__self__),  # type: ignore[attr-defined]
-    ("random", np.random.get_state.__self__),  # type: ignore[attr-defined]
+    ("random", PYTHON_GENERATOR),
+    ("random", NUMPY_GENERATOR),
     ("manual_seed", torch.default_generator),
     ("environ", os.environ),
 ]
@@ -478,6 +505,11 @@ def _is_leaf(kind: type) -> bool:
     return home_of_class(kind) is Home.OURS and not issubclass(
         kind, (Followed, torch.Tensor, torch.nn.Module, tuple, dict)
     )
+
+
+def _holds_links(part: object) -> bool:
+    """As the table of a bounded `lru_cache` does."""
+    return type(part) is dict and any(type(member).__module__ == "functools" for member in part.values())
 
 
 def _may_hold(holder: Any) -> bool:

@@ -62,6 +62,13 @@ def analyze(program: Program) -> Aliasing:
     return Aliasing(written, heaps, obstacle)
 
 
+def origins(body: Block) -> dict[Storage, set[Storage]]:
+    """For each storage that comes out of a branch, a loop or a list, those that it may be."""
+    flow = _Flow()
+    flow.visit(body)
+    return {storage: {source for source, _ in found} for storage, found in _targets(flow).items()} if flow.edges else {}
+
+
 class _Flow:
     """When each storage is made, read and written, and which ones flow into which."""
 

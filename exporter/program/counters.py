@@ -103,7 +103,8 @@ def _origins(source: _Source, carried: Set[Expr], overflow: Overflow) -> list[Ra
 
 def _step_of(change: Size, rounds: Set[Size], overflow: Overflow) -> Range:
     """A multiple of a loop's rounds is that many steps."""
-    counted = {atoms: factor for atoms, factor in ex.terms_of(change).items() if atoms in zip(rounds)}
+    terms = ex.terms_of(change).items()
+    counted: ex.Terms = {atoms: factor for atoms, factor in terms if len(atoms) == 1 and atoms[0] in rounds}
     low, high = overflow.range_of(change - ex.from_terms(counted))
     return low + sum(min(step, 0) for step in counted.values()), high + sum(max(step, 0) for step in counted.values())
 

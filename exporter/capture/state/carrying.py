@@ -68,6 +68,8 @@ class Carrier:
         self._tracer, self._carried = tracer, carried
         self._unkept: dict[Variable, str] = {}  # tensors of a dynamic shape, which no state can hold
         self._counts: list[tuple[Slot, ex.Expr]] = []  # the ints, as each phase has read them
+        self.read: list[tuple[str, Variable]] = []  # the tensors that the model has got from slots
+        self.left: list[list[tuple[str, Variable]]] = []  # and those that each phase leaves for them
         self._leaping: set[Slot] = set()  # those of them that do more than count
 
     def add(self, changes: Sequence[Change]) -> NoReturn:
@@ -155,6 +157,8 @@ class Carrier:
         phase = (
             {_PHASE: carried.phases.index(following)} if len(carried.phases) > 1 and not self._tracer.is_lost else {}
         )
+        tensors = ((slot.name, value) for slot, value in outliner.leaves.items() if isinstance(value, torch.Tensor))
+        self.left.append([(name, self._tracer.variable(tensor)) for name, tensor in tensors])
         for slot, value in (outliner.leaves | phase).items():
             if slot.kind is int and not self._counts_on(slot, unwrapped(value)):
                 self._leaping.add(slot)
@@ -180,7 +184,8 @@ class Carrier:
                 self._counts.append((slot, unwrapped(number)))
             return number
         if None not in slot.shape:
-            return self._tensor(slot).clone()
+            self.read.append((slot.name, self._tracer.variable(tensor := self._tensor(slot).clone())))
+            return tensor
         shape = [self._tracer.symbols.new("size", int, 3, SIZE) if size is None else size for size in slot.shape]
         self._unkept[variable := Variable(TensorType.dense(shape, slot.kind, torch.device("cpu")))] = slot.name
         return self._tracer.wrapped(variable)

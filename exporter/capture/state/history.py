@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -14,14 +14,16 @@ from exporter.capture.stand_ins import comparisons_of_sizes
 from exporter.capture.state.carrying import REMEDY, Carried, Carrier, outlines_of, refuse
 from exporter.capture.state.numbering import Numbering, Table
 from exporter.capture.state.outlines import Outliner
-from exporter.capture.state.updates import Leftovers, held_at, put
+from exporter.capture.state.sharing import shared_and_written
+from exporter.capture.state.updates import Leftovers, Update, held_at, put
 from exporter.capture.tracer import Tracer
 from exporter.isolation.code_usage import Home, home_of
 from exporter.isolation.holders import STREAMS, position_of
 from exporter.isolation.python_state import Change, is_process_wide
 from exporter.program import expressions as ex
+from exporter.program.dependence import stretched
 from exporter.program.expressions import Expr
-from exporter.program.statements import Operand
+from exporter.program.statements import Operand, variables_in
 from exporter.program.tensors import Variable
 from exporter.torch_internals import untraced
 
@@ -45,6 +47,8 @@ class History:
         """After the trace of a call. It returns if that trace holds for every call."""
         tracer, carried = self.tracer, self.carried
         natives = [native for native in tracer.python.moved() if _can_matter(native, tracer)]
+        if (leftovers.updates or carried.places) and not tracer.plan.trains:
+            self._check_unshared(leftovers.updates)
         if carried.is_harmless or not (leftovers.others or natives or carried.places):
             return
         if tracer.plan.trains:
@@ -64,6 +68,13 @@ class History:
             self.carrier.add(leftovers.others)
         carried.places, carried.is_harmless = [], True
         tracer.retrace()
+
+    def _check_unshared(self, updates: Sequence[Update]) -> None:
+        read = [*self.carrier.read, *((update.name, update.old) for update in updates)]
+        left = [[*phase, *((update.name, update.new) for update in updates)] for phase in self.carrier.left or [[]]]
+        if names := shared_and_written(self.tracer, read, left):
+            cause = f"a call may leave {names[0]!r} and {names[1]!r} on the same memory, which the next one writes to"
+            refuse(self.tracer, names[0], cause, "Store a clone.")
 
     def _check_training_step(self, changes: Sequence[Change]) -> None:
         state = self.tracer.python
@@ -116,9 +127,8 @@ class History:
         guards = first.run(body.statements[:count])
         second = self._numbering(dict(_as_inputs(self.inputs, "earlier")) | dict(_as_inputs(inputs, "now")), "earlier")
         axes = tracer.symbols.example_axes
-        # What it keeps may follow from the sizes only if it then compares sizes, as a cache does.
-        is_keyed = comparisons or has_dynamic_keys in tracer.notes
-        second.values.update({axis: axis if is_keyed else ("earlier", axis) for axis in axes})
+        second.values.update({axis: ("earlier", axis) for axis in axes})
+        second.expressions = {key: first.of(key) for key in self._keys(comparisons, left[1])}
         second.run(body.statements[:count])
         second.values.update({axis: axis for axis in axes})
         # A size that it keeps is a cache's key only if that cache is there too, with no data in it.
@@ -136,6 +146,15 @@ class History:
             second.of([later_results, inputs, weights, later[1]]),
         )
         return has_no_other_guard and before == after
+
+    def _keys(self, comparisons: Sequence[tuple[str, Expr]], kept: Sequence[Operand]) -> Set[Expr]:
+        """The sizes that what it keeps may follow from, as it then compares them with the present ones."""
+        tracer = self.tracer
+        if has_dynamic_keys in tracer.notes:
+            return tracer.symbols.example_axes.keys()
+        larger_serves = stretched(tracer.body).isdisjoint(variable.storage for variable in variables_in(kept))
+        compared = (size for name, size in comparisons if larger_serves or name in ("__eq__", "__ne__"))
+        return {key for size in compared for key in (size, ex.primitive(size)[1])}
 
     def _left(self, places: Sequence[Change], natives: Sequence[object]) -> tuple[object, list[Operand]]:
         outliner = Outliner(self.tracer.python)
@@ -160,6 +179,6 @@ def _as_inputs(inputs: Sequence[Operand], call: str) -> Iterator[tuple[Variable 
 
 
 def _can_matter(native: object, tracer: Tracer) -> bool:
-    """Validation reports the draws from the generators that every thread shares."""
+    """`draws` sees to the generators that every thread shares."""
     has_position = tracer.python.natives.get(id(native), (None, True))[1] is not None
     return has_position and not (is_process_wide(native) or isinstance(native, STREAMS))

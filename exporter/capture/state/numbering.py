@@ -19,6 +19,7 @@ class Numbering:
     def __init__(self, table: Table, given: Mapping[Variable | Expr, Hashable], draws: Hashable = None) -> None:
         """`draws` tells this run's random numbers from those of another."""
         self.values, self.draws = dict(given), draws
+        self.expressions: dict[Expr, int] = {}  # those whose numbers are settled, whatever their symbols'
         self.versions: dict[Storage | None, int] = {}  # after the latest write; None for memory with other names
         self._table, self._merged = table, set[Storage]()
 
@@ -27,7 +28,7 @@ class Numbering:
             versions = self.versions.get(operand.storage), self.versions.get(None)
             return self._number(self.values.get(operand, operand), *versions)
         if isinstance(operand := simplified(operand), Expr):
-            numbers: dict[Expr, int] = {}
+            numbers = dict(self.expressions)
             return ex.fold(operand, lambda part: self._of_expression(part, numbers), numbers)
         if isinstance(operand, (list, tuple)):
             return self._number("list", *map(self.of, operand))

@@ -33,7 +33,6 @@ class Update:
 class Leftovers:
     updates: list[Update] = dataclasses.field(default_factory=list)
     replacing: list[Change] = dataclasses.field(default_factory=list)  # those behind the updates and the caches
-    caches: list[str] = dataclasses.field(default_factory=list)  # they grow on demand, from sizes alone
     others: list[Change] = dataclasses.field(default_factory=list)
 
 
@@ -76,7 +75,6 @@ def leftovers_of(tracer: Tracer) -> Leftovers:
         for update in read:
             constants = tracer.weights.by_variable.keys() - {update.old}
             if is_cache(tracer.body, update.new, update.old, constants, tracer.symbols.example_axes.keys()):
-                found.caches.append(update.name)
                 with_caches.add(state.name_of(changes[place].holder))
             elif update.new is not update.old:
                 found.updates.append(update)
