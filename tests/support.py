@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import exporter
-from exporter.capture.numbers import ARITHMETIC_GUARD
+from exporter.capture.conditions import ARITHMETIC_GUARD
 from exporter.graph.origin import Origin
 from exporter.lowering.bindings import OVERFLOW_GUARD
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from exporter.capture.assertions import catching_frame, truth_that_passes
+from exporter.capture.op_checks import needs_guard
 from exporter.capture.shortcuts import is_unchecked, shortcut_answer
 from exporter.capture.signals import Plan, Refusal, Site
 from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
@@ -30,7 +31,9 @@ from exporter.program.symbols import Symbols, bounds, decide, sample
 from exporter.program.tensors import Variable
 from exporter.torch_internals import running_backward, untraced
 from onnx_ops.core.arguments import map_leaves
+from onnx_ops.torch_internals import OpOverload
 
+ARITHMETIC_GUARD = "arithmetic"  # the origin of a guard that stands for an error of Python's or of an op's
 # These ask only to choose a layout or a shortcut, and the way for large sizes is right for all.
 _RIGHT_EITHER_WAY = ("AccumulateGrad", "CumsumBackward0", "RepeatBackward0")
 _MOST_GUESSES = 200
@@ -69,7 +72,7 @@ class _Tracer(Protocol):
     def is_at_top(self) -> bool: ...
     @property
     def is_lost(self) -> bool: ...
-    def origin(self, op: str) -> Origin: ...
+    def origin(self, op: str, name: str = "") -> Origin: ...
     def retrace(self) -> NoReturn: ...
     def give_up_block(self, reason: str) -> NoReturn: ...
 
@@ -82,6 +85,7 @@ class Conditions:
         self._guesses = 0
         self._guards: collections.Counter[str] = collections.Counter()
         self._op_start: int | None = None  # while an op is inferred, the serial of the first symbol that it makes
+        self._op: OpOverload | None = None
         self.graph_breaks: dict[str, str] = {}  # the line of each branch or loop that has become a guard, and why
         self.stated: dict[Expr, str] = {}  # what holds for the whole program, with the line that says so
 
@@ -94,7 +98,9 @@ class Conditions:
         if question in (Question.CHECK, Question.NATIVE_CHECK):
             # PyTorch's own code turns a broadcast that it cannot decide into a check for equal sizes.
             is_pytorchs = question is Question.NATIVE_CHECK or self._tracer.is_decomposing
-            is_suspect = condition.op == "zero" and (is_pytorchs or (frame is None and self._op_start is None))
+            is_suspect = (condition.op == "zero" and is_pytorchs) or (
+                frame is None and self._op is None and not is_pytorchs
+            )
             return self.follow(condition, True) if is_suspect else self.assume(condition)
         if question is Question.NATIVE and running_backward() in _RIGHT_EITHER_WAY:
             return bool(sample(condition))
@@ -134,19 +140,23 @@ class Conditions:
             return self._guess(condition)
         return None if self._op_start is not None else self._tracer.forks.answer(condition)
 
-    def passes(self, condition: Condition) -> bool:
-        """For a condition without which Python raises. It is a guard, or a branch if the model might catch that."""
+    def passes(self, condition: Condition, *, stands_in: bool = False) -> bool:
+        """For a condition without which Python raises. It is a guard, or a branch if the model might catch that.
+
+        `stands_in` says that the error would be Python's own, not one that the model raises.
+        """
         if (known := decide(condition)) is not None or not isinstance(condition, Expr):
             return bool(known)
         tracer, asking = self._tracer, _asking_frame()
-        if asking is None or asking.f_code.co_filename.startswith(TORCH) or is_unchecked(asking):
+        if tracer.is_decomposing or self._op is not None or (asking is not None and is_unchecked(asking)):
             return self.assume(condition)
         if catcher := catching_frame():
             self.can_convert(catcher)
             return self.either_way(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
             return False
-        self.require(condition)
+        is_pytorchs = asking is None or asking.f_code.co_filename.startswith(TORCH)
+        self._check(condition) if stands_in or is_pytorchs else self.require(condition)
         return True
 
     def value(self, number: Expr) -> int | float:
@@ -182,12 +192,12 @@ class Conditions:
         return value
 
     @contextlib.contextmanager
-    def within_op(self) -> Iterator[None]:
-        outer, self._op_start = self._op_start, self._tracer.symbols.next_serial
+    def within_op(self, target: OpOverload) -> Iterator[None]:
+        outer, self._op, self._op_start = (self._op, self._op_start), target, self._tracer.symbols.next_serial
         try:
             yield
         finally:
-            self._op_start = outer
+            self._op, self._op_start = outer
 
     def check_op(self, condition: Expr, target: Callable[..., object], operands: Sequence[Any]) -> None:
         """On the side where the condition fails, the op runs on zeros so as to raise the very error of eager."""
@@ -218,7 +228,8 @@ class Conditions:
             return self.follow(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
             return False
-        self._state(condition)
+        op = None if is_about_result or tracer.is_decomposing or decide(condition) is not None else self._op
+        self._check(condition) if op is not None and needs_guard(op, condition) else self._state(condition)
         return True
 
     def follow(self, condition: Condition, otherwise: bool | None = None) -> bool:
@@ -272,6 +283,11 @@ class Conditions:
                 self.graph_breaks.setdefault(origin.source, "its source is not available; put the function in a file")
             self._tracer.block.statements.append(Guard(condition, origin))
             self._state(condition)
+
+    def _check(self, condition: Expr) -> None:
+        """A guard that turns away only what eager does."""
+        self._tracer.block.statements.append(Guard(condition, self._tracer.origin(ARITHMETIC_GUARD, "requires")))
+        self._state(condition)
 
     def _state(self, condition: Expr) -> None:
         if self._tracer.is_at_top:

@@ -6,7 +6,6 @@ positive, and never raise.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import sys
@@ -27,7 +26,6 @@ from exporter.program.functions import FUNCTIONS, ROUNDINGS
 from exporter.program.symbols import decide, minimum, simplified
 from onnx_ops.core.arguments import leaves
 
-ARITHMETIC_GUARD = "arithmetic"  # the origin of a guard that stands for an error of Python's
 # These compute on the model's behalf.
 _RELAYS = (os.path.join(EXPORTER, "capture", "control_flow", ""), os.path.join(TORCH, "__init__.py"))
 
@@ -44,12 +42,8 @@ def applied(op: str, *operands: Number) -> Any:
 
 
 def _raise_unless(condition: Condition, error: Exception) -> None:
-    tracer = current_tracer()
-    statements, count = tracer.block.statements, len(tracer.block.statements)
-    if not tracer.conditions.passes(condition):
+    if not current_tracer().conditions.passes(condition, stands_in=True):
         raise error
-    for guard in statements[count:]:
-        guard.origin = dataclasses.replace(guard.origin, op=ARITHMETIC_GUARD)
 
 
 def _power(base: Number, exponent: Number, modulus: Number | None = None) -> Number:

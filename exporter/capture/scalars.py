@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
 from exporter.program import expressions as ex
 from exporter.program.expressions import Size
-from exporter.program.statements import Op
+from exporter.program.facts import Facts
+from exporter.program.overflow import LARGEST, Overflow
+from exporter.program.statements import Block, Op, variables_in
 from exporter.program.symbols import decide
 from exporter.program.tensors import Storage, Variable
 
@@ -37,7 +39,8 @@ _FORMULAS: dict[Hashable, Callable[..., Size | None]] = {
 class Scalars:
     """When the model uses one as a size, it gets the expression, and so all that is known about it."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: Sequence[tuple[Op, Block]], declared: Facts) -> None:
+        self._history, self._facts = history, declared
         self._values: dict[Storage, Size] = {}
 
     def of(self, variable: Variable) -> Size | None:
@@ -60,4 +63,17 @@ class Scalars:
         options = {name: option for name, option in op.kwargs.items() if name == "rounding_mode"}
         is_binary_with_more = len(operands) > 2 and packet not in (aten.to, aten._to_copy)
         if not is_binary_with_more and (value := formula(*operands, **options)) is not None:
-            self._values[result.storage] = ex.add(value, 0)
+            self._values |= {} if self._may_wrap(value := ex.add(value, 0)) else {result.storage: value}
+
+    def _may_wrap(self, value: Size) -> bool:
+        """A tensor's int does, and Python's does not."""
+        if not isinstance(value, ex.Expr):
+            return abs(value) > LARGEST
+        overflow = Overflow(self._facts)
+        overflow.note_shapes((axis,) for axis in value.table.example_axes)
+        if overflow.may_overflow(value):  # a product of sizes is bounded if some tensor has them all
+            overflow = Overflow(self._facts, overflow)
+            overflow.note_shapes(
+                tensor.shape for op, _ in self._history for tensor in variables_in([op.args, op.results])
+            )
+        return overflow.may_overflow(value)

@@ -66,6 +66,7 @@ class Plan:
     parts: set[Site] = dataclasses.field(default_factory=set)  # those that may have to run again; see `forks`
     live_loops: set[Site] = dataclasses.field(default_factory=set)  # their bodies change the lists that they go over
     mutable: set[int] = dataclasses.field(default_factory=set)  # storages of weights whose values are not known
+    has_text: bool = False  # made from dynamic numbers, and for more than a message
     differentiates: bool = False
     differentiates_twice: bool = False
     trains: bool = False

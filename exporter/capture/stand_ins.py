@@ -80,14 +80,15 @@ class StandIns(Watcher):
                     where = describe(code.co_filename, code.co_firstlineno)
                     raise Refusal(f"{where} uses `is` on a dynamic bool, and its source is not available.", "Use `==`.")
             elif (code in self._given_one and (_asks_for_type(usage) or _compares_with_bool(usage))) or (
-                usage.home is Home.USER and (has_dynamic_keys in tracer.notes or _may_ask(usage, tracer))
+                usage.home is Home.USER
+                and (has_dynamic_keys in tracer.notes or plan.has_text or _may_ask(usage, tracer))
             ):
                 plan.to_convert[code] = namespace
 
 
 def _may_ask(usage: Usage, tracer: Tracer) -> bool:
     names = usage.code.co_names
-    if lookalikes.of(tracer).has_mixed and not {"isinstance", "is_tensor"}.isdisjoint(names):
+    if lookalikes.of(tracer).has_mixed and not {"isinstance", "is_tensor", "hasattr", "getattr"}.isdisjoint(names):
         return True
     if "id" in names and tracer.sites:
         return True

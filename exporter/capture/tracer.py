@@ -86,7 +86,7 @@ class Tracer:
         self.is_decomposing = False
         self.has_arrays = False  # stand-ins for NumPy's
         self._inference = Inference(self.numbers, self.conditions, self.example)
-        self._scalars = Scalars()
+        self._scalars = Scalars(self.known.history, symbols.declared_facts)
         self._steps: collections.Counter[str] = collections.Counter()
         self._latest_site: Site | None = None
         self._bypasses_autograd = False  # since the last op, a tensor that needs a gradient was used outside of one
@@ -109,7 +109,7 @@ class Tracer:
         """Record an op, and give the model its results."""
         while True:
             try:
-                with self.conditions.within_op():
+                with self.conditions.within_op(target):
                     return unwatched(self._call, target, args, kwargs)
             except Caught as caught:
                 self.conditions.check_op(caught.condition, target, map_leaves(self.operand, [args, kwargs]))

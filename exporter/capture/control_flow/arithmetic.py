@@ -20,7 +20,7 @@ from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.functions import MATH as ELEMENTARY
-from exporter.program.symbols import maximum, minimum
+from exporter.program.symbols import choose, maximum, minimum
 
 Function = Callable[..., Any]
 
@@ -32,7 +32,7 @@ def number_in(value: object) -> Number:
 
 def as_summand(value: object) -> object:
     """PyTorch would ask for the truth of a bool that is added or multiplied."""
-    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
+    return current_tracer().wrapped(choose(unwrapped(value), 1, 0)) if isinstance(value, torch.SymBool) else value
 
 
 def _on_numbers(plain: Function, symbolic: Function, *, reads_tensors: bool = True) -> Function:

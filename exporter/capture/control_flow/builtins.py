@@ -22,13 +22,16 @@ from exporter.capture.control_flow.lookups import METHODS, attribute_name
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import DynamicSequence, is_dynamic
-from exporter.capture.control_flow.text import Text, join, rendered
+from exporter.capture.control_flow.text import Text, join, reading_texts, rendered
 from exporter.capture.overrides.arrays import as_operands, numpy_version
 from exporter.capture.overrides.constructors import legacy_constructor
 from exporter.capture.signals import Refusal
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import active, current_tracer
+from exporter.isolation.code_usage import Home, home_of
+from exporter.isolation.holders import base_of, contents_of, differ
+from onnx_ops.core.arguments import leaves
 
 _ABSENT = object()
 _CACHED = type(functools.cache(len))
@@ -51,7 +54,16 @@ def callee(function: Any) -> Any:
         return lambda *args, **kwargs: function(*as_operands(args), **as_operands(kwargs))
     if isinstance(function, _CACHED):
         return functools.partial(_uncached_on_symbols, function)
-    return _VERSIONS.get(id(function)) or numpy_version(function) or function
+    version = _VERSIONS.get(id(function)) or numpy_version(function) or function
+    reads_text = tracer.plan.has_text and (function in (int, float) or (version is function and _is_foreign(function)))
+    return reading_texts(version) if reads_text else version
+
+
+def _is_foreign(function: object) -> bool:
+    """Whether it may read a string's characters unseen. A container only holds the string."""
+    if isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType)):
+        return not base_of(getattr(function, "__self__", None))
+    return isinstance(function, types.FunctionType) and home_of(function.__code__.co_filename) is Home.FRAMEWORK
 
 
 def _is_native(function: object) -> bool:
@@ -61,7 +73,19 @@ def _is_native(function: object) -> bool:
 
 
 def _uncached_on_symbols(function: Any, *args: object, **kwargs: object) -> object:
-    return (function.__wrapped__ if holds_symbol([*args, *kwargs.values()]) else function)(*args, **kwargs)
+    if not holds_symbol([*args, *kwargs.values()]):
+        return function(*args, **kwargs)
+    tracer, result = current_tracer(), function.__wrapped__(*args, **kwargs)
+    storages = {leaf.variable.storage for leaf in leaves(result) if isinstance(leaf, Traced)}
+    before = contents_of(result) if base_of(result) else None
+
+    def check(is_changed: bool) -> None:
+        if is_changed:
+            raise Refusal(f"what `{function.__name__}` has cached for a dynamic key is then changed.", "Change a copy.")
+
+    tracer.op_checks.append(lambda op: check(any(written.storage in storages for written in op.written)))
+    tracer.final_checks.append(lambda: check(before is not None and differ(contents_of(result), before)))
+    return result
 
 
 def _is_not_overridden(method: types.BuiltinMethodType) -> bool:
@@ -70,6 +94,8 @@ def _is_not_overridden(method: types.BuiltinMethodType) -> bool:
 
 
 def _getattr(holder: object, name: Any, *default: object) -> object:
+    if default:
+        lookalikes.of(current_tracer()).check_type(holder)
     if isinstance(value := getattr(holder, attribute_name(holder, name), *default), OneSided):  # type: ignore[call-overload]
         value.give_up()
     return value

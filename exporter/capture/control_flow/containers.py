@@ -11,7 +11,14 @@ import torch
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import as_value, condition_of
 from exporter.capture.control_flow.loops import for_loop
-from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, dynamic_sequence, is_dynamic
+from exporter.capture.control_flow.sequences import (
+    NUMBERS,
+    DynamicSequence,
+    TensorList,
+    dynamic_sequence,
+    is_dynamic,
+    spend,
+)
 from exporter.capture.control_flow.text import Text
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.tracer import active, current_tracer
@@ -90,6 +97,8 @@ def is_in(value: Any, container: Any) -> bool | torch.SymBool:
         return value in container
     if isinstance(container, torch.Tensor):
         return as_value(condition_of((container == value).any()))
+    if isinstance(container, str) and isinstance(value, Text):
+        return value.read() in container
     if type(container) is range and isinstance(value, torch.SymInt) and container:
         least, most = sorted((container[0], container[-1]))
         return (value >= least) & (value <= most) & ((value - least) % abs(container.step) == 0)
@@ -101,7 +110,9 @@ def is_in(value: Any, container: Any) -> bool | torch.SymBool:
             and type(value) in (int, torch.SymInt)
         ):
             return as_value(condition_of((numbers == value).any()))
-        return _is_among(value, container.as_kind(list))
+        items = container.as_kind(list)
+        spend(container)
+        return _is_among(value, items)
     if type(container) in SEQUENCES or isinstance(container, ValuesView):
         is_open = holds_symbol(value) or isinstance(value, torch.Tensor) or any(map(holds_symbol, container))
     else:

@@ -97,7 +97,8 @@ class Reruns(Forks):
         if place < outermost:
             return self._on_one_side(site, condition, graph_break.safe_answer if graph_break else None)
         part = self._parts[place]
-        if part is not self._parts[-1] and self._parts[place + 1].block is not tracer.block:
+        has_latest_fork = bool(part.stretches) and part.stretches[-1][0] is tracer.block
+        if part is not self._parts[-1] and self._parts[place + 1].block is not tracer.block and not has_latest_fork:
             tracer.give_up_block("a question inside it needs more code around it")
         if part.state is None:
             if not place and len(tracer.known.history) > _MOST_OPS // 4:
@@ -117,7 +118,7 @@ class Reruns(Forks):
 
     def _begin(self, part: _Part, state: PythonState) -> None:
         part.state, part.scope = state, self._tracer.symbols.scope.child()
-        part.is_caught = catching_frame() is not None
+        part.is_caught = part is not self._parts[0] and catching_frame() is not None
         self._run(part, ())
 
     def _run(self, part: _Part, script: Sequence[bool]) -> None:

@@ -28,13 +28,15 @@ from exporter.capture.control_flow.iteration import transposed, unpacked
 from exporter.capture.control_flow.iterators import consumer, lazily
 from exporter.capture.control_flow.lookups import new_dict, new_set, subscripted
 from exporter.capture.control_flow.loops import for_loop, while_loop
-from exporter.capture.control_flow.optionals import is_none, nothing, present
+from exporter.capture.control_flow.optionals import bound, is_none, nothing, present, unbound
 from exporter.capture.control_flow.text import formatted, joined, modulo
 from exporter.capture.failures import summary_of
 from exporter.capture.signals import Place, Refusal
 from exporter.capture.tracer import active, current_tracer
 from exporter.isolation.code_usage import Home, home_of
 from exporter.program import expressions as ex
+
+_LISTENING = {"catch_warnings", "redirect_stdout", "redirect_stderr", "addHandler"}
 
 
 def truth(value: object) -> bool | torch.SymBool:
@@ -64,7 +66,11 @@ def passes(test: object, answer: bool) -> bool:
 def unless_logging(test: object, functions: Callable[[], Iterable[object]]) -> object:
     """A test that only decides on a message is taken as false, unless it is known to be true."""
     condition = condition_of(test)
-    return False if isinstance(condition, ex.Expr) and all(map(_is_logger, functions())) else as_value(condition)
+    if not (isinstance(condition, ex.Expr) and all(map(_is_logger, functions()))):
+        return as_value(condition)
+    tracer = current_tracer()
+    is_heard = any(usage.home is Home.USER and usage.names & _LISTENING for usage in tracer.python.usages)
+    return is_heard and tracer.conditions.follow(condition)
 
 
 def _is_logger(function: object) -> bool:

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -19,7 +19,15 @@ from exporter.capture.control_flow.iterators import Endless, can_push, is_expres
 from exporter.capture.control_flow.list_methods import extreme_number, in_order
 from exporter.capture.control_flow.lookups import item_at, new_dict, new_set
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
-from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, dynamic_sequence, is_dynamic
+from exporter.capture.control_flow.sequences import (
+    NUMBERS,
+    DynamicSequence,
+    TensorList,
+    dynamic_sequence,
+    is_dynamic,
+    spend,
+    spent,
+)
 from exporter.capture.control_flow.sites import site_of
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Refusal
@@ -93,15 +101,11 @@ def _indexable(iterable: Iterable[object]) -> Any:
         return sequence.ordered()
     if isinstance(iterable, Endless):
         item, start = iterable.item, iterable.position
-        iterable.item = _spent
+        iterable.item = spent
         return DynamicSequence(_ENDLESS, lambda index: item(start + index))
     if _is_iterator(iterable) and not is_plain(iterable):
         raise Refusal("an iterator that may not end is zipped with a dynamic sequence.", "Index it, or make it a list.")
     return list(iterable)
-
-
-def _spent(_: object) -> NoReturn:
-    raise Refusal("an iterator is used again after a dynamic number of its items was taken.", "Make a new one.")
 
 
 def _is_static(*iterables: object) -> bool:
@@ -113,9 +117,15 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[o
         return zip(*iterables, strict=strict)
     iterables = tuple(_as_list(iterable) if is_expression(iterable) else iterable for iterable in iterables)
     tracer, whole = current_tracer(), list(map(_indexable, iterables))
+    for place, iterable in enumerate(iterables):  # one iterator in several places deals its items out
+        places = [at for at, other in enumerate(iterables) if other is iterable]
+        if len(places) > 1 and _is_iterator(iterable):
+            whole[place] = (
+                whole[places[-1]][places.index(place) :: len(places)] if is_dynamic(iterable) else spent(None)
+            )
     lengths = [unwrapped(length) for length in map(_len, whole) if length is not _ENDLESS]
-    if strict and not tracer.conditions.passes(ex.both(*(ex.equal(lengths[0], length) for length in lengths))):
-        raise ValueError("zip() arguments have different lengths")
+    if strict and not tracer.conditions.follow(ex.both(*(ex.equal(lengths[0], length) for length in lengths)), True):
+        raise Refusal("a strict zip() of dynamic lengths fails at the example.", "Compare the lengths first.")
 
     def item(index: object) -> tuple[object, ...]:
         return tuple(item_at(part, index) for part in whole)
@@ -163,8 +173,6 @@ def _islice(iterable: Any, *bounds: Any) -> Iterable[object]:
     if _is_static(iterable) and not (isinstance(iterable, Endless) and _has_dynamic(bounds)):
         return itertools.islice(iterable, *bounds)
     whole = _indexable(iterable)
-    if isinstance(iterable, DynamicSequence) and iterable.kind is Iterator:
-        iterable.item = _spent
     part = whole[slice(*bounds)]
     return _iterator(part.length, part.item, [iterable])
 
@@ -183,7 +191,7 @@ def _filter(function: Function | None, iterable: Any) -> Iterable[object]:
 
 def transposed(function: Function, rows: Iterable[object]) -> Iterable[object]:
     """`zip(*rows)`."""
-    if function is not _zip or (sequence := dynamic_sequence(rows)) is None:
+    if function is not ITERATION[zip] or (sequence := dynamic_sequence(rows)) is None:
         return function(*rows)
     columns = as_tensor_list(sequence).columns
     return function(*rows) if columns is UNDEFINED else iter([column.frozen() for column in columns])
@@ -381,13 +389,21 @@ def unpacked(iterable: Iterable[object], before: int, after: int) -> tuple[objec
         else current_tracer().conditions.passes(unwrapped(dynamic.length >= before + after))
     ):
         raise ValueError(f"not enough values to unpack (expected at least {before + after})")
+    spend(iterable)
     part: Callable[[Any], object] = sequence.__getitem__
     return *map(part, range(before)), part(slice(before, -after or None)), *map(part, range(-after, 0))
 
 
-ITERATION: dict[Function, Function] = {
-    len: _len,
-    range: _range,
+def _spending(version: Function) -> Function:
+    def call(*args: object, **kwargs: object) -> object:
+        result = version(*args, **kwargs)
+        spend(*args)
+        return result
+
+    return call
+
+
+_TAKING_ITEMS: dict[Function, Function] = {
     enumerate: _enumerate,
     zip: _zip,
     map: _map,
@@ -400,7 +416,6 @@ ITERATION: dict[Function, Function] = {
     max: _extreme(max, maximum, operator.gt),
     min: _extreme(min, minimum, operator.lt),
     sorted: _sorted,
-    iter: _iter,
     filter: _filter,
     set: new_set,
     dict: new_dict,
@@ -415,3 +430,4 @@ ITERATION: dict[Function, Function] = {
     itertools.pairwise: _pairwise,
     itertools.product: _product,
 }
+ITERATION = {len: _len, range: _range, iter: _iter} | {plain: _spending(new) for plain, new in _TAKING_ITEMS.items()}

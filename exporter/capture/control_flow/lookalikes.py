@@ -28,7 +28,6 @@ from exporter.program.statements import Op, variables_in
 from exporter.program.tensors import Storage
 from onnx_ops.core.arguments import leaves
 
-_SEEING_UNBOUND = frozenset(("NameError", "UnboundLocalError", "locals"))
 _MIXED = "a value that is a number of one kind on one path, and a tensor or a number of another kind on the other"
 
 
@@ -60,6 +59,7 @@ class Lookalikes:
         self._unbound: list[Site] = []
         self._attributes: dict[object, Site] = {}
         self.successors: dict[int, tuple[object, Any]] = {}  # each list that has grown, and its TensorList
+        self.items: dict[int, object] = {}  # the containers that lists with a dynamic length hold by value
         self.iterators: list[object] = []  # those that running loops take their items from
         tracer.op_checks.append(self._check_op)
         tracer.final_checks.append(self._check_at_end)
@@ -178,7 +178,7 @@ class Lookalikes:
         changed = {key for key, (_, held, before) in self._holders.items() if differ(contents_of(held), before)}
         self.check_unchanged(changed | self._changed)
         usages = self._tracer.python.usages
-        if self._unbound and any(usage.home is Home.USER and usage.names & _SEEING_UNBOUND for usage in usages):
+        if self._unbound and any(usage.home is Home.USER and "locals" in usage.names for usage in usages):
             self._tracer.give_up(self._unbound[0], "the code may ask for a variable that it sets on some paths only")
         by_name = any(usage.reads_by_name and home_of(usage.code.co_filename) is Home.USER for usage in usages)
         for name, site in self._attributes.items():

@@ -6,14 +6,21 @@ import dataclasses
 import enum
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import Side, as_value, branch, choose, condition_of
 from exporter.capture.control_flow.iterators import Endless, can_push, is_plain, push
 from exporter.capture.control_flow.merging import Merger, Unmergeable, has_layout, with_saved_state
 from exporter.capture.control_flow.one_sided import OneSided
-from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, dynamic_sequence, is_dynamic
+from exporter.capture.control_flow.sequences import (
+    NUMBERS,
+    DynamicSequence,
+    TensorList,
+    dynamic_sequence,
+    is_dynamic,
+    spent,
+)
 from exporter.capture.control_flow.sites import Implied, site_of
 from exporter.capture.control_flow.variables import Cells, Names, cells_of, unbind
 from exporter.capture.failures import summary_of
@@ -117,13 +124,13 @@ class _Statement(Followed):
         if self.site not in current_tracer().plan.live_loops:
             self.over(now.ordered(), [items, *items.sources])
         elif items.remade or not items.sources:
-            self._by_position(items.remade or items.frozen, 0)
+            self._by_position(items.remade or (lambda: items.frozen()), 0)
         else:
             raise Refusal("a list changes while a loop goes over it backwards or in pairs.", "Loop over a copy.")
         if items.kind is Iterator:
             items.length = 0
             if self.stop():
-                items.length, items.item = now.length, _spent
+                items.length, items.item = now.length, spent
 
     def over_static_list(self, items: list[object]) -> None:
         """Python reads it as it goes, and a round may make it dynamic."""
@@ -227,10 +234,6 @@ class _Items:
         return self._items
 
 
-def _spent(_: object) -> NoReturn:
-    raise Refusal("an iterator with a dynamic length is used again after a loop has left it.", "Index a list instead.")
-
-
 def _check_rounds(done: int) -> None:
     if done > _MOST_ROUNDS and not current_tracer().is_at_top:
         raise Refusal("a loop does not come to an end")
@@ -315,10 +318,9 @@ class _Loop(Merger):
         tracer.block.statements.append(
             Loop(self._count, self._condition, initial, index, parameters, block, results, origin)
         )
-        is_counted = self._count is not None and self._condition is True and again is True
         replacements = {}
         for parameter, result in zip(parameters, results, strict=True):
-            final = self._closed_form(parameter) if is_counted else None
+            final = self._closed_form(parameter, again)
             replacements[id(self._handles[parameter])] = handle = self._handle(result if final is None else final)
             lookalikes.of(tracer).inherit(handle, self._handles[parameter])
         state.replace(replacements)
@@ -369,9 +371,13 @@ class _Loop(Merger):
             for key, contents in changes.items()
         }
 
-    def _closed_form(self, parameter: Variable | Expr) -> Variable | Expr | None:
-        """The last value of a counter, such as the length of a list that each iteration appends to."""
-        if not isinstance(parameter, Expr) or parameter.kind is not int:
+    def _closed_form(self, parameter: Variable | Expr, again: Condition) -> ex.Number | None:
+        """The last value of a flag that each iteration sets, or of a counter, such as the length of a list."""
+        if not isinstance(parameter, Expr):
+            return None
+        if parameter.kind is bool and self._next.get(parameter) is True and self._initial[parameter] is False:
+            return ex.both(self._condition, self._count is None or self._count > 0)
+        if parameter.kind is not int or self._count is None or self._condition is not True or again is not True:
             return None
         step = ex.subtract(self._next.get(parameter, parameter), parameter)
         return ex.add(self._initial[parameter], step * self._count) if self.is_outer(step) else None
@@ -456,7 +462,7 @@ class _Loop(Merger):
         self._initial[parameter], self._handles[parameter], self._is_stable = initial, self._handle(parameter), False
         return self._handles[parameter]
 
-    def _handle(self, operand: Variable | Expr) -> object:
+    def _handle(self, operand: Operand) -> object:
         return operand if isinstance(operand, ListVariable) else self.tracer.wrapped(operand)
 
     def _result_for(self, parameter: Variable | Expr) -> Variable | Expr:

@@ -16,7 +16,7 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.one_sided import OneSided
-from exporter.capture.control_flow.optionals import Maybe, as_maybe
+from exporter.capture.control_flow.optionals import Maybe, Partial, as_maybe, as_partial
 from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, as_tensor, new_list
 from exporter.capture.control_flow.text import Text
 from exporter.capture.control_flow.variables import in_reach, replace_everywhere
@@ -43,6 +43,8 @@ from exporter.program.expressions import Expr, Size
 from exporter.program.statements import Block
 from exporter.program.symbols import decide
 from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
+
+_COPYING = ("copy", "dataclasses")  # these take attributes that no code names
 
 
 class Unmergeable(BaseException):
@@ -86,13 +88,13 @@ class Merger(abc.ABC):
     def watch_copies(self) -> None:
         """A merged container is a copy. That shows if an original still has a name, and either is changed later."""
         uses = collections.Counter(id(original) for _, originals in self._copies.values() for original in originals)
-        reach = None
+        reach, marks = None, lookalikes.of(self.tracer)
         for twin, originals in self._copies.values():
             old = [original for original in originals if id(original) in self._were_there]
             reach = reach or (in_reach(self.tracer) if old else None)
-            shared = [original for original in originals if uses[id(original)] > 1]
+            shared = [original for original in originals if uses[id(original)] > 1 or id(original) in marks.items]
             if shared or (reach and any(original in reach for original in old)):
-                lookalikes.of(self.tracer).add_copy(self.site, twin, originals)
+                marks.add_copy(self.site, twin, originals)
 
     def merged(
         self,
@@ -104,6 +106,8 @@ class Merger(abc.ABC):
         """`unread` has the cells that nothing reads after one side, which has returned, with that side."""
         self._state, self._sides, self._blocks = state, sides, blocks
         self._containers: dict[tuple[int, int], tuple[object, list[object]]] = {}
+        if any(namespace.get("__name__") in _COPYING for namespace in state.usages.values()):
+            state.follow_everything()
         merged: Changes = {}
         for key in sides[0] | sides[1]:
             holder, before = state.saved[key]
@@ -157,6 +161,8 @@ class Merger(abc.ABC):
         pair = [first, second]
         if one_sided := [value for value in pair if isinstance(value, OneSided)]:
             return one_sided[0]
+        if any(isinstance(value, Partial) for value in pair):
+            return Partial(*self._contents(*map(as_partial, pair)))
         if any(isinstance(value, Maybe) for value in pair):
             return Maybe(*self._contents(*map(as_maybe, pair)))
         if any(isinstance(value, (torch.Tensor, ListVariable, *NUMBERS)) for value in pair):
@@ -189,6 +195,9 @@ class Merger(abc.ABC):
         if all(isinstance(value, NUMBERS) for value in pair):
             kinds = {ex.kind_of(first), ex.kind_of(second)}
             if len(kinds) > 1:
+                for side, number in enumerate(operands if float in kinds else ()):
+                    with self._on(side):
+                        self.tracer.conditions.require(_fits_a_float(number))
                 first, second = (ex.to_float(number) if float in kinds else ex.add(number, 0) for number in operands)
             return self.numbers(first, second, pair[0])
         if type(first) is not type(second):
@@ -203,7 +212,7 @@ class Merger(abc.ABC):
         return getattr(tensor, "block", self.tracer.block) in self.tracer.open_blocks
 
     def _placeholder(self, other: Any) -> object:
-        """For a path on which a name is not bound. Eager would raise if it were read."""
+        """For a path on which a name is not bound. A read of it there is guarded."""
         if isinstance(other, NUMBERS):
             return ex.kind_of(self.tracer.operand(other))(0)
         if isinstance(other, ListVariable):
@@ -290,6 +299,12 @@ class Merger(abc.ABC):
         return self._contents(first, second)
 
 
+def _fits_a_float(number: ex.Number) -> ex.Condition:
+    """Sizes and counts do."""
+    is_read = ex.kind_of(number) is int and any(s.args[0].startswith("item") for s in ex.symbols_in([number]))
+    return not is_read or ex.both(ex.at_most(-(2**53), number), ex.at_most(number, 2**53))
+
+
 def _was_unset(holder: object, contents: Any) -> bool:
     return type(holder) is contextvars.ContextVar and contents[0] is UNDEFINED
 
@@ -301,6 +316,10 @@ def _is_list(value: object) -> bool:
 def _are_interchangeable(first: Any, second: Any) -> bool:
     if isinstance(first, BaseException):
         return [*map(str.__str__, map(str, first.args))] == [*map(str.__str__, map(str, second.args))]
+    if home_of_class(type(first)) >= Home.PACKAGE and differ(
+        *(getattr(one, "__dict__", [one]) for one in (first, second))
+    ):
+        return False  # its `==` may leave something out
     is_value = type(first).__hash__ is not None and type(first).__eq__ is not object.__eq__
     return is_value and not isinstance(first, Text) and (first == second) is True
 

@@ -1,4 +1,4 @@
-"""A variable that is None until a loop gives it a value, and that the code tests with `is None`."""
+"""Variables with a value on some paths only: one that is None until a loop sets it, and one that may be unbound."""
 
 from __future__ import annotations
 
@@ -18,6 +18,30 @@ class Maybe(NamedTuple):
 
     is_set: bool | torch.SymBool
     value: object
+
+
+class Partial(NamedTuple):
+    """Each read of a variable that may hold one goes through `bound`."""
+
+    is_bound: bool | torch.SymBool
+    value: object
+
+
+def as_partial(value: object) -> Partial:
+    return value if isinstance(value, Partial) else Partial(value is not UNDEFINED, value)
+
+
+def unbound() -> Partial:
+    return as_partial(UNDEFINED)
+
+
+def bound(held: object, name: str) -> object:
+    if type(held) is not Partial:
+        return held
+    is_bound = unwrapped(held.is_bound)
+    if is_bound is not True and (is_bound is False or not current_tracer().conditions.passes(is_bound, stands_in=True)):
+        raise UnboundLocalError(f"cannot access local variable {name!r} where it is not associated with a value")
+    return held.value
 
 
 def as_maybe(value: object) -> Maybe:

@@ -7,11 +7,12 @@ import enum
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from exporter.capture.assertions import catching_frame
+from exporter.capture.control_flow import lookalikes
 from exporter.capture.signals import Grows, Refusal
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.traced import Traced
@@ -146,6 +147,17 @@ def checked_index(index: Size, length: Size) -> Size:
     return choose(index < 0, index + length, index)
 
 
+def spent(_: object) -> NoReturn:
+    raise Refusal("an iterator is used again after a dynamic number of its items was taken.", "Index a list instead.")
+
+
+def spend(*iterables: object) -> None:
+    """For those that were handed to code which takes their items."""
+    for iterable in iterables:
+        if isinstance(iterable, DynamicSequence) and iterable.kind is Iterator and is_dynamic(iterable):
+            iterable.item, iterable.tensor = spent, None
+
+
 def is_dynamic(iterable: object) -> bool:
     if isinstance(iterable, Traced):
         return bool(iterable.ndim) and isinstance(iterable.shape[0], torch.SymInt)
@@ -265,6 +277,8 @@ class TensorList(DynamicSequence):
         else:
             members = _members(item)
             columns = [TensorList() for _ in members] if self.columns is UNDEFINED else self.columns
+            if len(columns) != len(members):
+                raise Refusal("the items of a list with a dynamic length must be of one length")
             self.columns = [column.copy() for column in columns]
             for column, member in zip(self.columns, members, strict=True):
                 column._insert(place, member)
@@ -420,9 +434,10 @@ def _members(item: Any) -> list[object]:
         )
     view = item if is_listed else (item if type(item) is dict else vars(item)).values()
     members, tracer = list(view), current_tracer()
+    (marks := lookalikes.of(tracer)).items[id(item)] = item
 
     def check() -> None:
-        if len(view) != len(members) or any(map(operator.is_not, view, members)):
+        if id(item) in marks.successors or len(view) != len(members) or any(map(operator.is_not, view, members)):
             reason = f"a {type(item).__name__} is changed while a list with a dynamic length holds it"
             if site is None:
                 raise Refusal(reason)

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import ast
 import contextvars
-import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from exporter.capture.assertions import is_raising
+from exporter.capture.control_flow.messages import is_shown
 from exporter.capture.signals import Refusal
-from exporter.capture.sources import model_frames
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
-from exporter.capture.syntax.source_files import syntax_tree
 from exporter.capture.traced import Traced
-from exporter.capture.tracer import active
-from exporter.isolation.code_usage import is_models
+from exporter.capture.tracer import active, current_tracer
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition
 
-_SHOWING = re.compile(r"print|warn\w*|info\w*|debug|error|exception|critical|write|set_description|record_function")
-_CHECKING = re.compile(r"\w*(assert|check)\w*")
 _MARK = "\uf8ff"  # of private use, so that no text has it
 _CONVERSION = re.compile(r"%(?:%|([-+ #0]*\d*(?:\.\d+)?)([a-zA-Z]))")
 
@@ -57,7 +49,7 @@ class Text(str):
         return text
 
     def read(self) -> str:
-        if active.get() is None or _is_shown():
+        if active.get() is None or is_shown():
             return str.__str__(self)
         return "".join(part if isinstance(part, str) else part.plain() for part in self.parts)
 
@@ -134,7 +126,7 @@ def text_of(value: Any, spec: str = "") -> str:
     field, tracer = _Field(value, spec), active.get()
     if _fields.get() is not None:
         return _marked(field)
-    if tracer is None or tracer.is_decomposing or tracer.is_lost or _is_shown():
+    if tracer is None or tracer.is_decomposing or tracer.is_lost or is_shown():
         return field.formula()
     return field.formula() if tracer.conditions.converts_caller() else field.plain()
 
@@ -152,13 +144,27 @@ def rendered(function: Callable[..., str], /, *args: object, **kwargs: object) -
         return text
     pieces = text.split(_MARK)
     made = Text([fields[int(piece)] if place % 2 else piece for place, piece in enumerate(pieces)])
-    return str.__str__(made) if _is_shown() else made
+    if is_shown():
+        return str.__str__(made)
+    if not (tracer := current_tracer()).plan.has_text:
+        tracer.plan.has_text = True
+        tracer.retrace()
+    return made
+
+
+def reading_texts(function: Callable[..., object]) -> Callable[..., object]:
+    """For code that would see only the formulas."""
+
+    def plain(value: object) -> object:
+        return tuple(map(plain, value)) if type(value) is tuple else value.read() if isinstance(value, Text) else value
+
+    return lambda *args, **kwargs: function(*map(plain, args), **{name: plain(arg) for name, arg in kwargs.items()})
 
 
 def formatted(value: object, conversion: int, spec: str) -> str:
     """One field of an f-string."""
     convert = {ord("r"): repr, ord("s"): str, ord("a"): repr}.get(conversion, lambda same: same)
-    if isinstance(value, Traced) and conversion < 0 and not value.ndim and not _is_shown():
+    if isinstance(value, Traced) and conversion < 0 and not value.ndim and not is_shown():
         value = value.item()
     return rendered(lambda: format(convert(value), spec.read() if isinstance(spec, Text) else spec))
 
@@ -187,38 +193,6 @@ def modulo(first: Any, second: Any) -> object:
             return "%" if match[0] == "%%" else match[0] % (value,)
         if isinstance(value, torch.SymInt) and match[2] in "dis" and re.fullmatch(r"\d*", match[1]):
             return text_of(value, match[1])
-        return _marked(_Field(value, "")) if _is_shown() else match[0] % (value if match[2] in "sr" else float(value),)
+        return _marked(_Field(value, "")) if is_shown() else match[0] % (value if match[2] in "sr" else float(value),)
 
     return rendered(_CONVERSION.sub, field, first)
-
-
-def _is_shown() -> bool:
-    """Whether the model's running expression is part of a message."""
-    frames = (frame for frame in model_frames() if is_models(frame.f_code))
-    frame = next((frame for frame in frames if not frame.f_code.co_name.endswith(("repr__", "str__", "repr"))), None)
-    if frame is None or is_raising(frame) or frame.f_globals.get("__name__", "").endswith("logging"):
-        return True
-    line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    spans = _messages(syntax_tree(frame.f_code.co_filename, frame.f_globals))
-    if spans is None:
-        return any(map(_SHOWING.fullmatch, frame.f_code.co_names))
-    return any(start <= (line or 0, column or 0) <= end for start, end in spans)
-
-
-@functools.lru_cache(maxsize=32)
-def _messages(tree: ast.Module | None) -> list[tuple[tuple[int, int], tuple[int, int]]] | None:
-    if tree is None:
-        return None
-    found: list[ast.expr | ast.stmt] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Raise):
-            found.append(node)
-        elif isinstance(node, ast.Assert) and node.msg:
-            found.append(node.msg)
-        elif isinstance(node, ast.Call):
-            name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-            if _SHOWING.fullmatch(name):
-                found.append(node)
-            elif _CHECKING.fullmatch(name):
-                found += [*node.args[1:], *(keyword.value for keyword in node.keywords)]
-    return [((n.lineno, n.col_offset), (n.end_lineno or 0, n.end_col_offset or 0)) for n in found]

@@ -19,7 +19,7 @@ from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
 from exporter.program.symbols import decide, sample
 from exporter.program.tensors import dense_strides
-from exporter.torch_internals import UPSAMPLERS, check
+from exporter.torch_internals import UPSAMPLERS
 from onnx_ops.core.arguments import bind, leaves, map_leaves, unbind
 from onnx_ops.torch_internals import OpOverload
 
@@ -116,7 +116,8 @@ def unfold(function: ToTensor, self: Tensor, dimension: int, size: int, step: in
         return function(self, dimension, size, step)
     shape, strides = [*self.shape, size], [*self.stride(), self.stride(dimension)]
     axis = dimension % self.ndim
-    check(size <= shape[axis])
+    if not current_tracer().conditions.passes(unwrapped(size <= shape[axis]), stands_in=True):
+        raise RuntimeError("the window of unfold() is longer than the axis")
     shape[axis], strides[axis] = (shape[axis] - size) // step + 1, strides[axis] * step
     return self.as_strided(shape, strides)
 
@@ -152,12 +153,12 @@ def _elementwise_loss(function: ToTensor, input: Tensor, target: Tensor, *args: 
 
 
 def _is_contiguous(function: Function, self: Tensor, memory_format: torch.memory_format | None = None) -> object:
-    """Exact at every size for the user's code. Libraries ask only to spare a copy, and a branch would cost more."""
+    """Exact at every size. But PyTorch asks only to spare a copy, and a branch would cost more."""
     files = (frame.f_code.co_filename for frame in model_frames())
     asker = next((file for file in files if not file.startswith(EXPORTER)), TORCH)
     is_plain = memory_format in (None, torch.contiguous_format)
     is_channels_last = (memory_format, self.ndim) in ((torch.channels_last, 4), (torch.channels_last_3d, 5))
-    if asker.startswith(TORCH) or "site-packages" in asker or not (is_plain or is_channels_last):
+    if asker.startswith(TORCH) or not (is_plain or is_channels_last):
         return function(self, memory_format=memory_format or torch.contiguous_format)
     shape, strides = (list(map(unwrapped, numbers)) for numbers in (self.shape, self.stride()))
     dense = dense_strides(shape, None if is_plain else [0, *range(2, self.ndim), 1])

@@ -56,6 +56,9 @@ class Inference:
         is_ordinary = not any(0 in tensor.shape or tensor.type.is_conj or tensor.type.is_neg for tensor in tensors)
         named = bind(target, args, kwargs)
         results: object = NotImplemented
+        if _broadcasts_in_place(target):
+            for other in (tensor for tensor in tensors[1:] if tensor.rank <= args[0].rank):
+                views.RULES[aten.expand.default](other, args[0].shape)  # for its checks
         if target in views.RULES:
             self._rule_out_minus_one(target, named)
         if target in views.RULES and (is_ordinary or not all(tensor.type.is_static for tensor in tensors)):
@@ -108,6 +111,11 @@ def _returns_self(target: OpOverload) -> bool:
     returns = schema_of(target).returns
     is_in_place = written_formals(target) == ("self",) and len(returns) == 1 and returns[0].alias_info is not None
     return is_in_place and not may_change_geometry(target)
+
+
+def _broadcasts_in_place(target: OpOverload) -> bool:
+    is_pointwise = torch.Tag.pointwise in target.tags or target.overloadpacket in (aten.copy_, aten.masked_fill_)
+    return is_pointwise and _returns_self(target)
 
 
 def _key(nested: Sequence[object], tensors: list[Variable]) -> Hashable:

@@ -220,6 +220,8 @@ def _upsample(named: Named) -> Shape | None:
     sizes = sizes or [ex.rounded("trunc", ex.multiply(*pair)) for pair in zip(shape[2:], factors, strict=False)]
     if 0 in sizes:
         return None
+    for size in sizes:
+        expect(size >= 1, "the sizes of an interpolation must be positive")
     named["output_size"], named["scale_factors"] = [1 if size == 1 else 2 for size in sizes], None
     return [*shape[:2], *sizes]
 

@@ -80,7 +80,7 @@ class _Rewritten:
         for node in ast.walk(module):
             if isinstance(node, ast.ClassDef) and _holds(node, line):
                 outermost = None
-            elif isinstance(node, Function) and outermost is None and _contains(_span(node), code):
+            elif isinstance(node, Function) and outermost is None and _is_around(node, code):
                 outermost = node
         try:
             return None if outermost is None else cls(module, outermost, code.co_filename, code.co_flags & _FUTURE)
@@ -123,6 +123,13 @@ def _holds(node: ast.stmt, line: int) -> bool:
 def _span(node: Function) -> Span:
     start = (node.body.lineno, node.body.col_offset) if isinstance(node, ast.Lambda) else (_first_line(node), 0)
     return _first_line(node), start, (node.end_lineno or 0, node.end_col_offset or 0)
+
+
+def _is_around(node: Function, code: CodeType) -> bool:
+    """Not so for a lambda among its decorators or defaults."""
+    heads = [node.args, *getattr(node, "decorator_list", ())]
+    lambdas = (part for head in heads for part in ast.walk(head) if isinstance(part, ast.Lambda))
+    return _contains(_span(node), code) and not any(_contains(_span(part), code) for part in lambdas)
 
 
 def _contains(span: Span, code: CodeType) -> bool:

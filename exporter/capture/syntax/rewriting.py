@@ -18,6 +18,7 @@ from exporter.capture.syntax.desugaring import desugared
 from exporter.capture.syntax.generators import is_generator, pushing_form
 from exporter.capture.syntax.nodes import HELPERS, Located, constant, function, helper, load, parameters, placed, thunk
 from exporter.capture.syntax.scopes import Liveness, blocks_of, bound_names, captured_names, may_suppress, own_nodes
+from exporter.capture.syntax.unbound import with_checked_reads
 
 _LOGGING = {"warn", "warning", "warning_once", "info", "debug", "print"}
 _READING = {
@@ -35,6 +36,7 @@ _READING = {
     "int",
     "float",
     "str",
+    "bound",
 }
 _MOST_IN_REST = 12  # branches; each nests those after it one level deeper
 _CONSUMERS = {"sum", "list", "tuple", "max", "min", "sorted", "set", "dict"}  # these read a generator to its end
@@ -95,7 +97,7 @@ class _Rewriter(ast.NodeTransformer):
         declarations = [node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
         outer = {name for node in declarations for name in node.names}
         self._globals = {name for node in declarations if isinstance(node, ast.Global) for name in node.names}
-        body = exits.without_exits(desugared(body, self._file))
+        body = exits.without_exits(with_checked_reads(desugared(body, self._file), self._arguments))
         self._liveness = Liveness(body, captured_names(body) | outer)
         # An annotation makes a name local without binding it, so that the closures can.
         names = sorted(bound_names(body) - outer)
@@ -158,6 +160,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> ast.AST:
         rewrite(node, self._file)
+        node.args = self.visit(node.args)
+        if isinstance(node, ast.FunctionDef):
+            node.decorator_list = list(map(self.visit, node.decorator_list))
         return node
 
     visit_Lambda = visit_FunctionDef
