@@ -92,6 +92,9 @@ class Conditions:
     def truth(self, condition: Expr, question: Question) -> bool:
         if question in (Question.OR_FALSE, Question.OR_TRUE):
             return question is Question.OR_TRUE
+        if question is Question.REQUIRED:
+            self.require(condition)
+            return True
         frame = None if self._tracer.is_decomposing else _asking_frame()
         if question is Question.CHECK and frame is not None and _is_called_check(frame):
             return self.passes(condition)
@@ -132,10 +135,11 @@ class Conditions:
         """A plain answer. The file has both if the code around the question can be run for each, or else a guard."""
         if (known := decide(condition)) is not None or not isinstance(condition, Expr):
             return bool(known)
-        answer = self._forked(condition)
+        answer = self.forked(condition)
         return self.follow(condition, otherwise) if answer is None else answer
 
-    def _forked(self, condition: Expr) -> bool | None:
+    def forked(self, condition: Expr) -> bool | None:
+        """None where the file can have only one side."""
         if self._tracer.is_lost:
             return self._guess(condition)
         return None if self._op_start is not None else self._tracer.forks.answer(condition)
@@ -178,7 +182,7 @@ class Conditions:
         while low < high:
             is_low = number <= (middle := int(low + high) // 2)
             if (answer := decide(is_low)) is None and isinstance(is_low, Expr):
-                answer = self._forked(is_low)
+                answer = self.forked(is_low)
             if answer is None:
                 return self._fixed(number)
             low, high = (low, middle) if answer else (middle + 1, high)

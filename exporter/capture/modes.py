@@ -20,7 +20,9 @@ from exporter.capture.seeded import Seeded
 from exporter.capture.symbolic import answered_by
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer, active
+from exporter.capture.weights import check_unchanged, may_be_an_array
 from exporter.isolation.running_code import may_call_back, unwatched, watching
+from exporter.program.statements import Op, variables_in
 from onnx_ops.core.arguments import leaves
 from onnx_ops.torch_internals import OpOverload, schema_of
 
@@ -95,10 +97,23 @@ class _OpMode(internals.TorchDispatchMode):
             if func is aten.lift_fresh.default:
                 if isinstance(args[0], Traced):
                     return args[0]
-                func, args = aten.lift_fresh_copy.default, [args[0].clone()]
+                return self._lifted(args[0])
             if func.overloadpacket in _CASTS and isinstance(args[0], (int, float)):  # `vmap` casts a number so
                 args = [torch.tensor(args[0], dtype=torch.float64 if isinstance(args[0], float) else None), *args[1:]]
             return self.tracer.call(func, args, kwargs)
+
+    def _lifted(self, fresh: torch.Tensor) -> object:
+        """One from `from_numpy` stays the array's memory in eager."""
+        lifted = self.tracer.call(aten.lift_fresh_copy.default, [as_lifted := fresh.clone()], {})
+
+        def check(op: Op) -> None:
+            if any(operand.storage is storage for operand in variables_in([op.args, op.kwargs])):
+                check_unchanged(fresh, as_lifted)
+
+        if may_be_an_array(fresh):
+            storage = lifted.variable.storage
+            self.tracer.op_checks.append(check)
+        return lifted
 
     def _checked(self, func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
         self._is_checking = True

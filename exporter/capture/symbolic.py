@@ -20,6 +20,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number
+from exporter.program.overflow import fits_a_float
 from exporter.program.symbols import Symbols, choose, decide, maximum, minimum, sample
 from exporter.program.tensors import TensorType
 
@@ -34,6 +35,7 @@ class Question(enum.Enum):
     NATIVE = enum.auto()  # the same in PyTorch's C++
     CHECK = enum.auto()  # it raises unless the answer is yes
     NATIVE_CHECK = enum.auto()
+    REQUIRED = enum.auto()  # the graph is right only if the answer is yes
     OR_FALSE = enum.auto()  # "no" is a safe answer
     OR_TRUE = enum.auto()
 
@@ -90,6 +92,20 @@ def _method(function: Any) -> Callable[..., Node]:
         if (node := results.get(key)) is None:
             node = results[key] = self.shape_env.node(function(self.value, *[other.value for other in others]))
         return node
+
+    return method
+
+
+def _comparison(function: Callable[[Number, Number], Condition]) -> Callable[..., Node]:
+    """Python compares an int with a float exactly. PyTorch rounds the int first, which shows if they then tie."""
+    plain = _method(function)
+
+    def method(self: Node, other: Node) -> Node:
+        for ours, theirs in ((self.value, other.value), (other.value, self.value)) if self.pytype is float else ():
+            is_small = not isinstance(theirs, Expr) and not 2**53 <= abs(theirs) < math.inf
+            if isinstance(ours, Expr) and ours.op == "float" and not is_small:
+                ask(ex.either(fits_a_float(ours.args[0]), ex.negate(ex.equal(ours, theirs))), Question.REQUIRED)
+        return plain(self, other)
 
     return method
 
@@ -211,10 +227,11 @@ class Node(SymNode):
     float_pow, bitwise_and, bitwise_or, bitwise_xor = map(_call, ("float_pow", "and_", "or_", "xor"))
     floor, ceil, trunc = (_method(functools.partial(ex.rounded, op)) for op in ("floor", "ceil", "trunc"))
     sym_int = trunc
-    eq, le, lt, and_, or_, sym_not = map(_method, (ex.equal, ex.at_most, ex.less, ex.both, ex.either, ex.negate))
-    ne = xor = _method(lambda first, second: ex.negate(ex.equal(first, second)))
-    ge = _method(lambda first, second: ex.at_most(second, first))
-    gt = _method(lambda first, second: ex.less(second, first))
+    eq, le, lt = map(_comparison, (ex.equal, ex.at_most, ex.less))
+    and_, or_, sym_not = map(_method, (ex.both, ex.either, ex.negate))
+    ne = xor = _comparison(lambda first, second: ex.negate(ex.equal(first, second)))
+    ge = _comparison(lambda first, second: ex.at_most(second, first))
+    gt = _comparison(lambda first, second: ex.less(second, first))
     lshift = _method(lambda number, bits: number * ex.power(2, bits))
     rshift = _method(lambda number, bits: number // ex.power(2, bits))
     neg = _method(lambda number: ex.multiply(-1, number))

@@ -77,12 +77,13 @@ class Tracer:
         self.sites: dict[Block | Storage, Any] = {}  # the branch or loop that a block or a merged tensor belongs to
         self.python = PythonState()  # as the call found it
         self.states: list[PythonState] = []  # as each open branch or loop found it
+        self.loops = 0  # how many of the open blocks are bodies of loops
         self.forks = Forks()
         self.notes: dict[object, Any] = {}  # what modules of `control_flow` keep for the length of the trace
         self.op_checks: list[Callable[[Op], None]] = []
         self.signal: Signal | None = None  # one that is on its way up
         self.cleanup = contextlib.ExitStack()
-        self.final_checks: list[Callable[[], None]] = []  # for when the model has returned
+        self.final_checks: list[Callable[[], None]] = [self.weights.check_arrays]  # for when the model has returned
         self.is_decomposing = False
         self.has_arrays = False  # stand-ins for NumPy's
         self._inference = Inference(self.numbers, self.conditions, self.example)

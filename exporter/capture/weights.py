@@ -6,9 +6,12 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from exporter.capture.signals import Refusal
 from exporter.program.statements import Weight
 from exporter.program.tensors import Storage, TensorType, Variable
-from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id
+from exporter.torch_internals import is_traceable_wrapper_subclass, storage_id, untraced
+
+_LARGEST_WATCHED = 1 << 20  # elements
 
 
 class NotDense(RuntimeError):
@@ -24,6 +27,7 @@ class Weights:
         self._by_id: dict[int, tuple[torch.Tensor, Variable]] = {}
         self._by_place: dict[tuple[int, TensorType], Variable] = {}
         self._storages: dict[int, Storage] = {}
+        self._as_first_read: dict[int, torch.Tensor] = {}
         self.rebound: dict[Variable, Variable] = {}  # what an assignment to `.data` has given a weight
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -37,7 +41,28 @@ class Weights:
                 name = self._names.get(id(tensor)) or f"constant_{len(self.by_variable)}"
                 self.by_variable[variable] = Weight(name, tensor, variable)
             self._by_id[id(tensor)] = tensor, self._by_place[place]
+            if type(tensor) is torch.Tensor and may_be_an_array(tensor):
+                with untraced():
+                    self._as_first_read[id(tensor)] = tensor.detach().clone()
+        elif id(tensor) in self._as_first_read:
+            check_unchanged(tensor, self._as_first_read[id(tensor)])
         return self._by_id[id(tensor)][1]
+
+    def check_arrays(self) -> None:
+        for key, then in self._as_first_read.items():
+            check_unchanged(self._by_id[key][0], then)
+
+
+def check_unchanged(now: torch.Tensor, then: torch.Tensor) -> None:
+    with untraced():
+        if not ((now == then) | (then != then)).all():
+            raise Refusal("an array is changed while a tensor that shares its memory is in use.", "Copy the array.")
+
+
+def may_be_an_array(tensor: torch.Tensor) -> bool:
+    """No op shows what NumPy writes."""
+    with untraced():
+        return tensor.is_cpu and tensor.numel() <= _LARGEST_WATCHED and not tensor.untyped_storage().resizable()
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,12 @@ _MAY_OVERFLOW = ("sum", "pow", "min", "max", "where", *ROUNDINGS)
 TAKING_ANY_INT = ("zero", "nonnegative", "min", "max", "float", "truediv")
 
 
+def fits_a_float(number: Number) -> Condition:
+    """Whether a float holds it exactly. Sizes and counts are too small to matter, unlike the elements of a tensor."""
+    is_read = ex.kind_of(number) is int and any(symbol.args[0].startswith("item") for symbol in ex.symbols_in([number]))
+    return not is_read or ex.both(ex.at_most(-(2**53), number), ex.at_most(number, 2**53))
+
+
 class Overflow:
     """For one block."""
 

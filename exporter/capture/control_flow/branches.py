@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+import types
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.syntax.exits import RESULT, RETURNED
 from exporter.capture.tracer import active, current_tracer
 from exporter.errors import CaptureError
+from exporter.isolation.code_usage import is_models
 from exporter.isolation.holders import UNDEFINED, value_in
 from exporter.isolation.python_state import Changes, PythonState
 from exporter.program import expressions as ex
@@ -39,12 +42,31 @@ def condition_of(value: Any) -> Condition:
     if isinstance(tensor_of(value), torch.Tensor):
         value = value.item()
     elif isinstance(value, DynamicSequence):
-        value = value.length
+        value = value.kind is Iterator or value.length
+    elif is_models_method(value, "__bool__"):
+        value = type(value).__bool__(value)
+    elif is_models_method(value, "__len__") and not hasattr(value, "__bool__"):
+        value = own_length(value)
     if not isinstance(value, (Expr, *SYMBOLIC)):
         return bool(value)
     condition = ex.truth(unwrapped(value))
     known = decide(condition)
     return condition if known is None else known
+
+
+def is_models_method(value: object, name: str) -> bool:
+    method = getattr(type(value), name, None)
+    return isinstance(method, types.FunctionType) and is_models(method.__code__)
+
+
+def own_length(sized: Sized) -> int:
+    """`len` would make a plain int of it."""
+    length = type(sized).__len__(sized)
+    if not isinstance(length, torch.SymInt):
+        length = operator.index(length)
+    if not current_tracer().conditions.passes(unwrapped(length >= 0), stands_in=True):
+        raise ValueError("__len__() should return >= 0")
+    return length
 
 
 def as_value(condition: Condition) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
 import heapq
 import math
@@ -54,12 +55,16 @@ def callee(function: Any) -> Any:
         return lambda *args, **kwargs: function(*as_operands(args), **as_operands(kwargs))
     if isinstance(function, _CACHED):
         return functools.partial(_uncached_on_symbols, function)
-    version = _VERSIONS.get(id(function)) or numpy_version(function) or function
-    reads_text = tracer.plan.has_text and (function in (int, float) or (version is function and _is_foreign(function)))
-    return reading_texts(version) if reads_text else version
+    return _version_of(function, tracer.plan.has_text)
 
 
-def _is_foreign(function: object) -> bool:
+def _version_of(function: Callable[..., object], has_text: bool) -> Callable[..., object]:
+    version = _VERSIONS.get(id(function)) or numpy_version(function)
+    reads_text = has_text and (_is_foreign(function) if version is None else function in (int, float))
+    return reading_texts(version or function) if reads_text else version or function
+
+
+def _is_foreign(function: Callable[..., object]) -> bool:
     """Whether it may read a string's characters unseen. A container only holds the string."""
     if isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType)):
         return not base_of(getattr(function, "__self__", None))
@@ -73,17 +78,18 @@ def _is_native(function: object) -> bool:
 
 
 def _uncached_on_symbols(function: Any, *args: object, **kwargs: object) -> object:
-    if not holds_symbol([*args, *kwargs.values()]):
-        return function(*args, **kwargs)
-    tracer, result = current_tracer(), function.__wrapped__(*args, **kwargs)
+    """A trace cannot tell which calls share a result, so none may change it."""
+    tracer, is_dynamic_key = current_tracer(), holds_symbol([*args, *kwargs.values()])
+    result = (function.__wrapped__ if is_dynamic_key else function)(*args, **kwargs)
     storages = {leaf.variable.storage for leaf in leaves(result) if isinstance(leaf, Traced)}
     before = contents_of(result) if base_of(result) else None
 
     def check(is_changed: bool) -> None:
         if is_changed:
-            raise Refusal(f"what `{function.__name__}` has cached for a dynamic key is then changed.", "Change a copy.")
+            raise Refusal(f"what `{function.__name__}` has cached is then changed.", "Change a copy.")
 
-    tracer.op_checks.append(lambda op: check(any(written.storage in storages for written in op.written)))
+    if storages:
+        tracer.op_checks.append(lambda op: check(any(written.storage in storages for written in op.written)))
     tracer.final_checks.append(lambda: check(before is not None and differ(contents_of(result), before)))
     return result
 
@@ -151,7 +157,7 @@ def _on_plain_lists(function: Callable[..., object]) -> Callable[..., object]:
 
 _METHODS: dict[tuple[type, str], Callable[..., object]] = {
     **METHODS,
-    (list, "extend"): _extend,
+    **{(kind, "extend"): _extend for kind in (list, collections.deque)},
     (str, "format"): lambda template, *args, **kwargs: rendered(template.format, *args, **kwargs),
     (str, "join"): join,
     (torch.Size, "numel"): math.prod,
@@ -167,7 +173,9 @@ _BUILTINS: dict[Any, Callable[..., object]] = {
     torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
     type: _type,
 }
-_VERSIONS = {id(plain): version for plain, version in (ARITHMETIC | ITERATION | _BUILTINS).items()}
+_VERSIONS: dict[int, Callable[..., object]] = {
+    id(plain): version for plain, version in (ARITHMETIC | ITERATION | _BUILTINS).items()
+}
 
 
 def _shadow(plain: Any) -> object:

@@ -30,6 +30,7 @@ from exporter.program.symbols import Scope
 from exporter.program.tensors import ListVariable, Storage
 
 _MOST_FORKS = 64  # within the outermost part that has any
+_DEEPEST = 24  # questions on one path, which may be a loop without an end
 _MOST_OPS = 6000  # that such a part may record over all its runs
 
 
@@ -95,6 +96,8 @@ class Reruns(Forks):
         outermost = max(place for place, part in enumerate(self._parts) if part.is_block)
         place = len(self._parts) - 1 - (graph_break.count if graph_break else 0)
         if place < outermost:
+            if outermost and graph_break and graph_break.is_caught and not tracer.loops:  # the handler is further out
+                tracer.give_up(self._parts[outermost].site, graph_break.reason)
             return self._on_one_side(site, condition, graph_break.safe_answer if graph_break else None)
         part = self._parts[place]
         has_latest_fork = bool(part.stretches) and part.stretches[-1][0] is tracer.block
@@ -134,7 +137,8 @@ class Reruns(Forks):
     def _fork(self, part: _Part, site: Site, condition: Expr) -> bool:
         tracer = self._tracer
         self._count += 1
-        if self._count > _MOST_FORKS or len(tracer.known.history) - self._first_op > _MOST_OPS:
+        is_deep = len(part.answers) >= _DEEPEST
+        if is_deep or self._count > _MOST_FORKS or len(tracer.known.history) - self._first_op > _MOST_OPS:
             tracer.plan.graph_breaks[site._replace(column=Implied.EVERY_FORK)] = GraphBreak("it has too many paths")
             tracer.retrace()
         if tracer.weights.rebound or not _can_repeat(part.stretches):

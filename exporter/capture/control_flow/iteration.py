@@ -13,9 +13,9 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
-from exporter.capture.control_flow.branches import branch, choose, condition_of
-from exporter.capture.control_flow.containers import concatenate
-from exporter.capture.control_flow.iterators import Endless, can_push, is_expression, is_plain, lazily
+from exporter.capture.control_flow.branches import branch, choose, condition_of, is_models_method, own_length
+from exporter.capture.control_flow.containers import concatenate, ne
+from exporter.capture.control_flow.iterators import Endless, Until, can_push, is_expression, is_plain, lazily
 from exporter.capture.control_flow.list_methods import extreme_number, in_order
 from exporter.capture.control_flow.lookups import item_at, new_dict, new_set
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
@@ -46,7 +46,9 @@ _MOST_SORTED = 8  # dynamic items are sorted by comparing each pair
 def _len(sized: Any) -> Count:
     if isinstance(tensor_of(sized), torch.Tensor) and sized.ndim:
         return sized.shape[0]
-    return sized.length if isinstance(sized, DynamicSequence) else len(sized)
+    if isinstance(sized, DynamicSequence):
+        return sized.length
+    return own_length(sized) if is_models_method(sized, "__len__") else len(sized)
 
 
 def _range(*args: object) -> range | DynamicSequence:
@@ -164,6 +166,8 @@ def _repeat(value: object, times: Any = None) -> Iterable[object]:
 
 
 def _iter(*args: Any) -> Any:
+    if len(args) == 2:
+        return Until(args[0], lambda item: item is not args[1] and ne(item, args[1]))
     if len(args) != 1 or (sequence := dynamic_sequence(args[0])) is None:
         return iter(*args)
     return args[0] if sequence.kind is Iterator else _iterator(sequence.length, sequence.ordered().item, args)
@@ -253,8 +257,8 @@ def _collection(plain: type) -> Function:
 
 
 def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
-    iterable = _as_list(iterable) if can_push(iterable) else iterable
-    if not isinstance(iterable, (list, tuple)) and _is_static(iterable):
+    iterable = _as_list(iterable) if can_push(iterable) and not initial else iterable
+    if not isinstance(iterable, (list, tuple)) and _is_static(iterable) and not can_push(iterable):
         return functools.reduce(function, iterable, *initial)
     if not (initial or is_dynamic(iterable) or iterable):
         return functools.reduce(function, iterable)
@@ -379,6 +383,16 @@ def _prod(iterable: Iterable[object], *, start: object = 1) -> object:
     return _reduce(operator.mul, iterable, start) if is_dynamic(iterable) else math.prod(iterable, start=start)  # type: ignore[call-overload]
 
 
+def exactly(iterable: Iterable[object], count: int) -> Iterable[object]:
+    """The values for this many targets."""
+    if (sequence := dynamic_sequence(iterable)) is None:
+        return iterable
+    if not current_tracer().conditions.passes(unwrapped(sequence.length == count), stands_in=True):
+        raise ValueError(f"too many or not enough values to unpack (expected {count})")
+    spend(iterable)
+    return tuple(map(sequence.ordered().item, range(count)))
+
+
 def unpacked(iterable: Iterable[object], before: int, after: int) -> tuple[object, ...]:
     """The values for a target with a star, which has this many plain targets on each side."""
     dynamic = dynamic_sequence(iterable)
@@ -430,4 +444,5 @@ _TAKING_ITEMS: dict[Function, Function] = {
     itertools.pairwise: _pairwise,
     itertools.product: _product,
 }
-ITERATION = {len: _len, range: _range, iter: _iter} | {plain: _spending(new) for plain, new in _TAKING_ITEMS.items()}
+ITERATION: dict[Function, Function] = {len: _len, range: _range, iter: _iter}
+ITERATION |= {plain: _spending(new) for plain, new in _TAKING_ITEMS.items()}

@@ -35,6 +35,23 @@ class Endless(Followed):
         return self.item(self.position - 1)
 
 
+class Until(Followed):
+    """`iter(function, sentinel)`."""
+
+    def __init__(self, function: Callable[[], object], differs: Callable[[object], object]) -> None:
+        self.function, self.differs = function, differs
+        self.has_ended: object = False
+
+    def __iter__(self) -> Until:
+        return self
+
+    def __next__(self) -> object:
+        if self.has_ended or not self.differs(item := self.function()):
+            self.has_ended = True
+            raise StopIteration
+        return item
+
+
 def is_plain(iterator: Any) -> bool:
     """Whether it ends, and taking its items changes nothing that the model could see, apart from itself."""
     if type(iterator) is GeneratorType:  # such as that of `Module.children`

@@ -10,7 +10,7 @@ from typing import Any
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import Side, as_value, branch, choose, condition_of
-from exporter.capture.control_flow.iterators import Endless, can_push, is_plain, push
+from exporter.capture.control_flow.iterators import Endless, Until, can_push, is_plain, push
 from exporter.capture.control_flow.merging import Merger, Unmergeable, has_layout, with_saved_state
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import (
@@ -78,6 +78,8 @@ def for_loop(
     loop = _Statement(site_of(place), body, stop, dead, cells_of(body, stop))
     if isinstance(iterable, Endless):
         loop.while_true(lambda: True, lambda: body(next(iterable)))
+    elif isinstance(iterable, Until):
+        loop.until(iterable)
     elif can_push(iterable) and (is_new or not stop()):
         push(iterable, lambda item: loop.takes(item))
     elif (sequence := dynamic_sequence(iterable)) is not None and isinstance(iterable, DynamicSequence):
@@ -179,6 +181,14 @@ class _Statement(Followed):
         """One round, for a generator that runs the loop. It is told whether to stop."""
         self._round(item, True)
         return as_value(ex.negate(_goes_on(self.stop)))
+
+    def until(self, items: Until) -> None:
+        def step() -> None:
+            item = items.function()
+            items.has_ended = as_value(ex.negate(condition_of(items.differs(item))))
+            branch(self._site_of(Implied.ITERATION), items.has_ended, lambda: None, lambda: self.body(item))
+
+        self.while_true(lambda: as_value(ex.negate(condition_of(items.has_ended))), step)
 
     def while_true(self, test: Side, body: Side) -> None:
         tracer, has_peeled = current_tracer(), False
@@ -394,11 +404,14 @@ class _Loop(Merger):
                 body(*([] if sequence is None else [sequence.item(tracer.wrapped(index))]))
                 again = as_value(_iterates_again(self.site, test or (lambda: True), stop))
 
+            tracer.loops += 1
             try:
                 tracer.forks.part(self.site, run, self._dead, self._cells, is_block=True)
             except (Exception, SystemExit, Refusal) as error:
                 tracer.conditions.convert_after(error)
                 tracer.give_up(self.site, f"its body raises {summary_of(error)}")
+            finally:
+                tracer.loops -= 1
             return index, condition_of(again)
 
     def tensors(self, first: Variable, second: Variable, original: object) -> object:

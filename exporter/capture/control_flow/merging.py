@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import copy
 import enum
+import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -40,6 +41,7 @@ from exporter.isolation.holders import (
 from exporter.isolation.python_state import Changes, PythonState, is_process_wide
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
+from exporter.program.overflow import fits_a_float
 from exporter.program.statements import Block
 from exporter.program.symbols import decide
 from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
@@ -71,6 +73,8 @@ class Merger(abc.ABC):
         """What a block has changed."""
         changes, moved = state.changes(), state.moved()
         state.restore()
+        if any(_has_finalizer(holder, self.tracer) for holder, _ in state.saved.values()):
+            raise Refusal("a branch or a loop may let go of an object that has a `__del__`.", "Call a method instead.")
         if any(
             contents_of(state.saved[key][0])[0] is not UNDEFINED for key in changes if _was_unset(*state.saved[key])
         ):
@@ -197,7 +201,7 @@ class Merger(abc.ABC):
             if len(kinds) > 1:
                 for side, number in enumerate(operands if float in kinds else ()):
                     with self._on(side):
-                        self.tracer.conditions.require(_fits_a_float(number))
+                        self.tracer.conditions.require(fits_a_float(number))
                 first, second = (ex.to_float(number) if float in kinds else ex.add(number, 0) for number in operands)
             return self.numbers(first, second, pair[0])
         if type(first) is not type(second):
@@ -299,10 +303,12 @@ class Merger(abc.ABC):
         return self._contents(first, second)
 
 
-def _fits_a_float(number: ex.Number) -> ex.Condition:
-    """Sizes and counts do."""
-    is_read = ex.kind_of(number) is int and any(s.args[0].startswith("item") for s in ex.symbols_in([number]))
-    return not is_read or ex.both(ex.at_most(-(2**53), number), ex.at_most(number, 2**53))
+def _has_finalizer(kind: object, tracer: Tracer) -> bool:
+    """Whether it is such a class, and the call has made an instance. A saved state would keep that alive."""
+    if not (isinstance(kind, type) and hasattr(kind, "__del__") and home_of_class(kind) is Home.USER):
+        return False
+    code = getattr(inspect.getattr_static(kind, "__init__"), "__code__", None)
+    return code is None or any(usage.code is code for usage in tracer.python.usages)
 
 
 def _was_unset(holder: object, contents: Any) -> bool:
@@ -315,13 +321,18 @@ def _is_list(value: object) -> bool:
 
 def _are_interchangeable(first: Any, second: Any) -> bool:
     if isinstance(first, BaseException):
-        return [*map(str.__str__, map(str, first.args))] == [*map(str.__str__, map(str, second.args))]
+        ours, theirs = ([*error.args, *vars(error).values(), error.__cause__] for error in (first, second))
+        return len(ours) == len(theirs) and all(map(_is_same_part, ours, theirs))
     if home_of_class(type(first)) >= Home.PACKAGE and differ(
         *(getattr(one, "__dict__", [one]) for one in (first, second))
     ):
         return False  # its `==` may leave something out
     is_value = type(first).__hash__ is not None and type(first).__eq__ is not object.__eq__
     return is_value and not isinstance(first, Text) and (first == second) is True
+
+
+def _is_same_part(first: object, second: object) -> bool:
+    return first is second or (isinstance(first, str) and isinstance(second, str) and str.__eq__(first, second))
 
 
 def _check_keys(*dicts: Iterable[object]) -> None:

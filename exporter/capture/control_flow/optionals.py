@@ -62,6 +62,7 @@ def is_none(held: object) -> bool | torch.SymBool:
 def present(place: Place, held: object) -> object:
     if not isinstance(held, Maybe):
         return held
-    if (is_set := decide(unwrapped(held.is_set))) is None:
+    condition = unwrapped(held.is_set)
+    if (is_set := decide(condition)) is None and (is_set := current_tracer().conditions.forked(condition)) is None:
         current_tracer().give_up(Site(*place), "a value is used where it may be None")
     return held.value if is_set else None

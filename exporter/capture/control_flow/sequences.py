@@ -13,6 +13,7 @@ import torch
 
 from exporter.capture.assertions import catching_frame
 from exporter.capture.control_flow import lookalikes
+from exporter.capture.control_flow.iterators import can_push
 from exporter.capture.signals import Grows, Refusal
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.traced import Traced
@@ -315,7 +316,7 @@ class TensorList(DynamicSequence):
         tracer.emit(op, [before, *args], {}, self.variable)
 
     def extend(self, items: Iterable[object]) -> None:
-        if dynamic_sequence(items) is None:
+        if dynamic_sequence(items) is None and not can_push(items):
             for item in items:
                 self.append(item)
         else:  # it takes a Loop, and loops are built on this class

@@ -17,7 +17,7 @@ from exporter.capture.symbolic import expect
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.statements import variables_in
-from exporter.program.symbols import is_outermost, minimum, same, sample, simplified
+from exporter.program.symbols import is_outermost, maximum, minimum, same, sample, simplified
 from exporter.program.tensors import Variable
 from exporter.torch_internals import UPSAMPLERS
 from onnx_ops.torch_internals import OpOverload
@@ -323,6 +323,15 @@ def _pad(named: Named) -> Shape | None:
     return shape
 
 
+def _diff(named: Named) -> Shape | None:
+    shape = list(named["self"].shape)
+    if not shape or named["n"] < 1 or named["prepend"] is not None or named["append"] is not None:
+        return None
+    axis = axis_of(named["dim"], len(shape))
+    shape[axis], named["n"] = maximum(shape[axis] - named["n"], 0), 1
+    return shape
+
+
 def _repeat(named: Named) -> Shape | None:
     self, repeats = named["self"], named["repeats"]
     if len(repeats) < self.rank or 0 in repeats:
@@ -362,6 +371,7 @@ _RULES: dict[Hashable, Rule] = {
     aten.adaptive_avg_pool2d: _adaptive_pool,
     aten.arange: _arange,
     aten.batch_norm: _batch_norm,
+    aten.diff: _diff,
     aten.einsum: _einsum,
     aten.embedding: _embedding,
     aten.gather: _gather,

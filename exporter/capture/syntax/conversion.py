@@ -8,9 +8,7 @@ import contextlib
 import copy
 import dis
 import functools
-import inspect
 import operator
-from collections.abc import Iterator
 from types import CodeType
 
 from exporter.capture.control_flow import helpers
@@ -50,7 +48,7 @@ class Conversions(contextlib.ExitStack):
                 old = function.__code__
                 if old.co_filename == code.co_filename and (new := rewritten.code_for(old)) is not None:
                     replace_code(function, new, self)
-                    self._plan.converted.update(_outside_classes(old), _outside_classes(new))
+                    self._plan.converted.update(codes_in(old), codes_in(new))
 
 
 class _Rewritten:
@@ -58,9 +56,7 @@ class _Rewritten:
 
     def __init__(self, module: ast.Module, outermost: Function, file: str, flags: int) -> None:
         self._originals = {_fingerprint(code) for code in codes_in(_compiled(module, file, flags))}
-        classes = (node for node in ast.walk(outermost) if isinstance(node, ast.ClassDef))
-        methods = {node for kind in classes for node in ast.walk(kind)}
-        self._functions = [node for node in ast.walk(outermost) if isinstance(node, Function) and node not in methods]
+        self._functions = [node for node in ast.walk(outermost) if isinstance(node, Function)]
         self._spans = [_span(node) for node in self._functions]
         rewrite(outermost, file)
         for number, node in enumerate(self._functions):  # two lambdas on one line could not be told apart otherwise
@@ -76,12 +72,8 @@ class _Rewritten:
         tree = syntax_tree(code.co_filename, namespace)
         line = code.co_firstlineno
         module = ast.Module([copy.deepcopy(node) for node in (tree.body if tree else ()) if _holds(node, line)], [])
-        outermost = None
-        for node in ast.walk(module):
-            if isinstance(node, ast.ClassDef) and _holds(node, line):
-                outermost = None
-            elif isinstance(node, Function) and outermost is None and _is_around(node, code):
-                outermost = node
+        functions = (node for node in ast.walk(module) if isinstance(node, Function))
+        outermost = next((node for node in functions if _contains(_span(node), code)), None)
         try:
             return None if outermost is None else cls(module, outermost, code.co_filename, code.co_flags & _FUTURE)
         except SyntaxError:
@@ -104,14 +96,6 @@ class _Rewritten:
 Span = tuple[int, tuple[int, int], tuple[int, int]]  # a function's first line, and where its body starts and ends
 
 
-def _outside_classes(code: CodeType) -> Iterator[CodeType]:
-    """Itself, and the functions in it. The methods of a class in it are converted on their own."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType) and constant.co_flags & inspect.CO_OPTIMIZED:
-            yield from _outside_classes(constant)
-
-
 def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
@@ -123,13 +107,6 @@ def _holds(node: ast.stmt, line: int) -> bool:
 def _span(node: Function) -> Span:
     start = (node.body.lineno, node.body.col_offset) if isinstance(node, ast.Lambda) else (_first_line(node), 0)
     return _first_line(node), start, (node.end_lineno or 0, node.end_col_offset or 0)
-
-
-def _is_around(node: Function, code: CodeType) -> bool:
-    """Not so for a lambda among its decorators or defaults."""
-    heads = [node.args, *getattr(node, "decorator_list", ())]
-    lambdas = (part for head in heads for part in ast.walk(head) if isinstance(part, ast.Lambda))
-    return _contains(_span(node), code) and not any(_contains(_span(part), code) for part in lambdas)
 
 
 def _contains(span: Span, code: CodeType) -> bool:

@@ -37,6 +37,9 @@ def _plainer(statement: ast.stmt) -> list[ast.stmt]:
             first, second = (placed(ast.Assign(copy.deepcopy(targets), v), v) for v in (choice.body, choice.orelse))
             return [placed(ast.If(choice.test, [first], [second]), choice.test)]
         case ast.Assign(targets=[ast.Tuple(elts=parts) | ast.List(elts=parts)]):
+            is_chunks = getattr(getattr(statement.value, "func", None), "attr", "") == "chunk"  # it sees to its count
+            if not (is_chunks or isinstance(statement.value, ast.Tuple) or ast.Starred in map(type, parts)):
+                statement.value = placed(helper("exactly", statement.value, ast.Constant(len(parts))), statement)
             for place, part in enumerate(parts):
                 if isinstance(part, ast.Starred):
                     parts[place], counts = part.value, (place, len(parts) - place - 1)

@@ -66,7 +66,7 @@ def _catch_by_flags(statement: ast.Try) -> None:
             if isinstance(step, ast.Assert):
                 error = ast.Call(load("AssertionError"), [step.msg] if step.msg else [], [])
                 step = block[place] = placed(ast.If(ast.UnaryOp(ast.Not(), step.test), [ast.Raise(error)], []), step)
-            if isinstance(step, ast.Raise) and step.exc:
+            if isinstance(step, ast.Raise) and step.exc and not step.cause:
                 flags.append(f"_flow_raised_{statement.lineno}_{len(flags)}")
                 step.flag = flags[-1]  # type: ignore[attr-defined]
                 block.insert(place, assign(f"{flags[-1]}_error", step.exc, step))
@@ -117,8 +117,11 @@ def _lowered_inside(statement: ast.stmt) -> list[ast.stmt]:
     if isinstance(statement, (*FUNCTIONS, ast.ClassDef)):
         return [statement]
     first = _exits(getattr(statement, "body", ()))
+    pending, overriding = sorted(_exits([statement]) & set(FLAGS)), _exits(getattr(statement, "finalbody", ()))
     for block in blocks_of(statement):
         block[:] = _lowered(block)
+    if isinstance(statement, ast.Try):
+        _let_errors_cancel(statement, pending, overriding)
     if isinstance(statement, ast.Try) and statement.orelse and (left := first - getattr(statement, "catches", set())):
         statement.orelse = [_unless(sorted(left), statement.orelse)]
     if not isinstance(statement, (ast.For, ast.While)):
@@ -136,6 +139,22 @@ def _lowered_inside(statement: ast.stmt) -> list[ast.stmt]:
     ended = f"_flow_ended_{statement.lineno}"
     others = [flag for flag in stops if flag != BROKE]
     return [statement, assign(ended, load(BROKE), statement), reset, _unless([ended, *others], otherwise)]
+
+
+def _let_errors_cancel(statement: ast.Try, pending: Sequence[str], overriding: set[str]) -> None:
+    """An exit that is under way ends with an error of a `finally` or a context manager, or with another exit."""
+
+    def cleared() -> list[ast.stmt]:
+        return [assign(flag, ast.Constant(False), statement) for flag in pending]
+
+    for handler in statement.handlers:
+        handler.body[:0] = cleared()
+    if statement.finalbody and pending:
+        kept = {flag: f"{flag}_before_{statement.lineno}" for flag in pending}
+        keep = [assign(name, load(flag), statement) for flag, name in kept.items()]
+        resume = [assign(flag, load(name), statement) for flag, name in kept.items()]
+        statement.finalbody[:0] = [*keep, *cleared()]
+        statement.finalbody += [_unless(sorted(overriding), resume)] if overriding else resume
 
 
 def _exits(block: Sequence[ast.stmt]) -> set[str]:

@@ -17,7 +17,16 @@ from exporter.capture.syntax import exits
 from exporter.capture.syntax.desugaring import desugared
 from exporter.capture.syntax.generators import is_generator, pushing_form
 from exporter.capture.syntax.nodes import HELPERS, Located, constant, function, helper, load, parameters, placed, thunk
-from exporter.capture.syntax.scopes import Liveness, blocks_of, bound_names, captured_names, may_suppress, own_nodes
+from exporter.capture.syntax.scopes import (
+    FUNCTIONS,
+    Liveness,
+    blocks_of,
+    bound_names,
+    captured_names,
+    may_suppress,
+    own_nodes,
+    read_names,
+)
 from exporter.capture.syntax.unbound import with_checked_reads
 
 _LOGGING = {"warn", "warning", "warning_once", "info", "debug", "print"}
@@ -39,14 +48,18 @@ _READING = {
     "bound",
 }
 _MOST_IN_REST = 12  # branches; each nests those after it one level deeper
-_CONSUMERS = {"sum", "list", "tuple", "max", "min", "sorted", "set", "dict"}  # these read a generator to its end
+_CONSUMERS = {"list", "tuple", "max", "min", "sorted", "set", "dict"}  # these read a generator to its end
 _SEARCHES = {"any", "all", "next"}  # and these stop early
+_DRAINING = {*_CONSUMERS, *_SEARCHES, "sum", "prod", "join", "reduce", "extend"}
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "is_in", ast.NotIn: "not_in", ast.Is: "is_same"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
 _UNMOVABLE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
 def rewrite(definition: ast.FunctionDef | ast.Lambda, file: str) -> None:
+    for head in (definition.args, *getattr(definition, "decorator_list", ())):
+        for inner in [node for node in own_nodes([head]) if isinstance(node, ast.Lambda)]:
+            rewrite(inner, file)
     if isinstance(definition, ast.Lambda):
         definition.body = _Rewriter(definition, file).visit(definition.body)
     else:
@@ -59,7 +72,24 @@ def _is_movable(*nodes: ast.AST) -> bool:
 
 
 def _can_fill(node: ast.ListComp | ast.GeneratorExp) -> bool:
-    return _is_movable(node) and not any(clause.is_async for clause in node.generators)
+    return _is_movable(node) and not any(clause.is_async for clause in node.generators) and not _binds_late(node)
+
+
+def _binds_late(node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """Whether a closure in it may read its variables in a later round."""
+    used_at_once: set[ast.AST] = set()
+    for call in (part for part in ast.walk(node.elt) if isinstance(part, ast.Call)):
+        used_at_once.update([call.func], (keyword.value for keyword in call.keywords if keyword.arg == "key"))
+        used_at_once.update(call.args if _name_of(call) in _DRAINING else ())
+    closures = (part for part in ast.walk(node.elt) if isinstance(part, (ast.Lambda, ast.GeneratorExp)))
+    targets = {part.id for clause in node.generators for part in ast.walk(clause.target) if isinstance(part, ast.Name)}
+    return any(targets & _read_later(closure) for closure in closures if closure not in used_at_once)
+
+
+def _read_later(closure: ast.Lambda | ast.GeneratorExp) -> set[str]:
+    if isinstance(closure, ast.GeneratorExp):
+        return read_names(closure.elt, *closure.generators[0].ifs, *closure.generators[1:])
+    return read_names(closure.body) - {formal.arg for formal in ast.walk(closure.args) if isinstance(formal, ast.arg)}
 
 
 def _is_a_branch(node: ast.If) -> bool:
@@ -75,6 +105,8 @@ def _loggers_in(node: ast.If) -> list[ast.expr]:
     calls = [step.value for step in node.body if isinstance(step, ast.Expr) and isinstance(step.value, ast.Call)]
     inner = (part for call in calls for part in ast.walk(call) if isinstance(part, ast.Call) and part is not call)
     is_plain = not node.orelse and len(calls) == len(node.body) and _is_movable(*calls)
+    files = (keyword.value for call in calls for keyword in call.keywords if keyword.arg == "file")
+    is_plain &= all(ast.unparse(file).startswith("sys.std") for file in files)
     if is_plain and set(map(_name_of, calls)) <= _LOGGING and set(map(_name_of, inner)) <= _READING:
         return [copy.deepcopy(call.func) for call in calls]
     return []
@@ -160,14 +192,14 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> ast.AST:
         rewrite(node, self._file)
-        node.args = self.visit(node.args)
-        if isinstance(node, ast.FunctionDef):
-            node.decorator_list = list(map(self.visit, node.decorator_list))
         return node
 
     visit_Lambda = visit_FunctionDef
 
-    def visit_ClassDef(self, node: ast.AST) -> ast.AST:
+    def visit_ClassDef(self, node: ast.ClassDef | ast.AsyncFunctionDef) -> ast.AST:
+        """Only the functions in it change."""
+        for inner in [part for part in own_nodes(node.body) if isinstance(part, (*FUNCTIONS, ast.ClassDef))]:
+            self.visit(inner)
         return node
 
     visit_AsyncFunctionDef = visit_ClassDef
@@ -329,7 +361,7 @@ class _Rewriter(ast.NodeTransformer):
         first = node.args[0] if node.args else None
         if name in _SEARCHES and isinstance(first, ast.GeneratorExp) and _can_fill(first):
             return placed(helper("search", node.func, self._filling(first), *map(self.visit, node.args[1:])), node)
-        if (name in _CONSUMERS or _name_of(node) in ("join", "extend", "prod")) and isinstance(first, ast.GeneratorExp):
+        if (name in _CONSUMERS or _name_of(node) in ("join", "prod")) and isinstance(first, ast.GeneratorExp):
             node.args[0] = placed(ast.ListComp(first.elt, first.generators), first)
         self.generic_visit(node)
         node.func = placed(helper("callee", node.func), node.func)
@@ -338,7 +370,9 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        return placed(helper("comprehension", self._filling(node)), node) if _can_fill(node) else node
+        return (
+            placed(helper("comprehension", self._filling(node)), node) if _can_fill(node) else self.generic_visit(node)
+        )
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
         if not _can_fill(node):

@@ -6,6 +6,7 @@ import io
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -77,9 +78,106 @@ def error_in_the_else_of_an_inner_try(x):
         return x + 200
 
 
+def error_with_a_cause(x):
+    try:
+        if len(x) > 5:
+            raise RuntimeError from OverflowError()
+    except RuntimeError as error:
+        return x * isinstance(error.__cause__, OverflowError)
+    return -x
+
+
+def return_cancelled_by_finally(x):
+    try:
+        try:
+            if len(x) > 1:
+                return x + 1
+        finally:
+            assert len(x) != 7
+    except AssertionError:
+        x = x * 5
+    return x * 2
+
+
+def raise_under_two_branches_of_a_callee(x):
+    def check():
+        if len(x) > 1:
+            if x.max() > 5:
+                raise ValueError
+            x.neg()
+
+    try:
+        check()
+    except ValueError:
+        return -x
+    return x + 1
+
+
+def extended_by_what_reads_it(x):
+    seen = [0]
+    seen.extend(item for item in (x // 3).long().tolist() if item not in seen)
+    return x + len(seen)
+
+
+def late_binding(x):
+    scalers = [lambda t: t * factor for factor in (2, 3)]  # noqa: B023
+    return scalers[0](x) if len(x) > 5 else x
+
+
+def printed_to_memory(x):
+    report = io.StringIO()
+    if len(x) > 5:
+        print("long", file=report)
+    return x + len(report.getvalue())
+
+
+def own_length(x):
+    class Hits:
+        def __init__(self, scores):
+            self.scores = scores
+
+        def __len__(self):
+            return len(self.scores)
+
+    return (Hits(x[x > 3]) or Hits(-x)).scores.sum()
+
+
+def unpacking_caught(x):
+    try:
+        first, second = x
+    except ValueError:
+        return x.diff()
+    return x + first * second
+
+
+def until_a_sentinel(x):
+    queue = [*x.long().tolist(), 5]
+    for item in iter(lambda: queue.pop(0), 5):
+        x = x + item
+    return x
+
+
+def none_or_an_index(x):
+    best = None
+    for place in range(len(x)):
+        if x[place] > 2 and (best is None or x[place] > x[best]):
+            best = place
+    return x + (best or -5)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        error_with_a_cause,
+        return_cancelled_by_finally,
+        raise_under_two_branches_of_a_callee,
+        extended_by_what_reads_it,
+        late_binding,
+        printed_to_memory,
+        own_length,
+        unpacking_caught,
+        until_a_sentinel,
+        none_or_an_index,
         helper_with_the_name_of_a_message,
         equal_objects_that_differ,
         shallow_copy,
@@ -110,9 +208,33 @@ def iterator_used_again(x):
     return x + max(items) + next(items, 0)
 
 
+def scratch_array(x):
+    array = np.zeros(1, np.float32)
+    shift = torch.from_numpy(array)
+    array[0] = 1
+    return x + shift
+
+
+def finalizer(x):
+    class Lease:
+        def __del__(self):
+            pass
+
+    lease = Lease()
+    if len(x) > 5:
+        lease = None
+    return x + (lease is None)
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
-    [(cached_and_written, "has cached"), (written_to_memory, "fixes its size"), (iterator_used_again, "used again")],
+    [
+        (scratch_array, "shares its memory"),
+        (finalizer, "__del__"),
+        (cached_and_written, "has cached"),
+        (written_to_memory, "fixes its size"),
+        (iterator_used_again, "used again"),
+    ],
 )
 def test_it_is_refused(program, cause):
     with pytest.raises(exporter.CaptureError, match=cause):
@@ -128,10 +250,19 @@ def counted_warnings(x):
 
 
 def large_int_meets_a_float(x):
-    return (x.long().max() + (len(x) // 5 << 60)).item() if len(x) > 1 else 0.5
+    best = -1.5
+    for stamp in (x.long() + (len(x) // 5 << 60)).tolist():
+        if stamp > 0:
+            best = stamp
+    return x * int(best % 10)
 
 
-@pytest.mark.parametrize("program", [counted_warnings, large_int_meets_a_float])
+def large_int_compared_with_a_float(x):
+    stamp = (x.long().max() + (len(x) // 5 << 60)).item()
+    return x * (stamp > float(stamp))
+
+
+@pytest.mark.parametrize("program", [counted_warnings, large_int_compared_with_a_float, large_int_meets_a_float])
 def test_it_is_guarded(program):
     exported = assert_exports(program, ramp(4), dynamic=[{0: "n"}], more=OTHERS[:2])
     with pytest.raises(exporter.InvalidInputError, match="requires"):
