@@ -437,12 +437,11 @@ class PythonState(Watcher):
 
     def _add_memoized(self, function: Memoized, path: Path | None) -> None:
         """Its results are followed. Its table, which is linked to C's own, is not saved."""
-        self.memoized[function] = not function.cache_info().currsize
-        parts = (part for part in gc.get_referents(function) if part is not vars(function))
-        has_table = function.cache_info().maxsize is None
-        for part in parts:
-            results = part.values() if has_table and type(part) is dict else [part]
-            self._pending += [(result, path) for result in results if not _holds_links(result)]
+        count = function.cache_info().currsize
+        self.memoized[function] = not count
+        for part in gc.get_referents(function):
+            may_be_table = type(part) is dict and (len(part) == count or part is vars(function))
+            self._pending += [(result, path) for result in (part.values() if may_be_table else [part])]
 
     def _add_class(self, kind: type, path: Path | None) -> None:
         if home_of_class(kind) >= Home.PACKAGE:
@@ -505,11 +504,6 @@ def _is_leaf(kind: type) -> bool:
     return home_of_class(kind) is Home.OURS and not issubclass(
         kind, (Followed, torch.Tensor, torch.nn.Module, tuple, dict)
     )
-
-
-def _holds_links(part: object) -> bool:
-    """As the table of a bounded `lru_cache` does."""
-    return type(part) is dict and any(type(member).__module__ == "functools" for member in part.values())
 
 
 def _may_hold(holder: Any) -> bool:

@@ -179,7 +179,7 @@ class _ModelLowering:
             old, new = update.old, update.new
             if old not in updates or new.dtype != old.dtype or not geometry.same_shape(old.type, new.type):
                 cause = "forward gives it a tensor of another shape or dtype; pass such state in and return it instead"
-                self.problems.append(Problem(f"attribute {update.name!r}", cause))
+                self.problems.append(Problem(f"attribute {update.name!r}", cause, update.source))
             else:
                 updates[old] = updates[old][0], new
         return list(updates.values())

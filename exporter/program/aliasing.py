@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable
 
 from exporter.program import lists
-from exporter.program.statements import Block, If, Loop, Op, Program, operands_of, variables_in
+from exporter.program.statements import Block, If, Loop, Op, Program, operands_of, variables_in, walk
 from exporter.program.tensors import Storage, Variable
 from onnx_ops.torch_internals import OpOverload
 
@@ -65,6 +65,7 @@ def analyze(program: Program) -> Aliasing:
 def origins(body: Block) -> dict[Storage, set[Storage]]:
     """For each storage that comes out of a branch, a loop or a list, those that it may be."""
     flow = _Flow()
+    flow.define(variables_in([list(operands_of(statement)) for statement in walk(body)]))
     flow.visit(body)
     return {storage: {source for source, _ in found} for storage, found in _targets(flow).items()} if flow.edges else {}
 

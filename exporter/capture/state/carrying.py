@@ -24,6 +24,7 @@ from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer
 from exporter.errors import CaptureError
 from exporter.isolation.code_usage import Usage
+from exporter.isolation.holders import Undefined
 from exporter.isolation.python_state import Change
 from exporter.program import expressions as ex
 from exporter.program.counters import LARGEST_STEP
@@ -80,6 +81,7 @@ class Carrier:
             self._refuse("it cannot be put back")
         carried.places = [change for change in every.values() if change.key is None or id(change.holder) not in whole]
         carried.usages = state.usages
+        self._tracer.plan.graph_breaks.clear()  # paths that left this state in different forms can now be merged
         self._start_over()
 
     def _start_over(self) -> NoReturn:
@@ -98,7 +100,14 @@ class Carrier:
             self._refuse(
                 f"its first call and its later ones cannot be merged: {self._tracer.plan.graph_breaks[_BRANCH].reason}"
             )
-        return self._in_phases(model, 0, len(self._carried.phases)) if self._carried.places else model()
+        if self._carried.places:
+            return self._in_phases(model, 0, len(self._carried.phases))
+        result = model()
+        if not (self._tracer.is_at_top or self._tracer.is_lost or self._carried.is_harmless):
+            # On one path of a fork. Such a change would keep it from merging with the others.
+            if switches := list(filter(_is_switch, self._tracer.python.entries())):
+                self.add(switches)
+        return result
 
     def variables(self) -> list[Variable]:
         """Those of the state, which this trace may have read."""
@@ -204,6 +213,12 @@ class Carrier:
         place = next((place for place in places if place.key is None), places[0])
         name = state.name_of(place.holder, place.key)
         refuse(self._tracer, name, f"a call leaves {name!r} for the next in Python, and a file cannot keep it: {cause}")
+
+
+def _is_switch(change: Change) -> bool:
+    """Of a flag or a mode, to another kind of value or another name."""
+    kinds = {type(change.before), type(change.after)}
+    return change.key is not None and kinds <= {bool, str, type(None), Undefined} and kinds != {bool}
 
 
 def outlines_of(

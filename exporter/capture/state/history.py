@@ -72,9 +72,9 @@ class History:
     def _check_unshared(self, updates: Sequence[Update]) -> None:
         read = [*self.carrier.read, *((update.name, update.old) for update in updates)]
         left = [[*phase, *((update.name, update.new) for update in updates)] for phase in self.carrier.left or [[]]]
-        if names := shared_and_written(self.tracer, read, left):
-            cause = f"a call may leave {names[0]!r} and {names[1]!r} on the same memory, which the next one writes to"
-            refuse(self.tracer, names[0], cause, "Store a clone.")
+        if name := shared_and_written(self.tracer, read, left):
+            cause = f"a call may leave {name!r} on the memory of another tensor, and the next writes to one of them"
+            refuse(self.tracer, name, cause, "Store a clone.")
 
     def _check_training_step(self, changes: Sequence[Change]) -> None:
         state = self.tracer.python

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from exporter.capture.control_flow.containers import holds_symbol
+from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence
 from exporter.capture.control_flow.text import Text
 from exporter.capture.symbolic import unwrapped
@@ -61,6 +62,8 @@ class Outliner:
 
     def of(self, value: Any, name: str, depth: int = 0, *, is_member: bool = False) -> Outline:
         """With `is_member`, a tensor that was there before gets a slot too, as it will be moved or dropped."""
+        if isinstance(value, OneSided) and self._constants is not None:  # the next call has to know if it is there
+            value.give_up()
         if isinstance(value, torch.Tensor) and (is_member or isinstance(value, Traced) or value not in self._state):
             shape = tuple(size if type(size) is int else None for size in value.shape)
             slot = Slot(name, value.dtype, shape)

@@ -27,6 +27,7 @@ class Update:
     name: str
     old: Variable
     new: Variable
+    source: str = ""  # the line that does it
 
 
 @dataclasses.dataclass
@@ -111,7 +112,7 @@ def _update(tracer: Tracer, name: str, old: torch.Tensor, new: Variable) -> Upda
     weights, variable = tracer.weights.by_variable, tracer.weights.variable(old)
     if weights[variable].name not in tracer.attributes:
         weights[variable] = dataclasses.replace(weights[variable], name=name)
-    return Update(weights[variable].name, variable, new)
+    return Update(weights[variable].name, variable, new, line_of(tracer.python, name))
 
 
 def _is_replacement(old: object, new: object, holders: collections.Counter[int]) -> bool:

@@ -102,8 +102,45 @@ def test_a_draw_in_python_is_refused_with_its_line(model, line):
     assert line in message
 
 
-def test_a_draw_that_seldom_matters_is_pointed_out():
-    assert "random.random() < 1e-9" in summary_of(lambda x: x * 0 if random.random() < 1e-9 else x + 1, torch.rand(3))
+def seeds_too_late(x):
+    drawn = np.random.randint(10**9)
+    np.random.seed(0)
+    return x * (drawn != 0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x * 0 if random.random() < 1e-9 else x,
+        lambda x: x * 0 if random.randint(0, 10**9) == 0 else x,
+        lambda x: x * 0 if random.Random().random() < 1e-9 else x,
+        lambda x: x * 0 if np.random.rand() < 1e-9 else x,
+        lambda x: x * 0 if np.random.randint(10**9) == 0 else x,
+        lambda x: x * 0 if np.random.default_rng().random() < 1e-9 else x,
+        seeds_too_late,
+    ],
+)
+def test_a_draw_that_seldom_matters_is_rejected_too(model):
+    with pytest.raises(exporter.ValidationError, match=r"would repeat one draw\n    at \S*test_draws.py:\d+: .*random"):
+        exporter.export(model, torch.rand(3))
+
+
+def test_draws_that_cannot_matter_or_are_seeded_pass():
+    def drops_layers_in_training(x, training=False):
+        first, second = np.random.uniform(0, 1), random.uniform(0, 1)
+        x = x + 1 if not training or first > 0.1 else x
+        x = x * 2 if second < 0.1 and training else x
+        return x * 3 if random.random() < 0.0 or np.random.rand() >= 1 else x
+
+    def seeded(x):
+        random.seed(1)
+        np.random.seed(2)
+        own = np.random.RandomState(3).rand() + np.random.default_rng(1).random() + random.Random(4).random()
+        return x * random.random() + random.randint(0, 5) + np.random.rand() + float(np.random.randn()) + own
+
+    for model in (drops_layers_in_training, seeded):
+        exported = exporter.export(model, torch.rand(3))
+        torch.testing.assert_close(exported(torch.ones(3)), model(torch.ones(3)))
 
 
 class Warmup(nn.Module):
