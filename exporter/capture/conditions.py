@@ -26,6 +26,7 @@ from exporter.graph.origin import Origin
 from exporter.isolation.code_usage import Home, is_models, usage_of
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number
+from exporter.program.samples import Sample, satisfying
 from exporter.program.statements import Block, Guard
 from exporter.program.symbols import Symbols, bounds, decide, sample
 from exporter.program.tensors import Variable
@@ -207,17 +208,21 @@ class Conditions:
         """On the side where the condition fails, the op runs on zeros so as to raise the very error of eager."""
         if self.either_way(condition, True):
             return
+        symbols = self._tracer.symbols
+        at = symbols.scope.sample
+        if ex.evaluate(condition, at):  # no sample was found that also meets the block's other facts
+            at = next(satisfying(ex.negate(condition), at, symbols.declared_facts), at)
         with untraced():
-            args, kwargs = map_leaves(self._zeros_for, operands)
+            args, kwargs = map_leaves(lambda operand: self._zeros_for(operand, at), operands)
             target(*args, **kwargs)
         self._tracer.give_up_block("the error of an op in it cannot be found")
 
-    def _zeros_for(self, operand: object) -> object:
+    def _zeros_for(self, operand: object, at: Sample) -> object:
         if not isinstance(operand, Variable):
-            return sample(operand)
-        if sample(operand.type.numel) > _LARGEST_PROBE:
+            return ex.evaluate(operand, at)
+        if ex.evaluate(operand.type.numel, at) > _LARGEST_PROBE:
             self._tracer.give_up_block("the error of an op in it cannot be found")
-        return torch.zeros(list(map(sample, operand.shape)), dtype=operand.dtype)
+        return torch.zeros([ex.evaluate(size, at) for size in operand.shape], dtype=operand.dtype)
 
     def assume(self, condition: Condition) -> bool:
         """For a condition without which an op raises. False if the example is seen to fail it."""

@@ -42,10 +42,10 @@ class Cases:
         self.pattern = example  # what inputs of other sizes are made from
         self.refused: list[Sizes] = []
 
-    def accepted(self, inputs: Inputs) -> Reference | None:
+    def accepted(self, inputs: Inputs, after: Inputs | None = None) -> Reference | None:
         try:
             with _lines_limited() if self._may_not_end else contextlib.nullcontext():
-                outcome = self._eager.run(inputs)
+                outcome = self._eager.run(inputs, after=after)
             if outcome.work.largest_result > self._most_elements:  # as when a resize keeps an extreme aspect ratio
                 return None
             return Reference(self._eager, inputs, outcome, self._tolerance)

@@ -64,12 +64,16 @@ def _large_state(model: ir.Model, interface: Interface) -> set[str]:
     return {name + UPDATED for name, size in sizes.items() if is_large and size > SAMPLE}
 
 
+def _elements(inputs: Inputs) -> int:
+    return sum(tensor.numel() for tensor in inputs.tensors.values())
+
+
 class Trials:
     """The example, the user's other inputs, then inputs of our own making, up to the first mismatch."""
 
     def __init__(self, eager: Eager, file: File, example: Inputs, tolerance: Tolerance) -> None:
         self.eager, self.example, self._file, self._tolerance = eager, example, file, tolerance
-        input_elements = sum(tensor.numel() for tensor in example.tensors.values())
+        input_elements = _elements(example)
         eager.sampled = _large_state(file.model, eager.interface)
         # Or eager's memory comes on top of what a session holds.
         self._arena = input_elements <= LARGE_INPUT and not eager.sampled
@@ -78,10 +82,11 @@ class Trials:
         self.runner.signature.checked(example.feeds())
         self.done: list[Trial] = []
         self._passed_inputs: list[Inputs] = []
+        self._changing_inputs: list[Inputs] = []  # those of them on which the model changes itself
         self._notes: list[str] = []
         self._limits: list[str] = []  # conditions beyond which the file raises, where eager goes on
         self._fast_path = ""
-        self.was_forced = False  # the trial that failed, which the file itself then cannot repeat
+        self.can_be_blamed = True  # not if the trial that failed was more than one plain call
         self.latest = self._first = self._for_unfused = self._reference_at_example()
         self._budget = Budget(self._first.outcome.work, input_elements)
         self._axes = DynamicAxes(eager.interface, self.runner.signature, example.shapes, file.settled)
@@ -94,6 +99,7 @@ class Trials:
             self.eager.most_ops = 100 * self._first.outcome.work.ops + 20_000
             self._while_memory_lasts(self._try_invented, "other values and sizes")
             self._while_memory_lasts(lambda: self._try_other_branches(forcing), "other branches")
+            self._while_memory_lasts(self._try_after_larger, "a call after a larger one")
             self._while_memory_lasts(self._try_unfused, "the graph without ONNX Runtime's optimizations")
         except Mismatch:
             return ValidationReport("failed", provider, tuple(self.done), len(refused), self._causes())
@@ -217,7 +223,7 @@ class Trials:
                     self.done.append(trial)
                     compared |= forcing.sides_taken
             if self.done[-1].failures:
-                self.was_forced = True
+                self.can_be_blamed = False
                 raise Mismatch
         return compared
 
@@ -252,6 +258,21 @@ class Trials:
         pairs = itertools.zip_longest(branches.other_values(base, thresholds), resized)
         return filter(None, itertools.chain.from_iterable(pairs))
 
+    def _try_after_larger(self) -> None:
+        """The file computes a cache anew in each call, so eager must not show what a larger call has left in it."""
+        eager, changing = self.eager, self._changing_inputs
+        if not changing or eager.interface.state or eager.draws != "repeated":
+            return
+        larger = max(changing, key=_elements)
+        smaller = [inputs for inputs in self._passed_inputs if _elements(inputs) < _elements(larger)]
+        if smaller and (reference := self._cases.accepted(max(smaller, key=_elements), after=larger)):
+            sizes = self._axes.sizes_of(reference.inputs.shapes)
+            trial = self._trial(sizes, reference, name="a call that follows a larger one")
+            if trial.failures:
+                self.can_be_blamed = False
+                self._notes.append("the model keeps something in Python that makes a result depend on earlier sizes")
+            self._conclude(trial, reference)
+
     def _try_unfused(self) -> None:
         """A fusion can hide a fault, as when it ignores a wrong axis; another provider would then show it."""
         self.latest = reference = self._for_unfused
@@ -279,6 +300,8 @@ class Trials:
         if trial.failures:
             raise Mismatch
         self._passed_inputs.append(reference.inputs)
+        if reference.outcome.calls > 1:
+            self._changing_inputs.append(reference.inputs)
         if reference.outcome.saw_attention_layer and not self._fast_path:
             self._fast_path = notes.on_fast_path(self.eager, reference)
         if self._budget.is_heavy and reference.inputs.is_fewer_rows_of(self._for_unfused.inputs):

@@ -81,7 +81,7 @@ def verify(
         report = trials.run(others, forcing)
         report = dataclasses.replace(report, notes=(*notes, *report.notes))
         if not report.passed:
-            blame = None if trials.was_forced else find_blame(trials, onnx_model, context)
+            blame = find_blame(trials, onnx_model, context) if trials.can_be_blamed else None
             report = dataclasses.replace(report, blame=blame)
             raise ValidationError(str(report), report)
         del trials  # so that one session holds the weights at a time

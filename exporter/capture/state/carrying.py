@@ -103,10 +103,9 @@ class Carrier:
         if self._carried.places:
             return self._in_phases(model, 0, len(self._carried.phases))
         result = model()
-        if not (self._tracer.is_at_top or self._tracer.is_lost or self._carried.is_harmless):
-            # On one path of a fork. Such a change would keep it from merging with the others.
-            if switches := list(filter(_is_switch, self._tracer.python.entries())):
-                self.add(switches)
+        is_forked = not (self._tracer.is_at_top or self._tracer.is_lost or self._carried.is_harmless)
+        if is_forked and (switches := list(filter(_is_switch, self._tracer.python.entries()))):
+            self.add(switches)  # or they would keep this path from merging with the others
         return result
 
     def variables(self) -> list[Variable]:

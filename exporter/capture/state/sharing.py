@@ -14,7 +14,7 @@ Named = Sequence[tuple[str, Variable]]
 
 
 def shared_and_written(tracer: Tracer, read: Named, left: Sequence[Named]) -> str | None:
-    """A name that a call may leave on the memory of another, where a call writes to either. `left` is for each phase."""
+    """A name that a call may leave on the memory of another, where a call writes to either. `left` is by phase."""
     merged, replaced = origins(tracer.body), {variable for _, variable in read}
     ops = (statement for statement in walk(tracer.body) if isinstance(statement, Op))
     written = set(_memories((variable for op in ops for variable in op.written), merged))

@@ -4,6 +4,7 @@ y = a if test else b        ->  if test: y = a / else: y = b
 first, *rest = items        ->  first, rest = unpacked(items, 1, 0)
 match n: case 1 | 2: ...    ->  if n == 1 or n == 2: ...
 best = None, before a loop  ->  best = nothing(site), and each read is present(site, best) or is_none(best)
+hit = find(x); uses of hit  ->  a `with` of no context around them, if one is `hit is None`: their paths meet at its end
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import copy
 
 from exporter.capture.control_flow.sites import Implied
 from exporter.capture.syntax.nodes import assign, constant, helper, load, placed
-from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, captured_names, own_nodes
+from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, captured_names, own_nodes, read_names
 
 
 def desugared(body: list[ast.stmt], file: str) -> list[ast.stmt]:
@@ -27,6 +28,22 @@ def _desugar(block: list[ast.stmt]) -> None:
     for statement in block:
         for inner in () if isinstance(statement, (*FUNCTIONS, ast.ClassDef)) else blocks_of(statement):
             _desugar(inner)
+    for start in reversed(range(len(block))):
+        if uses := _uses_of_optional(block[start], block[start + 1 :]):
+            block[start : start + 1 + len(uses)] = [placed(ast.With([], [block[start], *uses]), block[start])]
+
+
+def _uses_of_optional(statement: ast.stmt, following: list[ast.stmt]) -> list[ast.stmt]:
+    """Up to the last that reads a call's result, if one of them tests it for None."""
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call()):
+            count = 0
+            for place, later in enumerate(following, 1):
+                if isinstance(later, ast.With) and not later.items and name in bound_names(later.body[:1]):
+                    break
+                count = place if name in read_names(later) else count
+            return following[:count] if name in map(_tested_name, own_nodes(following[:count])) else []
+    return []
 
 
 def _plainer(statement: ast.stmt) -> list[ast.stmt]:

@@ -224,9 +224,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Try(self, node: ast.Try | ast.With) -> ast.AST | list[ast.stmt]:
         catches = exits.goes_on_after_errors(node) if isinstance(node, ast.Try) else may_suppress(node)
-        if self._liveness is not None and catches and not hasattr(node, "is_wrapped"):
+        only_joins = isinstance(node, ast.With) and not node.items
+        if self._liveness is not None and (catches or only_joins) and not hasattr(node, "is_wrapped"):
             vars(node)["is_wrapped"], dead = True, self._dead(node)
-            closure = self._closure("try", [node], node)
+            closure = self._closure("try", node.body if only_joins else [node], node)
             call = helper("try_statement", self._site(node), load(closure.name), dead)
             return [closure, placed(ast.Expr(call), node)]
         self.visit_Match(node)

@@ -81,6 +81,7 @@ class Liveness:
                 self.needed[statement] = start
                 return start | read_names(getattr(statement, "iter", None))
             case ast.With(items=items, body=body) if not may_suppress(statement):
+                self.needed[statement] = after
                 return read_names(*items) | self._before(body, after, always) | after
             case ast.Assign(targets=targets):
                 return after - _plain_targets(targets) | read_names(statement)

@@ -97,8 +97,12 @@ class Eager:
         seed: int = 0,
         filler: int = 0,
         fast_paths: bool = False,
+        after: Inputs | None = None,
     ) -> Outcome:
-        """Raises what the model raises. Either way the model, the inputs and the random state end as they began."""
+        """Raises what the model raises. Either way the model, the inputs and the random state end as they began.
+
+        `after` are the inputs of a call that comes first.
+        """
         tracker = MutationTracker(arithmetic, Draws(self.draws, seed), filler, self.most_ops)
         outcome, attention = Outcome(work=tracker.work), None if fast_paths else AttentionAsWritten()
         with (
@@ -113,6 +117,8 @@ class Eager:
             random_state, context = global_random_state(), contextvars.copy_context()
             has_changed = True
             try:
+                if after is not None:
+                    context.run(self._call, after, tracker, attention, Outcome(), state)
                 context.run(self._call, inputs, tracker, attention, outcome, state)
                 has_changed = bool(state.changes())
                 outcome.changed_numbers = changed_numbers(state) if has_changed else []

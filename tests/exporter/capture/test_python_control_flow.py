@@ -364,3 +364,22 @@ def test_a_branch_that_only_changes_a_layout_costs_no_node():
     graph = exporter.export(enlarged, (torch.randn(2, 3, 4),), dynamic_shapes=[{0: "rows", 1: "width"}]).model.graph
     assert [node.op_type for node in graph] == ["Sin", "Transpose", "Resize"]
     assert str(graph.outputs[0].shape) == "[rows,4,2*width]"
+
+
+def test_helpers_that_may_return_none_after_a_write():
+    def peak(row):
+        if (row > 0).any():
+            return row.max()
+        return None
+
+    def model(x):
+        total = torch.zeros(2)
+        for row in x:
+            for shift in range(8):  # each is joined before the next, or there would be 256 paths
+                total += 1
+                top = peak(row - shift)
+                total = total if top is None else total - top
+        return total
+
+    exported = assert_exports(model, ramp(3, 2), dynamic=[[0]], more=[(ramp(5, 2) - 6,), (ramp(0, 2),)])
+    assert not requirements(exported)

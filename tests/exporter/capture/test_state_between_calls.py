@@ -158,3 +158,10 @@ def test_a_side_that_is_not_taken_changes_no_setting(change):
     assert parts[0].weight.requires_grad
     assert type(parts[1]) is nn.Identity
     assert torch.equal(exported(ramp(3)), ramp(3) + 1)
+
+
+@pytest.mark.parametrize("start", [0, 8])
+def test_a_table_that_is_read_from_the_wrong_end_is_rejected(start):
+    model = cached(lambda size: torch.arange(size).flip(0), start)
+    with pytest.raises(exporter.ValidationError, match="depend on earlier sizes"):
+        exporter.export(model, ramp(3), dynamic_shapes=[{0: "n"}])
