@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import exporter
-from exporter.capture.numbers import ARITHMETIC_GUARD
+from exporter.capture.conditions import ARITHMETIC_GUARD
 from exporter.graph.origin import Origin
 from tests import random_control_flow
 from tests.support import assert_same, requirements
