@@ -5,13 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import torch
-
 from exporter.api.budget_search import layers_to_restore
 from exporter.api.compiling import progress
 from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
-from exporter.capture.inputs.programs import Replay
+from exporter.capture.inputs.programs import as_callable
 from exporter.errors import InvalidInputError, ValidationError
 from exporter.passes.pipeline import Job, LossyPlan, Pass, finished
 from exporter.passes.quantize.quantizing import Quantization
@@ -68,8 +66,7 @@ def _fit(job: Job, name: str, options: Options, spending: Spending, *, is_last: 
 
 def _meter(job: Job, plan: LossyPlan, options: Options) -> LossMeter:
     model, args, kwargs = job.example.model, job.example.args, job.example.kwargs
-    function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
-    meter = LossMeter(function, plan.original, job.settings.target)
+    meter = LossMeter(as_callable(model), plan.original, job.settings.target)
     language_model = None if args else LanguageModel.of(model, kwargs, plan.original.graph)
     held_back = plan.held_back if isinstance(plan, Quantization) else ()
     samples = f"{counted(len(held_back), 'calibration sample')} held back from the fit"

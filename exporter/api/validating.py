@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
-import torch
 
 from exporter.api.budget import Spending
 from exporter.api.compiling import lower_with, progress
 from exporter.api.file_validation import calls_in
 from exporter.api.options import Options
 from exporter.capture.capturing import Captured
+from exporter.capture.inputs.programs import as_callable
 from exporter.errors import ValidationError
 from exporter.passes.outputs import is_masked_encoder
 from exporter.passes.pipeline import Job, Pass, passes_for, run_passes
@@ -89,8 +89,6 @@ def _validation(job: Job, saved: Source, captured: Captured, options: Options) -
             report = compare(example.model, graph, graph, context)
             return dataclasses.replace(report, notes=("in float32, before any rounding", *report.notes))
         case Quantization() as quantization:
-            function = (
-                example.model.module() if isinstance(example.model, torch.export.ExportedProgram) else example.model
-            )
+            function = as_callable(example.model)
             return verify_quantized(function, quantization, lambda eager, twin: compare(eager, twin, twin))
     return compare(example.model, job.model, saved, context)

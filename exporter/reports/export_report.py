@@ -116,13 +116,16 @@ def _ports(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[dict[str, 
 def _type_of(value: ir.Value) -> dict[str, object]:
     assert value.dtype is not None and value.shape is not None
     shape = [size if isinstance(size, int) else size.value or "?" for size in value.shape]
-    return {"dtype": value.dtype.numpy().name, "shape": shape}
+    wrappers = {"sequence": ir.SequenceType, "optional": ir.OptionalType}
+    flags = {name: True for name, kind in wrappers.items() if isinstance(value.type, kind)}
+    return {"dtype": value.dtype.numpy().name, "shape": shape, **flags}
 
 
 def _port_lines(ports: Sequence[dict[str, Any]]) -> list[str]:
     shown = ports if len(ports) <= _SHOWN_PORTS + 1 else ports[:_SHOWN_PORTS]
     lines = [
-        f"{port['name']}: {describe(port['dtype'], port['shape'])}"
+        f"{port['name']}: {'a list of ' if port.get('sequence') else ''}{describe(port['dtype'], port['shape'])}"
+        + (", optional" if port.get("optional") else "")
         + (", complex as pairs" if port["kind"] == "complex" else "")
         + (", mutated" if port.get("mutated") else "")
         for port in shown

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx_ir as ir
 import torch
 
-from exporter.capture.inputs.programs import Replay
+from exporter.capture.inputs.programs import as_callable
 from exporter.cuda.placement import placement
 from exporter.errors import InvalidInputError, ProviderError, ValidationError
 from exporter.files.reading import read_model
@@ -49,7 +49,7 @@ def verify(
     trusts_assumptions: bool = False,
 ) -> ValidationReport:
     """With `trusts_assumptions`, no trial of our own making breaks a condition that the file only lists."""
-    function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
+    function = as_callable(model)
     if isinstance(function, type) or not callable(function):
         raise InvalidInputError(f"the model must be an nn.Module, a function or an ExportedProgram, not {model!r:.80}")
     onnx_model = source if isinstance(source, ir.Model) else read_model(source)
@@ -112,9 +112,8 @@ def check_example(
 ) -> None:
     """Blame a fault on the example if eager refuses it: a trace lets float64 into a float32 layer, for one."""
     if lowered.first_failure is not None and not isinstance(lowered.first_failure, Unsupported):
-        function = Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
         interface = Interface.of(lowered.model)
-        Eager(function, interface).run_example(Inputs.of(args, kwargs, interface))
+        Eager(as_callable(model), interface).run_example(Inputs.of(args, kwargs, interface))
 
 
 def _foreign_op(model: ir.Model) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,10 @@ class Replay:
         interpreter = _Locating(self.__self__)
         interpreter.extra_traceback = False
         return interpreter.run(*self.__signature__.bind(*args, **kwargs).args)
+
+
+def as_callable(model: Callable[..., object] | torch.export.ExportedProgram) -> Callable[..., object]:
+    return Replay(model) if isinstance(model, torch.export.ExportedProgram) else model
 
 
 class _Locating(torch.fx.Interpreter):

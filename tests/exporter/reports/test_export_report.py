@@ -46,3 +46,13 @@ def test_a_long_list_is_cut_and_nothing_unchecked_looks_checked():
     for text in [r"\x1b[2J: float32[2, 2], complex as pairs", "and 4 more", "not saved", "Validation  not run"]:
         assert text in str(report)
     assert (len(report.to_dict()["inputs"]), report.to_dict()["validation"]) == (10, None)
+
+
+def test_sequences_and_optional_inputs_are_shown_as_such():
+    def rows(x, shift=None):
+        return list(x if shift is None else x + shift)
+
+    example, without = (torch.ones(3, 2), torch.ones(2)), (torch.ones(3, 2),)
+    report = exporter.export(rows, example, dynamic_shapes=[{0: "n"}, None], more_inputs=[without]).report
+    assert "shift: float32[2], optional" in report.summary()
+    assert "a list of float32[2]" in report.summary()
