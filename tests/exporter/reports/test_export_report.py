@@ -52,7 +52,7 @@ def test_sequences_and_optional_inputs_are_shown_as_such():
     def rows(x, shift=None):
         return list(x if shift is None else x + shift)
 
-    example, without = (torch.ones(3, 2), torch.ones(2)), (torch.ones(3, 2),)
+    example, without = (torch.ones(3, 2), torch.ones(2)), (torch.ones(3, 2), None)
     report = exporter.export(rows, example, dynamic_shapes=[{0: "n"}, None], more_inputs=[without]).report
     assert "shift: float32[2], optional" in report.summary()
     assert "a list of float32[2]" in report.summary()
