@@ -29,6 +29,7 @@ import numpy as np
 import torch
 
 from exporter.isolation import holders
+from exporter.isolation.appends import Appends
 from exporter.isolation.code_usage import Home, Usage, home_of_class, home_of_module, is_native, usage_of
 from exporter.isolation.holders import UNDEFINED, Contents, contents_of, differ, fill
 from exporter.isolation.running_code import Watcher, watching
@@ -109,6 +110,7 @@ class PythonState(Watcher):
         self._generators: dict[types.FrameType, object] = {}
         self._used: dict[int, object] = {}  # natives whose position cannot be read
         self._mutated: set[int] = set()  # containers whose methods this thread has called
+        self._appends = within._appends if within else Appends()
         self._of_optimizers: set[int] = set()  # PyTorch's own code writes to these, in ways that no name shows
         self._threads = other_threads()
         self.memoized: dict[Memoized, bool] = {}  # the user's functions under `lru_cache`, with whether that was empty
@@ -166,6 +168,7 @@ class PythonState(Watcher):
 
     def changes(self) -> Changes:
         """Those that this thread has made."""
+        self._appends.settle()
         now = (
             (key, contents_of(held), before)
             for key, (held, before) in list(self.saved.items())
@@ -247,6 +250,7 @@ class PythonState(Watcher):
 
     def write(self, changes: Changes) -> None:
         for key, contents in changes.items():
+            self._appends.note_filling(self.saved[key][0], contents)
             fill(self.saved[key][0], contents)
 
     def restore(self) -> None:
@@ -286,6 +290,7 @@ class PythonState(Watcher):
         if id(owner) in self.saved:
             if method in MUTATORS:
                 self._mutated.add(id(owner))
+                self._appends.note(owner, method)
         elif id(owner) in self.natives and self.natives[id(owner)][1] is None and usage_of(caller.f_code).is_models:
             self._used[id(owner)] = owner
 
@@ -324,6 +329,9 @@ class PythonState(Watcher):
             return {name: member for name, member in kept.items() if name in now or member is not UNDEFINED}
         name = (self._paths.get(key) or (None, None))[1]
         has_grown = type(now) is list and not _is_single(holder) and not differ(now[: len(before)], before)
+        is_log = not any(name in usage.read for usage in self.usages)
+        if is_log and (without_ours := self._appends.undone(holder, before, now)) is not None:
+            return without_ours
         by_item = any(usage.stores_items and (usage.is_models or name in usage.names) for usage in self.usages)
         by_item = (by_item and not has_grown) or not self._names.isdisjoint(("heappush", "heappop", "insort"))
         is_ours = key in mutated or self._stores(name) or (by_item and not _is_single(holder))

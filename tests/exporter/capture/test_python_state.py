@@ -3,6 +3,8 @@
 import collections
 import copy
 import itertools
+import threading
+import types
 
 import numpy as np
 import pytest
@@ -227,3 +229,32 @@ def test_a_cache_that_grows_on_both_paths_of_a_call_is_no_state():
             return (x if shift is None else x + shift) * self.table[: len(x), None]
 
     assert len(export_and_call(Table()).model.graph.inputs) == 1
+
+
+def test_a_log_that_another_thread_also_appends_to_keeps_that_threads_entries():
+    held, written = types.SimpleNamespace(log=["first"]), []
+    turns, done, stop = threading.Semaphore(0), threading.Semaphore(0), threading.Event()
+
+    def other(entries=held.log):
+        while turns.acquire() and not stop.is_set():
+            written.append(object())
+            entries.append(written[-1])
+            done.release()
+
+    def model(x):
+        held.log.append("before")
+        turns.release()
+        done.acquire()
+        if x.sum() > 0:
+            held.log.append(x + 1)
+        return x
+
+    (thread := threading.Thread(target=other)).start()
+    try:
+        exporter.export(model, ramp(3))
+    finally:
+        stop.set()
+        turns.release()
+        thread.join()
+    assert written
+    assert held.log == ["first", *written]
