@@ -10,7 +10,7 @@ from exporter.capture.control_flow.branches import as_value, condition_of
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import current_tracer
 from exporter.isolation.holders import UNDEFINED
-from exporter.isolation.python_state import Followed
+from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from exporter.capture.syntax.nodes import EMIT
 from exporter.isolation.code_usage import Home, home_of, is_native
-from exporter.isolation.python_state import Followed
+from exporter.isolation.reach import Followed
 
 Consumer = Callable[[object], object]  # takes an item, and says whether it has had enough
 _DOING_MORE = (map, filter, itertools.count, itertools.cycle, itertools.repeat, itertools.takewhile, itertools.starmap)

@@ -21,7 +21,7 @@ from exporter.capture.control_flow.text import Text
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.tracer import active, current_tracer
-from exporter.isolation.python_state import Followed
+from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
 from exporter.program import symbols
 from exporter.program.expressions import Expr

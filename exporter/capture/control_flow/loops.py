@@ -29,7 +29,8 @@ from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import active, current_tracer
 from exporter.isolation.code_usage import Usage
 from exporter.isolation.holders import differ
-from exporter.isolation.python_state import Changes, Followed, PythonState
+from exporter.isolation.python_state import Changes, PythonState
+from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Size
 from exporter.program.statements import Block, Loop, Op, Operand, walk

@@ -38,7 +38,8 @@ from exporter.isolation.holders import (
     like,
     slots_of,
 )
-from exporter.isolation.python_state import Changes, PythonState, is_process_wide
+from exporter.isolation.python_state import Changes, PythonState
+from exporter.isolation.reach import is_process_wide
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr, Size
 from exporter.program.overflow import fits_a_float

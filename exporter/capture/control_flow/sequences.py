@@ -19,7 +19,7 @@ from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.isolation.holders import UNDEFINED
-from exporter.isolation.python_state import Followed
+from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
 from exporter.program import lists
 from exporter.program.expressions import Size

@@ -20,7 +20,7 @@ from exporter.capture.state.updates import line_of
 from exporter.capture.tracer import Tracer, active
 from exporter.isolation.code_usage import is_models
 from exporter.isolation.patches import Replacement, attributes_replaced
-from exporter.isolation.python_state import NUMPY_GENERATOR, PYTHON_GENERATOR
+from exporter.isolation.reach import NUMPY_GENERATOR, PYTHON_GENERATOR
 from exporter.isolation.running_code import Watcher, watching
 from exporter.program import expressions as ex
 from exporter.program.statements import If, Statement, operands_of, walk

@@ -19,7 +19,8 @@ from exporter.capture.state.updates import Leftovers, Update, held_at, put
 from exporter.capture.tracer import Tracer
 from exporter.isolation.code_usage import Home, home_of
 from exporter.isolation.holders import STREAMS, position_of
-from exporter.isolation.python_state import Change, is_process_wide
+from exporter.isolation.python_state import Change
+from exporter.isolation.reach import is_process_wide
 from exporter.program import expressions as ex
 from exporter.program.dependence import stretched
 from exporter.program.expressions import Expr
