@@ -107,8 +107,9 @@ def _extreme_of_integers(build: Builder, node: ir.Node, first: ir.Value, *others
 
 
 @RULES[12].add("Clip")
-def _integer_clip(build: Builder, _: ir.Node, x: ir.Value, low: Operand = None, high: Operand = None) -> Replacement:
-    if x.dtype is None or not x.dtype.is_integer():
+def _clip(build: Builder, _: ir.Node, x: ir.Value, low: Operand = None, high: Operand = None) -> Replacement:
+    """An older one takes no integers, and ONNX Runtime has it for no float64."""
+    if x.dtype is None or not (x.dtype.is_integer() or x.dtype == ir.DataType.DOUBLE):
         return None
     x = x if low is None else build("Max", x, low)
     return x if high is None else build("Min", x, high)

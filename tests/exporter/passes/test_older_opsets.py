@@ -38,3 +38,8 @@ def test_a_model_validates_at_opset_13(name):
         example.model, kwargs=example.kwargs, dynamic_shapes=example.dynamic_shapes, opset_version=13
     )
     assert exported.report.validation.passed
+
+
+def test_sorting_at_the_oldest_opset():
+    special = torch.tensor([[1.0, torch.nan, -torch.inf, 0.5, torch.inf, 3.0]])
+    assert_exports(lambda x: (x.topk(2), x.sort()), torch.randn(1, 6), more=[(special,)], opset_version=11)
