@@ -53,7 +53,7 @@ def _power(base: Number, exponent: Number, modulus: Number | None = None) -> Num
     if float not in map(ex.kind_of, (base, exponent)):
         base, exponent = ex.add(base, 0), ex.add(exponent, 0)
         is_fraction = not decide(exponent >= 0) and decide(exponent <= 0)  # as `2 ** -n` is, but for 1
-        if not is_fraction and current_tracer().conditions.follow(exponent >= 0, True):
+        if not is_fraction and current_tracer().conditions.either_way(exponent >= 0, True):
             return ex.power(base, exponent)
     return applied("float_pow", base, exponent)
 

@@ -124,12 +124,15 @@ def _class_of(number: Any) -> type:
     """`isinstance` and a class pattern fall back on `__class__`."""
     if (tracer := active.get()) is None or not isinstance(number.node, Node):
         return type(number)
-    frame = sys._getframe(1)
+    asker = frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__") in _RELAYS:
         frame = frame.f_back
     if str(frame.f_globals.get("__name__")).partition(".")[0] in _KNOWING:
         return type(number)
-    lookalikes.of(tracer).check_type(number)
+    # In a call or an operator it is PyTorch that asks. The user's own `isinstance` gets converted.
+    is_in_call = asker is frame and dis.opname[frame.f_code.co_code[frame.f_lasti]] not in ("MATCH_CLASS", "LOAD_ATTR")
+    if not (is_in_call and home_of(frame.f_code.co_filename) is Home.USER):
+        lookalikes.of(tracer).check_type(number)
     return number.node.pytype
 
 

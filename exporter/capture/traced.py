@@ -7,13 +7,16 @@ from typing import Any, Protocol
 
 import torch
 
-from exporter.program.statements import Block
-from exporter.program.tensors import Variable
+from exporter.capture.signals import Refusal
+from exporter.program.statements import Block, Op
+from exporter.program.tensors import Storage, Variable
 from exporter.torch_internals import NO_TORCH_FUNCTION
 from onnx_ops.torch_internals import OpOverload
 
 
 class _Tracer(Protocol):
+    op_checks: list[Callable[[Op], None]]
+
     def override(self, function: Callable[..., object], *args: object) -> Any: ...
     def variable(self, tensor: torch.Tensor) -> Variable: ...
 
@@ -47,8 +50,20 @@ class Traced(torch.Tensor):
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
-    def __deepcopy__(self, memo: object) -> torch.Tensor:
-        return self.detach().clone()
+    def __copy__(self) -> torch.Tensor:
+        return self.detach()
+
+    def __deepcopy__(self, memo: dict[object, list[Storage]]) -> torch.Tensor:
+        """In eager the copies of two views of one memory share theirs."""
+        twin, together = self.detach().clone(), memo.setdefault(self.variable.storage, [])
+        together.append(self.tracer.variable(twin).storage)
+
+        def check(op: Op) -> None:
+            if any(written.storage in together for written in op.written):
+                raise Refusal("a deep copy of tensors that share memory is written to.", "Clone them one by one.")
+
+        self.tracer.op_checks.extend([check] * (len(together) == 2))
+        return twin
 
     # Inside PyTorch's own Python functions the function mode is off, so these do not rely on it.
     def __bool__(self) -> bool:

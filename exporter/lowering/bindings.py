@@ -11,6 +11,7 @@ from exporter.lowering.guards import guard
 from exporter.lowering.lists import Items
 from exporter.lowering.memory.aliases import Alias
 from exporter.lowering.sizes import dtype_of_number
+from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.statements import Block
 from exporter.program.tensors import ListVariable, Variable
@@ -89,6 +90,9 @@ class Bindings:
             self._check(condition, context.sizes.number(condition), context.symbols.printer.text(condition))
 
     def _guard_overflow(self, fits: Expr) -> None:
+        axes = self.context.symbols.example_axes
+        if not self._depth and fits.symbols <= axes.keys() and not ex.evaluate(fits, dict(axes)):
+            raise Unsupported("it computes with an int beyond 64 bits")
         if self._guards:
             self._check(fits, self.context.sizes.unchecked(fits), OVERFLOW_GUARD)
 

@@ -255,7 +255,7 @@ def broadcast(*sizes: Size) -> Size:
 def where(condition: Condition, first: Any, second: Any) -> Any:
     if not isinstance(condition, Expr):
         return first if condition else second
-    if first is second or (type(first) is type(second) and first == second):
+    if first is second or (type(first) is type(second) and first == second and str(first) == str(second)):  # -0.0
         return first
     if kind_of(first) is bool and kind_of(second) is bool:
         if first is True or second is True:

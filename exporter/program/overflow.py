@@ -101,7 +101,8 @@ class Overflow:
             return ex.either(all_sound, *map(ex.both, sound, map(ex.negate, expression.args)))
         if op == "sum":
             return ex.both(*map(self._is_sound, expression.operands), self._is_well_estimated(expression))
-        if op in TAKING_ANY_INT:
+        is_masked = op == "and_" and any(type(mask) is int and 0 <= mask <= LARGEST for mask in expression.args)
+        if op in TAKING_ANY_INT or is_masked:
             return ex.both(*map(self._is_sound, expression.operands))
         if op == "symbol":
             return True

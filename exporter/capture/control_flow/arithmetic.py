@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,13 @@ def number_in(value: object) -> Number:
 def as_summand(value: object) -> object:
     """PyTorch would ask for the truth of a bool that is added or multiplied."""
     return current_tracer().wrapped(choose(unwrapped(value), 1, 0)) if isinstance(value, torch.SymBool) else value
+
+
+def combined(name: str, *operands: object) -> object:
+    """An operator on what may be a dynamic bool. With a tensor of bools, that stays one."""
+    if any(isinstance(operand, torch.Tensor) and operand.dtype == torch.bool for operand in operands):
+        return getattr(operator, name)(*(torch.full((), v) if isinstance(v, torch.SymBool) else v for v in operands))
+    return getattr(operator, name)(*map(as_summand, operands))
 
 
 def _on_numbers(plain: Function, symbolic: Function, *, reads_tensors: bool = True) -> Function:
@@ -103,6 +111,22 @@ def _integer_root(number: Number) -> Number:
     return estimate - ex.where(ex.less(number, estimate * estimate), 1, 0)
 
 
+def _binomial(total: Number, chosen: Number) -> Number:
+    count = int(current_tracer().wrapped(chosen))
+    if not current_tracer().conditions.passes(ex.both(count >= 0, ex.at_most(0, total)), stands_in=True):
+        raise ValueError("comb() takes no negative number")
+    return ex.floor_divide(ex.product(ex.subtract(total, taken) for taken in range(count)), math.factorial(count))
+
+
+def inverted(value: Any) -> object:
+    """`~value`. On a dynamic bool it is as on Python's."""
+    return (
+        current_tracer().wrapped(ex.subtract(-1, unwrapped(value)))
+        if isinstance(value, (torch.SymInt, torch.SymBool))
+        else ~value
+    )
+
+
 def _is_nan(number: Number) -> Condition:
     return ex.negate(ex.equal(number, number))
 
@@ -144,6 +168,7 @@ MATH: dict[Function, Function] = {
     math.copysign: _with_sign,
     math.degrees: lambda angle: ex.multiply(angle, 180 / math.pi),
     math.radians: lambda angle: ex.multiply(angle, math.pi / 180),
+    math.comb: _binomial,
     math.gcd: _gcd,
     math.lcm: lambda first, second: ex.call("abs", first * second) // maximum(_gcd(first, second), 1),
     math.isqrt: _integer_root,

@@ -8,7 +8,7 @@ import functools
 import heapq
 import math
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import ARITHMETIC, MATH, bit_length
+from exporter.capture.control_flow.comprehensions import search
 from exporter.capture.control_flow.containers import holds_symbol
 from exporter.capture.control_flow.iteration import ITERATION
-from exporter.capture.control_flow.iterators import can_push
+from exporter.capture.control_flow.iterators import can_push, is_lazy_call
 from exporter.capture.control_flow.lookups import METHODS, attribute_name
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.one_sided import OneSided
@@ -49,6 +50,8 @@ def callee(function: Any) -> Any:
             return functools.partial(method, function.__self__)
     if isinstance(function, types.MethodType) and function.__func__ is getattr(torch.SymInt, "bit_length", None):
         return functools.partial(bit_length, function.__self__)
+    if isinstance(function, types.MethodDescriptorType) and function.__objclass__ is list:
+        return functools.partial(_list_method, function)
     if constructor := legacy_constructor(function):
         return constructor
     if tracer.has_arrays and _is_native(function):  # which would make plain ints of the scalars among its sizes
@@ -69,6 +72,12 @@ def _is_foreign(function: Callable[..., object]) -> bool:
     if isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType)):
         return not base_of(getattr(function, "__self__", None))
     return isinstance(function, types.FunctionType) and home_of(function.__code__.co_filename) is Home.FRAMEWORK
+
+
+def _list_method(method: types.MethodDescriptorType, items: object, *args: object, **kwargs: object) -> object:
+    """As in `list.append(items, item)`."""
+    is_stand_in = isinstance(items, DynamicSequence)
+    return (getattr(items, method.__name__) if is_stand_in else method.__get__(items))(*args, **kwargs)
 
 
 def _is_native(function: object) -> bool:
@@ -130,11 +139,16 @@ def _isinstance(value: object, kinds: Any) -> bool:
 
 
 def _id(value: object) -> int:
-    tracer = current_tracer()
-    lookalikes.of(tracer).check_identity(value)
-    if isinstance(value, Traced) and (site := tracer.sites.get(value.variable.storage)):
-        tracer.give_up(site, "`id` then asks which tensor it gave")
+    marks = lookalikes.of(current_tracer())
+    marks.check_identity(value)
+    marks.check_which_tensor(value)
     return id(value)
+
+
+def _next(iterator: Iterator[object], *default: object) -> object:
+    if not is_lazy_call(iterator):
+        return next(iterator, *default)
+    return search(next, lambda found: for_loop(None, iterator, found.add, found.stops), *default)
 
 
 def _extend(items: list[object], others: Any) -> None:
@@ -169,6 +183,7 @@ _BUILTINS: dict[Any, Callable[..., object]] = {
     getattr: _getattr,
     hasattr: lambda holder, name: _getattr(holder, name, _ABSENT) is not _ABSENT,
     id: _id,
+    next: _next,
     isinstance: _isinstance,
     torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),
     type: _type,

@@ -10,12 +10,12 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import as_value, condition_of
+from exporter.capture.control_flow.iterators import is_lazy_call
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.sequences import (
     NUMBERS,
     DynamicSequence,
     TensorList,
-    dynamic_sequence,
     is_dynamic,
     spend,
 )
@@ -60,9 +60,11 @@ def _are_equal_lists(first: DynamicSequence, second: Any) -> ex.Condition:
     if not current_tracer().conditions.either_way(unwrapped(whole.length == length)):
         return False
     if not is_dynamic(second):
-        return ex.both(*(condition_of(eq(whole.item(place), member)) for place, member in enumerate(second)))
+        return ex.both(*(matches(whole.item(place), member) for place, member in enumerate(second)))
     others = second.frozen()
-    differences = DynamicSequence(whole.length, lambda at: as_value(condition_of(ne(whole.item(at), others.item(at)))))
+    differences = DynamicSequence(
+        whole.length, lambda at: as_value(ex.negate(matches(whole.item(at), others.item(at))))
+    )
     return ex.negate(unwrapped(_is_among(True, differences)))
 
 
@@ -72,6 +74,26 @@ def eq(first: Any, second: Any) -> object:
 
 def ne(first: object, second: object) -> object:
     return first != second if (same := _comparison(first, second)) is None else as_value(ex.negate(same))
+
+
+def precedes(first: Any, second: Any) -> object:
+    """`first < second`, which Python would settle member by member for two tuples."""
+    is_open = type(first) is type(second) is tuple and all(
+        isinstance(m, (torch.Tensor, *NUMBERS)) for m in first + second
+    )
+    if not is_open:
+        return first < second
+    result: ex.Condition = len(first) < len(second)
+    for ours, theirs in reversed(list(zip(first, second, strict=False))):
+        result = ex.where(ours is theirs or matches(ours, theirs), result, condition_of(ours < theirs))
+    return as_value(result)
+
+
+def matches(value: object, member: object) -> ex.Condition:
+    """As a list compares its items. It takes a NaN for itself, and a dynamic list cannot tell which NaN it has."""
+    if isinstance(value, torch.SymFloat) and isinstance(member, torch.SymFloat):
+        current_tracer().conditions.require(ex.either(*(condition_of(eq(one, one)) for one in (value, member))))
+    return condition_of(eq(value, member))
 
 
 def is_same(first: object, second: object) -> object:
@@ -87,7 +109,7 @@ def is_same(first: object, second: object) -> object:
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
         storages = [tracer.variable(tensor).storage for tensor in (first, second)]
         for merged, other in (storages, storages[::-1]):
-            if tracer.sites.get(merged) and other in tracer.known.shared:
+            if tracer.sites.get(merged) and (other in tracer.known.shared or tracer.sites.get(other)):
                 tracer.give_up(tracer.sites[merged], "`is` then asks which tensor it gave")
     return False
 
@@ -116,6 +138,7 @@ def is_in(value: Any, container: Any) -> bool | torch.SymBool:
     if type(container) in SEQUENCES or isinstance(container, ValuesView):
         is_open = holds_symbol(value) or isinstance(value, torch.Tensor) or any(map(holds_symbol, container))
     else:
+        lookalikes.of(current_tracer()).check_which_tensor(value)
         is_open = isinstance(container, KEYED) and (holds_symbol(value) or has_dynamic_keys(container))
     if not is_open:
         return value in container
@@ -127,7 +150,7 @@ def _is_among(value: object, sequence: DynamicSequence) -> bool | torch.SymBool:
 
     def look(member: object) -> None:
         nonlocal found
-        found = as_value(condition_of(eq(value, member)))
+        found = as_value(matches(value, member))
 
     for_loop(None, sequence, look, lambda: [found])
     return found
@@ -153,7 +176,7 @@ def repeated(items: list[object], count: Any) -> list[object]:
 
 def concatenate(*parts: Iterable[object]) -> list[object]:
     """`[first, *others]`."""
-    joined = TensorList() if any(dynamic_sequence(part) is not None for part in parts) else []
+    joined = TensorList() if any(is_dynamic(part) or is_lazy_call(part) for part in parts) else []
     for part in parts:
         joined.extend(part)
     return joined

@@ -43,6 +43,7 @@ class _Part:
     block: Block  # in which it began
     is_block: bool  # whether it is all of that block, so that no outer part can take its questions
     asked: collections.Counter[tuple[str, int]]  # on the path so far, by line
+    loops: int  # that are open around it
     is_caught: bool = False
     state: PythonState | None = None  # saved only if an earlier trace met a question here
     scope: Scope | None = None
@@ -69,7 +70,9 @@ class Reruns(Forks):
     ) -> None:
         tracer, is_block = self._tracer, is_block or not self._parts
         asked = collections.Counter[tuple[str, int]]() if is_block else self._parts[-1].asked
-        part = _Part(site, run, dead, cells_of(run) if cells is None else cells, tracer.block, is_block, asked)
+        part = _Part(
+            site, run, dead, cells_of(run) if cells is None else cells, tracer.block, is_block, asked, tracer.loops
+        )
         is_armed = site in tracer.plan.parts
         if is_armed and not any(outer.state for outer in self._parts):
             self._count, self._first_op = 0, len(tracer.known.history)
@@ -96,7 +99,7 @@ class Reruns(Forks):
         outermost = max(place for place, part in enumerate(self._parts) if part.is_block)
         place = len(self._parts) - 1 - (graph_break.count if graph_break else 0)
         if place < outermost:
-            if outermost and graph_break and graph_break.is_caught and not tracer.loops:  # the handler is further out
+            if graph_break and graph_break.is_caught and any(map(self._can_take_error, self._parts[:outermost])):
                 tracer.give_up(self._parts[outermost].site, graph_break.reason)
             return self._on_one_side(site, condition, graph_break.safe_answer if graph_break else None)
         part = self._parts[place]
@@ -113,6 +116,12 @@ class Reruns(Forks):
             tracer.symbols.assume(condition if answer else ex.negate(condition))
             return answer
         return self._fork(part, site, condition)
+
+    def _can_take_error(self, part: _Part) -> bool:
+        """Whether it is a `try` or the whole call, with no Loop between it and here."""
+        return part.loops == self._tracer.loops and (
+            part is self._parts[0] or (not part.is_block and part.site.column >= 0)
+        )
 
     def _on_one_side(self, site: Site, condition: Expr, safe_answer: bool | None) -> bool | None:
         conditions = self._tracer.conditions

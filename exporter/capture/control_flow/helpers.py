@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from exporter.capture.conditions import is_about_stand_in
-from exporter.capture.control_flow.arithmetic import as_summand
+from exporter.capture.control_flow.arithmetic import as_summand, combined, inverted
 from exporter.capture.control_flow.branches import (
     Side,
     as_value,

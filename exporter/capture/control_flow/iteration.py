@@ -14,8 +14,18 @@ import torch
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
 from exporter.capture.control_flow.branches import branch, choose, condition_of, is_models_method, own_length
-from exporter.capture.control_flow.containers import concatenate, ne
-from exporter.capture.control_flow.iterators import Endless, Until, can_push, is_expression, is_plain, lazily
+from exporter.capture.control_flow.comprehensions import Collector
+from exporter.capture.control_flow.containers import concatenate, ne, precedes
+from exporter.capture.control_flow.iterators import (
+    Endless,
+    LazyCall,
+    Until,
+    can_push,
+    is_expression,
+    is_lazy_call,
+    is_plain,
+    lazily,
+)
 from exporter.capture.control_flow.list_methods import extreme_number, in_order
 from exporter.capture.control_flow.lookups import item_at, new_dict, new_set
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
@@ -33,7 +43,7 @@ from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Refusal
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.tracer import current_tracer
-from exporter.isolation.holders import UNDEFINED
+from exporter.isolation.holders import UNDEFINED, contents_of
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
 from exporter.program.symbols import maximum, minimum
@@ -71,6 +81,8 @@ def _iterator(
     iterator = DynamicSequence(length, item, Iterator)
     lists = [source for source in sources if isinstance(source, DynamicSequence)]
     iterator.sources = tuple(part for source in lists for part in (source, *source.sources) if part.kind is list)
+    holders = [*map(vars, iterator.sources), *(source for source in sources if type(source) is list)]
+    iterator.as_made = tuple((holder, contents_of(holder)) for holder in holders)
     iterator.runs_code = any(source.runs_code for source in lists)
     iterator.remade = None if any(source.kind is Iterator and source.sources for source in lists) else remade
     return iterator
@@ -118,7 +130,7 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[o
     if _is_static(*iterables):
         return zip(*iterables, strict=strict)
     iterables = tuple(_as_list(iterable) if is_expression(iterable) else iterable for iterable in iterables)
-    tracer, whole = current_tracer(), list(map(_indexable, iterables))
+    tracer, whole = current_tracer(), [part if type(part) is list else _indexable(part) for part in iterables]
     for place, iterable in enumerate(iterables):  # one iterator in several places deals its items out
         places = [at for at, other in enumerate(iterables) if other is iterable]
         if len(places) > 1 and _is_iterator(iterable):
@@ -133,6 +145,18 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[o
         return tuple(item_at(part, index) for part in whole)
 
     return _iterator(tracer.wrapped(functools.reduce(minimum, lengths)), item, iterables, lambda: _zip(*iterables))
+
+
+def _zip_longest(*iterables: Iterable[object], fillvalue: object = None) -> Iterable[tuple[object, ...]]:
+    if _is_static(*iterables) or any(map(_is_iterator, iterables)):
+        return itertools.zip_longest(*iterables, fillvalue=fillvalue)
+    whole = list(map(_indexable, iterables))
+
+    def member(part: object, index: Count) -> object:
+        return choose(None, index < _len(part), lambda: item_at(part, index), lambda: fillvalue)
+
+    longest = current_tracer().wrapped(functools.reduce(maximum, (unwrapped(_len(part)) for part in whole)))
+    return _iterator(longest, lambda index: tuple(member(part, index) for part in whole), iterables)
 
 
 def _chain(*iterables: Any) -> Iterable[object]:
@@ -181,16 +205,17 @@ def _islice(iterable: Any, *bounds: Any) -> Iterable[object]:
     return _iterator(part.length, part.item, [iterable])
 
 
-def _filter(function: Function | None, iterable: Any) -> Iterable[object]:
-    if _is_static(iterable):
+def _filter(function: Function | None, iterable: Iterable[object]) -> Iterable[object]:
+    if _is_static(iterable) and not is_lazy_call(iterable):
         return filter(function, iterable)
-    kept: list[object] = TensorList()
+    return lazily(iterable, functools.partial(filter, function), LazyCall(_push_kept, function))
 
+
+def _push_kept(function: Function | None, iterable: object, taker: Collector) -> None:
     def look(member: object) -> None:
-        branch(None, function(member) if function else member, lambda: kept.append(member), lambda: None)
+        branch(None, function(member) if function else member, lambda: taker.add(member), lambda: None)
 
-    for_loop(None, iterable, look)
-    return _iter(kept)
+    for_loop(None, iterable, look, taker.stops)
 
 
 def transposed(function: Function, rows: Iterable[object]) -> Iterable[object]:
@@ -214,7 +239,7 @@ def _pairwise(iterable: Iterable[object]) -> Iterable[object]:
     sequence = dynamic_sequence(iterable)
     if sequence is None:
         return itertools.pairwise(iterable)
-    item = sequence.ordered().item
+    item = (as_tensor_list(sequence) if sequence.runs_code else sequence).ordered().item
     return _iterator(torch.sym_max(sequence.length - 1, 0), lambda at: (item(at), item(at + 1)), [iterable])
 
 
@@ -273,11 +298,30 @@ def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
 
 
 def _accumulate(iterable: Any, func: Function | None = None, *, initial: object = None) -> Iterable[object]:
+    plain = functools.partial(itertools.accumulate, func=func, initial=initial)
     if _is_static(iterable):
-        return itertools.accumulate(iterable, func, initial=initial)
-    totals, function = TensorList(iterable[:1] if initial is None else [initial]), func or operator.add
-    for_loop(None, iterable[1:] if initial is None else iterable, lambda new: totals.append(function(totals[-1], new)))
-    return totals
+        return plain(iterable)
+    return lazily(iterable, plain, LazyCall(_push_totals, func or operator.add, initial))
+
+
+def _push_totals(function: Function, initial: object, iterable: DynamicSequence, taker: Collector) -> None:
+    def run() -> None:
+        total, rest = (items[0], items[1:]) if initial is None else (initial, items)
+
+        def step(member: object) -> None:
+            nonlocal total
+            taker.add(total := function(total, member))
+
+        taker.add(total)
+        branch(
+            None,
+            ex.either(*map(condition_of, taker.stops())),
+            lambda: None,
+            lambda: for_loop(None, rest, step, taker.stops),
+        )
+
+    items = as_tensor_list(iterable) if getattr(iterable, "runs_code", False) else _indexable(iterable)
+    branch(None, initial is not None or items.length > 0, run, lambda: None)
 
 
 def _sum(iterable: Any, start: Any = 0) -> object:
@@ -363,14 +407,15 @@ def _sorted(iterable: Iterable[object], *, key: Function | None = None, reverse:
     if (sequence := dynamic_sequence(iterable)) is not None:
         return in_order(as_tensor_list(sequence) if sequence.runs_code else sequence, key, reverse)
     pairs = [(key(member) if key else member, member) for member in iterable]
-    if len(pairs) > _MOST_SORTED or not _has_dynamic(score for score, _ in pairs):
+    parts = [part for score, _ in pairs for part in (score if type(score) is tuple else [score])]
+    if len(pairs) > _MOST_SORTED or not _has_dynamic(parts):
         return [member for _, member in sorted(pairs, key=operator.itemgetter(0), reverse=reverse)]
 
     def ordered(first: Any, second: Any) -> Any:
-        is_swapped = first[0] < second[0] if reverse else second[0] < first[0]
+        is_swapped = precedes(first[0], second[0]) if reverse else precedes(second[0], first[0])
         return choose(None, is_swapped, lambda: (second, first), lambda: (first, second))
 
-    for score, _ in pairs:  # with a NaN, the order depends on which pairs are compared
+    for score in parts:  # with a NaN, the order depends on which pairs are compared
         if isinstance(score, torch.SymFloat) or (isinstance(score, torch.Tensor) and score.is_floating_point()):
             current_tracer().conditions.require(condition_of(score == score) if len(pairs) > 2 else True)
     for end in range(1, len(pairs)):
@@ -409,7 +454,10 @@ def unpacked(iterable: Iterable[object], before: int, after: int) -> tuple[objec
 
 
 def _spending(version: Function) -> Function:
-    def call(*args: object, **kwargs: object) -> object:
+    takes_lists = version in (_zip, _map, _chain, _islice, _pairwise, _product, _prod, _accumulate, new_set, new_dict)
+
+    def call(*args: Iterable[object], **kwargs: object) -> object:
+        args = tuple(_iter(_as_list(arg)) if takes_lists and is_lazy_call(arg) else arg for arg in args)
         result = version(*args, **kwargs)
         spend(*args)
         return result
@@ -427,8 +475,8 @@ _TAKING_ITEMS: dict[Function, Function] = {
     sum: _sum,
     any: _quantifier(True),
     all: _quantifier(False),
-    max: _extreme(max, maximum, operator.gt),
-    min: _extreme(min, minimum, operator.lt),
+    max: _extreme(max, maximum, lambda first, second: precedes(second, first)),
+    min: _extreme(min, minimum, precedes),
     sorted: _sorted,
     filter: _filter,
     set: new_set,
@@ -443,6 +491,7 @@ _TAKING_ITEMS: dict[Function, Function] = {
     itertools.accumulate: _accumulate,
     itertools.pairwise: _pairwise,
     itertools.product: _product,
+    itertools.zip_longest: _zip_longest,
 }
 ITERATION: dict[Function, Function] = {len: _len, range: _range, iter: _iter}
 ITERATION |= {plain: _spending(new) for plain, new in _TAKING_ITEMS.items()}

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import gc
 import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import GeneratorType
-from typing import Any
+from typing import Any, NoReturn
 
+from exporter.capture.signals import Refusal
 from exporter.capture.syntax.nodes import EMIT
 from exporter.isolation.code_usage import Home, home_of, is_native
 from exporter.isolation.reach import Followed
@@ -18,7 +20,7 @@ from exporter.isolation.reach import Followed
 Consumer = Callable[[object], object]  # takes an item, and says whether it has had enough
 _DOING_MORE = (map, filter, itertools.count, itertools.cycle, itertools.repeat, itertools.takewhile, itertools.starmap)
 
-_consumer: contextvars.ContextVar[Consumer | None] = contextvars.ContextVar("consumer", default=None)
+_consumer: contextvars.ContextVar[_Pushing | None] = contextvars.ContextVar("consumer", default=None)
 
 
 class Endless(Followed):
@@ -83,13 +85,47 @@ def is_expression(iterable: Any) -> bool:
     return type(inspect.getgeneratorlocals(iterable)["source"]) is not GeneratorType
 
 
+class LazyCall(functools.partial[None]):
+    """How `filter` or `accumulate` of a dynamic sequence gives its items to a taker."""
+
+
+def is_lazy_call(iterable: Any) -> bool:
+    return can_push(iterable) and type(inspect.getgeneratorlocals(iterable).get("pushing")) is LazyCall
+
+
 def push(generator: Iterator[object], taker: Consumer) -> None:
     """Has it run to its end, with a call in place of each `yield`. So its loops and branches hold the consumer's."""
-    _consumer.set(taker)
+    _consumer.set(_Pushing(taker))
     next(generator, None)
 
 
-def consumer() -> Consumer | None:
+class _Ending:
+    """Not followed, so that it holds for every path."""
+
+    may_be_early = False
+
+
+class _Pushing(Followed):
+    def __init__(self, taker: Consumer) -> None:
+        self._taker, self._ending = taker, _Ending()
+
+    def __call__(self, item: object) -> object:
+        has_enough = self._taker(item)
+        self._ending.may_be_early |= has_enough is not False
+        return has_enough
+
+    def rest(self) -> Iterator[None]:
+        """What the generator does then. In eager it may have items left."""
+        if self._ending.may_be_early:
+            yield None
+            spent(None)
+
+
+def spent(_: object) -> NoReturn:
+    raise Refusal("an iterator is used again after a dynamic number of its items was taken.", "Index a list instead.")
+
+
+def consumer() -> _Pushing | None:
     """What a converted generator asks first."""
     taker = _consumer.get()
     _consumer.set(None)
@@ -104,6 +140,7 @@ def lazily(
         yield from pulling(source)
     else:
         pushing(source, _Taking(taker))
+        yield from taker.rest()
 
 
 class _Taking(Followed):

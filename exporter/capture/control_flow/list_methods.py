@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from exporter.capture.control_flow.branches import as_value, condition_of
-from exporter.capture.control_flow.containers import eq, is_in, ne
+from exporter.capture.control_flow.containers import eq, is_in, matches, ne
 from exporter.capture.control_flow.loops import as_tensor_list, for_loop
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
 from exporter.capture.signals import Refusal
@@ -82,7 +82,7 @@ def _index(items: DynamicSequence, value: object) -> object:
 
     def look(member: object) -> None:
         nonlocal found, place
-        found, place = as_value(condition_of(eq(value, member))), place + 1
+        found, place = as_value(matches(value, member)), place + 1
 
     for_loop(None, items, look, lambda: [found])
     if not current_tracer().conditions.passes(condition_of(found)):
@@ -95,7 +95,7 @@ def _count(items: DynamicSequence, value: object) -> object:
 
     def look(member: object) -> None:
         nonlocal count
-        count = current_tracer().wrapped(unwrapped(count) + ex.where(condition_of(eq(value, member)), 1, 0))
+        count = current_tracer().wrapped(unwrapped(count) + ex.where(matches(value, member), 1, 0))
 
     for_loop(None, items, look)
     return count

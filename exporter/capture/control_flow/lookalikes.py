@@ -13,21 +13,25 @@ from typing import Any
 
 import torch
 
+from exporter.capture.assertions import catching_frame
 from exporter.capture.conditions import is_about_stand_in
 from exporter.capture.control_flow.variables import in_reach, named_values
 from exporter.capture.signals import Refusal, Site
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer
-from exporter.isolation.code_usage import Home, home_of
+from exporter.isolation.code_usage import Home, Usage, home_of
 from exporter.isolation.holders import base_of, contents_of, differ, slots_of
 from exporter.program import expressions as ex
 from exporter.program import lists
 from exporter.program.expressions import Expr
 from exporter.program.statements import Op, variables_in
-from exporter.program.tensors import Storage
+from exporter.program.symbols import decide
+from exporter.program.tensors import Storage, Variable
 from onnx_ops.core.arguments import leaves
 
+_OF_EVERY_TENSOR = {*Traced.__annotations__, "Traced", "Tensor"}
+_ALIKE_ON_BOOLS = {"item", "local_scalar_dense", "and", "or", "xor", "bitwise_and", "bitwise_or", "eq", "ne", "to"}
 _MIXED = "a value that is a number of one kind on one path, and a tensor or a number of another kind on the other"
 
 
@@ -58,6 +62,7 @@ class Lookalikes:
         self._changed: set[int] = set()  # of those, the ones that were changed, even if only for a while
         self._unbound: list[Site] = []
         self._attributes: dict[object, Site] = {}
+        self._of_one_tensor: dict[str, Site] = {}  # attributes and classes that a merged tensor has lost
         self.successors: dict[int, tuple[object, Any]] = {}  # each list that has grown, and its TensorList
         self.items: dict[int, object] = {}  # the containers that lists with a dynamic length hold by value
         self.iterators: list[object] = []  # those that running loops take their items from
@@ -69,6 +74,8 @@ class Lookalikes:
         if isinstance(merged, SYMBOLIC) and all(isinstance(value, (int, float)) for value in given):
             self._of_plain_numbers.append(site)
         if isinstance(merged, Traced):
+            for tensor in (value for value in given if isinstance(value, torch.Tensor) and value is not merged):
+                self._of_one_tensor |= dict.fromkeys({*vars(tensor), type(tensor).__name__} - _OF_EVERY_TENSOR, site)
             marks = [self._tensors.get(value.variable.storage) for value in given if isinstance(value, Traced)]
             if mark := next(filter(None, [*marks, *((site, kind) for kind in kinds)]), None):
                 self._tensors[merged.variable.storage] = mark
@@ -111,9 +118,20 @@ class Lookalikes:
         if site := self.site_of(value):
             self._tracer.give_up(site, f"the code then asks for the type of {_MIXED}")
 
+    def check_dtype(self, tensor: torch.Tensor) -> None:
+        """For a function that takes it from a number's type."""
+        mark = self._tensors.get(tensor.variable.storage) if isinstance(tensor, Traced) else None
+        if mark and tensor.dtype != {bool: torch.bool, int: torch.int64}.get(mark[1], torch.get_default_dtype()):
+            self._tracer.give_up(mark[0], f"a dtype then depends on {_MIXED}")
+
     def check_identity(self, *values: object) -> None:
         for holder in (holder for value in values for holder in _holders_of(value) if id(holder) in self._holders):
             self._tracer.give_up(self._holders[id(holder)][0], "`is` then asks which object it gave")
+
+    def check_which_tensor(self, value: object) -> None:
+        """For `id` and for a key."""
+        if isinstance(value, Traced) and (site := self._tracer.sites.get(value.variable.storage)):
+            self._tracer.give_up(site, "the code then asks which tensor it gave")
 
     def check_unchanged(self, changed: Iterable[int]) -> None:
         for key in self._holders.keys() & changed:
@@ -163,7 +181,28 @@ class Lookalikes:
             if any(not _has_same_result(other.dtype, other.rank, tensor.dtype, kind) for other in others):
                 self._tracer.give_up(site, f"a dtype then depends on {_MIXED}")
             if not others:
+                self._check_arithmetic(op, site, kind)
                 self._tensors |= {made.storage: (site, kind) for made in variables_in(op.results) if not made.rank}
+
+    def _check_arithmetic(self, op: Op, site: Site, kind: type) -> None:
+        """Of an op that Python computes on the path with the number."""
+        name, divisor = op.origin.op.split(".")[1].strip("_"), op.args[-1]
+        is_division = name in ("div", "floor_divide", "remainder") and (
+            isinstance(divisor, Variable) or not decide(ex.truth(divisor))
+        )
+        is_root = name == "pow" and not (type(divisor) is int and divisor >= 0) and kind is not float
+        is_of_bools = kind is bool and name not in _ALIKE_ON_BOOLS
+        if (
+            is_root
+            or is_of_bools
+            or name == "reciprocal"
+            or (is_division and (not isinstance(divisor, Expr) or catching_frame()))
+        ):
+            self._tracer.give_up(site, f"arithmetic then depends on {_MIXED}")
+        if is_division:
+            self._tracer.conditions.require(ex.truth(divisor))
+        if isinstance(op.results, Expr) and op.results.kind is not kind:
+            self._numbers[op.results] = site
 
     def _names_of(self, storage: Storage) -> int:
         def count(values: Iterable[object]) -> int:
@@ -180,6 +219,12 @@ class Lookalikes:
         usages = self._tracer.python.usages
         if self._unbound and any(usage.home is Home.USER and "locals" in usage.names for usage in usages):
             self._tracer.give_up(self._unbound[0], "the code may ask for a variable that it sets on some paths only")
+        if self._tensors and any(map(_asks_for_class, usages)):
+            site, _ = next(iter(self._tensors.values()))
+            self._tracer.give_up(site, f"the code may then ask for the class of {_MIXED}")
+        for lost, site in self._of_one_tensor.items():
+            if any(usage.home is Home.USER and lost in usage.names and lost in usage.read for usage in usages):
+                self._tracer.give_up(site, f"a tensor that it chooses has lost its `{lost}`")
         by_name = any(usage.reads_by_name and home_of(usage.code.co_filename) is Home.USER for usage in usages)
         for name, site in self._attributes.items():
             if by_name or any(name in usage.names and name in usage.read for usage in usages):
@@ -190,6 +235,13 @@ def of(tracer: Tracer) -> Lookalikes:
     if Lookalikes not in tracer.notes:
         tracer.notes[Lookalikes] = Lookalikes(tracer)
     return tracer.notes[Lookalikes]
+
+
+def _asks_for_class(usage: Usage) -> bool:
+    """In a way that no conversion sees."""
+    if usage.home is not Home.USER:
+        return usage.code.co_qualname.startswith(("singledispatch", "isscalar"))
+    return "__class__" in usage.code.co_names or any(step.opname == "MATCH_CLASS" for step in usage.instructions)
 
 
 def _holders_of(container: object) -> Iterator[object]:

@@ -20,6 +20,7 @@ from exporter.capture.control_flow.sequences import DynamicSequence, TensorList,
 from exporter.capture.control_flow.text import Text
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
+from exporter.capture.traced import Traced
 from exporter.capture.tracer import active, current_tracer
 from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
@@ -124,6 +125,8 @@ class _Keyed(Followed):
 
 
 def _is_open(entries: object, key: object) -> bool:
+    if isinstance(key, Traced):
+        lookalikes.of(current_tracer()).check_which_tensor(key)
     return holds_symbol(key) or has_dynamic_keys(entries)
 
 

@@ -7,18 +7,18 @@ import enum
 import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from exporter.capture.assertions import catching_frame
 from exporter.capture.control_flow import lookalikes
-from exporter.capture.control_flow.iterators import can_push
+from exporter.capture.control_flow.iterators import can_push, spent
 from exporter.capture.signals import Grows, Refusal
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
-from exporter.isolation.holders import UNDEFINED
+from exporter.isolation.holders import UNDEFINED, contents_of, differ
 from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
 from exporter.program import lists
@@ -35,6 +35,7 @@ class DynamicSequence(list[Any], Followed):
 
     kind: type = list  # what eager has in its place: a list, a tuple, a range, a set or an Iterator
     sources: tuple[DynamicSequence, ...] = ()  # the lists that an iterator reads as it goes
+    as_made: tuple[tuple[object, object], ...] = ()  # what holds their items, with what it held then
     remade: Callable[[], DynamicSequence] | None = None  # the iterator from its start, over those lists as they are now
     runs_code = False  # whether taking an item calls a function of the model's, as with `map`
     tensor: torch.Tensor | None = None  # its numbers, if they come from one
@@ -45,7 +46,12 @@ class DynamicSequence(list[Any], Followed):
         if kind is not list:
             current_tracer().notes[DynamicSequence] = True  # `isinstance` has to be converted
 
+    def __copy__(self) -> DynamicSequence:
+        return self.copy()
+
     def frozen(self) -> DynamicSequence:
+        if any(differ(contents_of(holder), before) for holder, before in self.as_made):
+            raise Refusal("a list is changed after an iterator over it was made.", "Make the iterator later.")
         twin = DynamicSequence(self.length, self.item, self.kind)
         twin.tensor, twin.runs_code = self.tensor, self.runs_code
         return twin
@@ -103,12 +109,14 @@ class DynamicSequence(list[Any], Followed):
         length = tracer.operand(whole.length)
         if not isinstance(key, slice):
             return whole.item(tracer.wrapped(self._checked(key)))
-        if key == slice(None, None, -1):
-            return whole.__reversed__().as_kind(self.kind)
-        start, stop = (_place(tracer.operand(end), length, n) for end, n in ((key.start, 0), (key.stop, length)))
-        first, step = tracer.wrapped(start), key.step or 1
-        if not tracer.conditions.follow(tracer.operand(step) > 0, True):
-            raise Refusal("a sequence with a dynamic length can be sliced only forwards")
+        step = 1 if key.step is None else key.step
+        if not tracer.conditions.passes(ex.truth(_index_in(step)), stands_in=True):
+            raise ValueError("slice step cannot be zero")
+        if not tracer.conditions.either_way(_index_in(step) > 0, True):
+            top, bottom = (None if at is None else tracer.wrapped(-1 - _index_in(at)) for at in (key.start, key.stop))
+            return whole.__reversed__().as_kind(self.kind)[top:bottom:-step]
+        (start, stop), step = _span(key, length), tracer.wrapped(_index_in(step))
+        first = tracer.wrapped(start)
         count = (maximum(stop - start, 0) + tracer.operand(step) - 1) // tracer.operand(step)
         return DynamicSequence(tracer.wrapped(count), lambda index: whole.item(first + index * step), self.kind)
 
@@ -146,10 +154,6 @@ def checked_index(index: Size, length: Size) -> Size:
     if not current_tracer().conditions.passes(ex.both(ex.less(index, length), ex.at_most(-length, index))):
         raise IndexError("list index out of range")
     return choose(index < 0, index + length, index)
-
-
-def spent(_: object) -> NoReturn:
-    raise Refusal("an iterator is used again after a dynamic number of its items was taken.", "Index a list instead.")
 
 
 def spend(*iterables: object) -> None:
@@ -198,9 +202,12 @@ for _name in vars(list).keys() - vars(DynamicSequence).keys() - {"__new__", "__g
 
 
 def _index_in(key: object) -> Size:
-    if isinstance(key, slice):
-        raise Refusal("a slice of a list with a dynamic length cannot be changed")
     return current_tracer().operand(key.item() if isinstance(key, torch.Tensor) else key)
+
+
+def _span(key: slice, length: Size) -> tuple[Size, Size]:
+    start, stop = (None if end is None else _index_in(end) for end in (key.start, key.stop))
+    return _place(start, length, 0), _place(stop, length, length)
 
 
 def _place(bound: Size | None, length: Size, default: Size) -> Size:
@@ -241,7 +248,9 @@ class TensorList(DynamicSequence):
     def reverse(self) -> None:
         vars(self).update(vars(TensorList(reversed(self))))
 
-    def __setitem__(self, index: object, item: object) -> None:
+    def __setitem__(self, index: object, item: Any) -> None:
+        if isinstance(index, slice):
+            return self._splice(index, item)
         place, tracer = self._checked(index), current_tracer()
         is_like_blank = isinstance(item, NUMBERS) and ex.kind_of(unwrapped(item)) is type(self.blank)
         if self.is_all_blank is True and isinstance(item, (torch.Tensor, *NUMBERS)) and not is_like_blank:
@@ -250,10 +259,20 @@ class TensorList(DynamicSequence):
                 tracer.send(Grows(self, filler))
             self.make_room(filler)
         self._erase(place)
-        self._insert(place, item)
+        return self._insert(place, item)
 
     def __delitem__(self, index: object) -> None:
-        self._erase(self._checked(index))
+        self._splice(index, ()) if isinstance(index, slice) else self._erase(self._checked(index))
+
+    def _splice(self, key: slice, items: Iterable[object]) -> None:
+        if key.step is not None:
+            raise Refusal("a slice with a step of a list with a dynamic length cannot be changed")
+        tracer = current_tracer()
+        start, stop = _span(key, tracer.operand(self.length))
+        spliced = TensorList(self[: tracer.wrapped(start)])
+        spliced.extend(items)
+        spliced.extend(self[tracer.wrapped(maximum(start, stop)) :])
+        vars(self).update(vars(spliced))
 
     def make_room(self, filler: TensorType | type) -> None:
         """For a list of blanks that is to get such items."""

@@ -18,7 +18,7 @@ from exporter.capture.control_flow.sequences import DynamicSequence, TensorList
 from exporter.capture.control_flow.text import text_of
 from exporter.capture.overrides.arrays import TracedArray, needs_elements
 from exporter.capture.overrides.signatures import Function, Overrides, ToTensor
-from exporter.capture.symbolic import SYMBOLIC
+from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.isolation.holders import UNDEFINED
@@ -68,6 +68,8 @@ def _element(data: Any, dtype: torch.dtype | None, device: Device) -> Tensor:
     if type(data) is TracedArray:
         return data.tensor.to(device, dtype)
     if isinstance(data, Tensor):
+        if dtype is None:
+            lookalikes.of(current_tracer()).check_dtype(data)
         return data.detach().reshape(()).to(device, dtype) if data.numel() == 1 else data.detach().to(device, dtype)
     if dtype is None:
         lookalikes.of(current_tracer()).check_type(data)
@@ -82,10 +84,15 @@ def needs_tracing(data: object) -> bool:
 
 
 def _tensor(function: ToTensor, data: object, *args: object, **options: Any) -> Tensor:
-    if not needs_tracing(data):
-        return function(data, *args, **options)
     named: dict[str, Any] = dict(zip(("dtype", "device"), args, strict=False)) | options
+    if not needs_tracing(data):
+        if isinstance(data, Traced) and named.get("dtype") is None:
+            lookalikes.of(current_tracer()).check_dtype(data)
+        return function(data, *args, **options)
     result = tensor_from(data, named.get("dtype"), named.get("device"))
+    is_open = isinstance(data, DynamicSequence) and not (named.get("dtype") or result.is_floating_point())
+    if is_open and not current_tracer().conditions.either_way(unwrapped(result.shape[0] > 0), True):
+        return torch.empty(0, device=result.device)  # with no number to tell the dtype by
     return result.clone() if type(data) is TracedArray and function is torch.tensor else result
 
 

@@ -15,6 +15,7 @@ from exporter.capture.overrides.data import is_dynamic
 from exporter.capture.overrides.signatures import Function, Overrides, ToTensor, ToTensors
 from exporter.capture.sources import EXPORTER, TORCH, model_frames
 from exporter.capture.symbolic import unwrapped
+from exporter.capture.traced import Traced
 from exporter.capture.tracer import current_tracer
 from exporter.program import expressions as ex
 from exporter.program.symbols import decide, sample
@@ -152,14 +153,31 @@ def _elementwise_loss(function: ToTensor, input: Tensor, target: Tensor, *args: 
     return function(input, target, *args, **kwargs)
 
 
+def _is_for_pytorch() -> bool:
+    files = (frame.f_code.co_filename for frame in model_frames())
+    return next((file for file in files if not file.startswith(EXPORTER)), TORCH).startswith(TORCH)
+
+
+def _check_layout(tensor: Tensor, *, with_offset: bool = False) -> None:
+    tracer = current_tracer()
+    storage = tensor.variable.storage if isinstance(tensor, Traced) else None
+    if storage and (site := tracer.sites.get(storage)) and (with_offset or not storage.is_layout_known):
+        tracer.give_up(site, "its paths lay out a tensor differently, and the code then asks how")
+
+
+def _of_layout(function: Function, self: Tensor, *args: object, **kwargs: object) -> object:
+    if current_tracer().sites and not _is_for_pytorch():
+        _check_layout(self, with_offset=function is Tensor.storage_offset)
+    return function(self, *args, **kwargs)
+
+
 def _is_contiguous(function: Function, self: Tensor, memory_format: torch.memory_format | None = None) -> object:
     """Exact at every size. But PyTorch asks only to spare a copy, and a branch would cost more."""
-    files = (frame.f_code.co_filename for frame in model_frames())
-    asker = next((file for file in files if not file.startswith(EXPORTER)), TORCH)
     is_plain = memory_format in (None, torch.contiguous_format)
     is_channels_last = (memory_format, self.ndim) in ((torch.channels_last, 4), (torch.channels_last_3d, 5))
-    if asker.startswith(TORCH) or not (is_plain or is_channels_last):
+    if _is_for_pytorch() or not (is_plain or is_channels_last):
         return function(self, memory_format=memory_format or torch.contiguous_format)
+    _check_layout(self)
     shape, strides = (list(map(unwrapped, numbers)) for numbers in (self.shape, self.stride()))
     dense = dense_strides(shape, None if is_plain else [0, *range(2, self.ndim), 1])
     in_place = map(ex.either, map(ex.equal, strides, dense), (ex.equal(size, 1) for size in shape))
@@ -170,6 +188,7 @@ def _is_contiguous(function: Function, self: Tensor, memory_format: torch.memory
 
 FUNCTIONS: Overrides = {
     Tensor.is_contiguous: _is_contiguous,
+    **dict.fromkeys((Tensor.stride, Tensor.storage_offset), _of_layout),
     **dict.fromkeys((F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss), _elementwise_loss),
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     torch.linspace: _taking_sizes(aten.linspace.default, lambda steps, **_: [steps]),

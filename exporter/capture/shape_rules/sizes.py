@@ -317,6 +317,9 @@ def _pad(named: Named) -> Shape | None:
     if len(pad) % 2 or len(pad) > 2 * len(shape):
         return None
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
+        if (mode := named.get("mode")) in ("reflect", "circular"):
+            for amount in (before, after):
+                expect(amount + (mode == "reflect") <= shape[-axis], "the padding is longer than the axis")
         shape[-axis] += before + after
         expect(shape[-axis] >= 0, "the padding takes away more than there is")
     named["pad"] = [int(isinstance(amount, Expr) or amount > 0) for amount in pad]

@@ -5,7 +5,8 @@ def chunks(x):                  def chunks(x):
         yield x[i]                      def pushing(x):
                                             for i in starts:
                                                 if emit(x[i]): return
-                                        return pushing(x)
+                                        pushing(x)
+                                        return (yield from emit.rest())
                                     for i in starts:
                                         yield x[i]
 """
@@ -33,8 +34,12 @@ def pushing_form(body: list[ast.stmt], formals: ast.arguments) -> list[ast.stmt]
     every = [*formals.posonlyargs, *formals.args, formals.vararg, *formals.kwonlyargs, formals.kwarg]
     names = [formal.arg for formal in every if formal]
     definition = function("_flow_pushing", parameters(*names), pushing, body[0])
-    call = ast.Return(ast.Call(load(definition.name), list(map(load, names)), []))
-    return [assign(EMIT, helper("consumer"), body[0]), placed(ast.If(load(EMIT), [definition, call], []), body[0])]
+    call = ast.Expr(ast.Call(load(definition.name), list(map(load, names)), []))
+    rest = ast.Return(ast.YieldFrom(ast.Call(ast.Attribute(load(EMIT), "rest", ast.Load()), [], [])))
+    return [
+        assign(EMIT, helper("consumer"), body[0]),
+        placed(ast.If(load(EMIT), [definition, call, rest], []), body[0]),
+    ]
 
 
 def _with_calls(block: list[ast.stmt]) -> list[ast.stmt]:

@@ -52,7 +52,7 @@ _CONSUMERS = {"list", "tuple", "max", "min", "sorted", "set", "dict"}  # these r
 _SEARCHES = {"any", "all", "next"}  # and these stop early
 _DRAINING = {*_CONSUMERS, *_SEARCHES, "sum", "prod", "join", "reduce", "extend"}
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "is_in", ast.NotIn: "not_in", ast.Is: "is_same"}
-_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult)
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 _UNMOVABLE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
@@ -110,6 +110,10 @@ def _loggers_in(node: ast.If) -> list[ast.expr]:
     if is_plain and set(map(_name_of, calls)) <= _LOGGING and set(map(_name_of, inner)) <= _READING:
         return [copy.deepcopy(call.func) for call in calls]
     return []
+
+
+def _may_be_bool(operand: ast.expr, op: ast.operator) -> bool:
+    return type(op) in _ARITHMETIC and isinstance(operand, (ast.Name, ast.Compare, ast.BoolOp, ast.UnaryOp))
 
 
 def _name_of(call: ast.Call) -> str:
@@ -278,6 +282,8 @@ class _Rewriter(ast.NodeTransformer):
         return self._joined(node, list(map(self.visit, node.values))) if _is_movable(node) else self.generic_visit(node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Invert):
+            return placed(helper("inverted", self.visit(node.operand)), node)
         if not isinstance(node.op, ast.Not):
             return self.generic_visit(node)
         return placed(helper("negate", self._test(node.operand)), node)
@@ -310,17 +316,18 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.op, ast.Mod):
             return placed(helper("modulo", self.visit(node.left), self.visit(node.right)), node)
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
-        node.left, node.right = (self._operand(side, node.op) for side in (node.left, node.right))
-        return placed(helper("repeated", node.left, node.right), node) if is_repetition else node
+        has_bool = _may_be_bool(node.left, node.op) or _may_be_bool(node.right, node.op)
+        self.generic_visit(node)
+        if is_repetition:
+            return placed(helper("repeated", node.left, helper("as_summand", node.right)), node)
+        name = ast.Constant(_ARITHMETIC.get(type(node.op)))
+        return placed(helper("combined", name, node.left, node.right), node) if has_bool else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
-        node.target = self.visit(node.target)
-        node.value = self._operand(node.value, node.op)
+        has_bool = _may_be_bool(node.value, node.op)
+        self.generic_visit(node)
+        node.value = placed(helper("as_summand", node.value), node) if has_bool else node.value
         return node
-
-    def _operand(self, node: ast.expr, op: ast.operator) -> ast.expr:
-        may_be_bool = isinstance(op, _ARITHMETIC) and isinstance(node, (ast.Name, ast.Compare, ast.BoolOp, ast.UnaryOp))
-        return placed(helper("as_summand", self.visit(node)), node) if may_be_bool else self.visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)

@@ -3,6 +3,8 @@
 import copy
 import functools
 import io
+import itertools
+import math
 import types
 import warnings
 
@@ -165,9 +167,96 @@ def none_or_an_index(x):
     return x + (best or -5)
 
 
+def bool_or_tensor(x):
+    flag = x.sum() > 0 if len(x) > 5 else True
+    return x * (flag + flag)
+
+
+def mean_of_nothing(x):
+    total = 0
+    for item in x[2:]:
+        total = total + item
+    try:
+        return x + total / len(x[2:])
+    except ZeroDivisionError:
+        return x
+
+
+def chosen_tensor_as_a_key(x):
+    first, second = x.sum(), x.mean()
+    return x * {first: 2, second: 3}[first if len(x) > 5 else second]
+
+
+def chosen_tensor_with_an_attribute(x):
+    y = x * 2
+    y.scale = 5
+    if len(x) > 5:
+        y = y + 1
+    return y * getattr(y, "scale", 1)
+
+
+def chosen_layout(x):
+    grid = torch.outer(x, torch.ones(2))
+    return x * (grid.t() if len(x) > 5 else grid).stride(1)
+
+
+def filter_that_reads_what_the_loop_writes(x):
+    seen = []
+    for item in filter(lambda item: item not in seen, (x // 3).long().tolist()):
+        seen.append(item)
+    totals = itertools.accumulate(seen)
+    return x + sum(totals) + sum(totals) + next(filter(None, seen), -1)
+
+
+def slices_of_a_list(x):
+    items = x.tolist()
+    twin = copy.copy(items)
+    twin[1:-1] = [7.0, 8.0]
+    del twin[:1]
+    return torch.tensor(twin + items[::-2] + items[5:1:-1])
+
+
+def ordered_by_tuples(x):
+    items = (x // 2).tolist()
+    return x + max(range(len(items)), key=lambda place: (items[place], -place))
+
+
+def padded_if_it_can_be(x):
+    try:
+        return torch.nn.functional.pad(x[None], (2, 2), mode="reflect")
+    except RuntimeError:
+        return x[None]
+
+
+def arithmetic_of_bits(x):
+    n = len(x)
+    return x + ((n * 6364136223846793005 + 1) & 15) + ~n + (-1) ** (n - 3) + math.comb(n, 2)
+
+
+def flag_added_to_a_mask(x):
+    is_long = len(x) > 5
+    return (x > 2) + is_long, x * is_long, is_long + is_long
+
+
+def sum_of_some_floats(x):
+    return x + sum(item for item in x.tolist() if item > 2)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        flag_added_to_a_mask,
+        sum_of_some_floats,
+        bool_or_tensor,
+        mean_of_nothing,
+        chosen_tensor_as_a_key,
+        chosen_tensor_with_an_attribute,
+        chosen_layout,
+        filter_that_reads_what_the_loop_writes,
+        slices_of_a_list,
+        ordered_by_tuples,
+        padded_if_it_can_be,
+        arithmetic_of_bits,
         error_with_a_cause,
         return_cancelled_by_finally,
         raise_under_two_branches_of_a_callee,
@@ -226,9 +315,30 @@ def finalizer(x):
     return x + (lease is None)
 
 
+def generator_used_again(x):
+    items = (item for item in x)
+    return x + any(items) + sum(items)
+
+
+def list_changed_under_an_iterator(x):
+    items = x.tolist()
+    counted = enumerate(items)
+    items.append(5.0)
+    return x + sum(place * item for place, item in counted)
+
+
+def deep_copy_of_views(x):
+    whole, part = copy.deepcopy([x, x[:1]])
+    whole.add_(1)
+    return part
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
+        (generator_used_again, "used again"),
+        (list_changed_under_an_iterator, "is changed after"),
+        (deep_copy_of_views, "deep copy"),
         (scratch_array, "shares its memory"),
         (finalizer, "__del__"),
         (cached_and_written, "has cached"),
