@@ -24,14 +24,16 @@ from exporter.capture.symbolic import Question
 from exporter.capture.values import ExampleValues
 from exporter.graph.origin import Origin
 from exporter.isolation.code_usage import Home, is_models, usage_of
+from exporter.isolation.randomness import private_randomness
+from exporter.isolation.silence import warnings_ignored
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition, Expr, Number
 from exporter.program.samples import Sample, satisfying
-from exporter.program.statements import Block, Guard
+from exporter.program.statements import Block, Guard, variables_in
 from exporter.program.symbols import Symbols, bounds, decide, sample
 from exporter.program.tensors import Variable
 from exporter.torch_internals import running_backward, untraced
-from onnx_ops.core.arguments import map_leaves
+from onnx_ops.core.arguments import leaves, map_leaves
 from onnx_ops.torch_internals import OpOverload
 
 ARITHMETIC_GUARD = "arithmetic"  # the origin of a guard that stands for an error of Python's or of an op's
@@ -159,7 +161,7 @@ class Conditions:
             self.can_convert(catcher)
             return self.either_way(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
-            return False
+            return self._fails(condition)
         is_pytorchs = asking is None or asking.f_code.co_filename.startswith(TORCH)
         self._check(condition) if stands_in or is_pytorchs else self.require(condition)
         return True
@@ -217,6 +219,22 @@ class Conditions:
             target(*args, **kwargs)
         self._tracer.give_up_block("the error of an op in it cannot be found")
 
+    def check_smallest_sizes(self, target: OpOverload, operands: Sequence[object]) -> None:
+        """In a `try`. A shape function may let sizes pass on which the kernel raises."""
+        numbers = (n for leaf in leaves(operands) for n in (leaf.shape if isinstance(leaf, Variable) else [leaf]))
+        symbols = ex.symbols_in(numbers)
+        if len(symbols) != 1 or (symbol := symbols.pop()).kind is not int or not catching_frame(of_op=True):
+            return
+        for size in (0, 1):
+            is_other = ex.negate(ex.equal(symbol, size))
+            raises = not decide(is_other) and _raises_at(target, operands, {symbol: size})
+            if (
+                raises
+                and isinstance(is_other, Expr)
+                and not _raises_at(target, operands, {symbol: max(sample(symbol), 2)})
+            ):
+                self.check_op(is_other, target, operands)
+
     def _zeros_for(self, operand: object, at: Sample) -> object:
         if not isinstance(operand, Variable):
             return ex.evaluate(operand, at)
@@ -236,10 +254,15 @@ class Conditions:
                 raise Caught(condition)
             return self.follow(condition, True)
         if tracer.is_at_top and tracer.example.of(condition, run=False) is False:
-            return False
+            return self._fails(condition)
         op = None if is_about_result or tracer.is_decomposing or decide(condition) is not None else self._op
         self._check(condition) if op is not None and needs_guard(op, condition) else self._state(condition)
         return True
+
+    def _fails(self, condition: Expr) -> bool:
+        """The error most likely ends the export. But native code, such as `getattr` with a default, may catch it."""
+        self.require(ex.negate(condition))
+        return False
 
     def follow(self, condition: Condition, otherwise: bool | None = None) -> bool:
         """The example's answer, which the file will require. `otherwise` is for where the example gives none."""
@@ -324,7 +347,8 @@ class Conditions:
         if code not in plan.converted:
             plan.to_convert[code] = frame.f_globals
         # A generator's loop can be converted only together with the one that takes its items.
-        consumer = frame.f_back if code.co_flags & inspect.CO_GENERATOR else None
+        is_iterator = code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__next__", "__getitem__")
+        consumer = frame.f_back if is_iterator else None
         while (
             consumer is not None
             and consumer.f_code.co_filename.startswith(EXPORTER)
@@ -333,6 +357,23 @@ class Conditions:
             consumer = consumer.f_back
         is_with_consumer = consumer is not None and is_models(consumer.f_code) and self.can_convert(consumer)
         return code in plan.to_convert or is_with_consumer
+
+
+def _raises_at(target: OpOverload, operands: Sequence[object], values: dict[Expr, int]) -> bool:
+    def zeros(leaf: object) -> object:
+        if not isinstance(leaf, Variable):
+            return ex.evaluate(leaf, values)
+        return torch.zeros([ex.evaluate(size, values) for size in leaf.shape], dtype=leaf.dtype)
+
+    if any(ex.evaluate(tensor.type.numel, values) > _LARGEST_PROBE for tensor in variables_in(operands)):
+        return False
+    with untraced(), private_randomness(), warnings_ignored():
+        try:
+            args, kwargs = map_leaves(zeros, operands)
+            target(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            return True
+    return False
 
 
 def is_about_stand_in(error: BaseException) -> bool:

@@ -77,13 +77,17 @@ class Tracer:
         self.sites: dict[Block | Storage, Any] = {}  # the branch or loop that a block or a merged tensor belongs to
         self.python = PythonState()  # as the call found it
         self.states: list[PythonState] = []  # as each open branch or loop found it
+        self.tries = 0  # how many `try` statements of converted code are open
         self.loops = 0  # how many of the open blocks are bodies of loops
         self.forks = Forks()
         self.notes: dict[object, Any] = {}  # what modules of `control_flow` keep for the length of the trace
         self.op_checks: list[Callable[[Op], None]] = []
         self.signal: Signal | None = None  # one that is on its way up
         self.cleanup = contextlib.ExitStack()
-        self.final_checks: list[Callable[[], None]] = [self.weights.check_arrays]  # for when the model has returned
+        self.final_checks: list[Callable[[], None]] = [
+            self.weights.check_arrays,
+            self._check_example,
+        ]  # for when the model has returned
         self.is_decomposing = False
         self.has_arrays = False  # stand-ins for NumPy's
         self._inference = Inference(self.numbers, self.conditions, self.example)
@@ -108,6 +112,8 @@ class Tracer:
 
     def call(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """Record an op, and give the model its results."""
+        if self.tries and target not in _READING_A_VALUE:
+            self.conditions.check_smallest_sizes(target, map_leaves(self.operand, [args, kwargs]))
         while True:
             try:
                 with self.conditions.within_op(target):
@@ -280,6 +286,11 @@ class Tracer:
         with untraced():
             value = self.example.of(tensor.variable) if value is None else value
             become(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device) if value is None else value.clone())
+
+    def _check_example(self) -> None:
+        """Inside a block, a fallback may have had to guess the example's answer."""
+        if self.conditions.graph_breaks and not self.is_lost and (block := self.example.block_that_fails()):
+            self.give_up(self.sites[block], "a question inside it can be neither answered nor converted")
 
     def _size_in(self, variable: Variable) -> Size | None:
         return None if variable.storage in self.known.shared else self._scalars.of(variable)

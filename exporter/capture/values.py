@@ -11,7 +11,7 @@ from exporter.capture.weights import Weights
 from exporter.isolation.randomness import private_randomness
 from exporter.program.expressions import Expr
 from exporter.program.interpreter import Interpreter
-from exporter.program.statements import Block, Op, Operand, Statement, blocks_of, variables_in, walk
+from exporter.program.statements import Block, Guard, Op, Operand, Statement, blocks_of, variables_in, walk
 from exporter.program.symbols import sample
 from exporter.program.tensors import Storage, Variable
 from exporter.torch_internals import storage_id, untraced
@@ -130,6 +130,22 @@ class ExampleValues:
             self._run()
         return self._latest.value(operand) if self._has(operand) else None
 
+    def block_that_fails(self) -> Block | None:
+        """The one with a guard that turns the example itself away."""
+        inner = (block for statement in walk(self._body) for block in blocks_of(statement))
+        homes = {step: block for block in inner for step in block.statements if isinstance(step, Guard)}
+        if not homes:
+            return None
+        weights = {variable: weight.tensor for variable, weight in self._weights.by_variable.items()}
+        with untraced(), private_randomness():
+            try:
+                interpreter_over_copies(self._inputs | weights, self._body, _Guarded).run(self._body.statements)
+            except _Failed as failure:
+                return homes.get(failure.args[0])
+            except (RuntimeError, IndexError, KeyError):  # which lowering or validation will explain
+                return None
+        return None
+
     def _has(self, operand: object) -> bool:
         if isinstance(operand, Expr):
             return operand.symbols <= self._latest.numbers.keys()
@@ -152,8 +168,21 @@ class ExampleValues:
         self._statements_run = len(self._body.statements)
 
 
-def interpreter_over_copies(given: Mapping[Any, Any], body: Block) -> Interpreter:
-    interpreter, at_risk = Interpreter(), _may_be_written(walk(body))
+class _Failed(Exception):
+    pass
+
+
+class _Guarded(Interpreter):
+    def step(self, statement: Statement) -> None:
+        if isinstance(statement, Guard) and not self.value(statement.condition):
+            raise _Failed(statement)
+        super().step(statement)
+
+
+def interpreter_over_copies(
+    given: Mapping[Any, Any], body: Block, kind: type[Interpreter] = Interpreter
+) -> Interpreter:
+    interpreter, at_risk = kind(), _may_be_written(walk(body))
     for operand, value in given.items():
         if isinstance(operand, Variable):
             value = value.detach().clone() if operand.storage in at_risk else value.detach()

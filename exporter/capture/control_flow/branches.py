@@ -127,8 +127,14 @@ def choose(place: Place | None, test: object, then: Side, otherwise: Side) -> An
 
 def try_statement(place: Place, run: Side, dead: Names) -> None:
     """The paths through a `try` or a `with` meet at its end."""
-    tracer = active.get()
-    run() if tracer is None else tracer.forks.part(Site(*place), run, dead)
+    if (tracer := active.get()) is None:
+        run()
+        return
+    tracer.tries += 1
+    try:
+        tracer.forks.part(Site(*place), run, dead)
+    finally:
+        tracer.tries -= 1
 
 
 class Branch(Merger):

@@ -13,7 +13,7 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
-from exporter.capture.control_flow.branches import branch, choose, condition_of, is_models_method, own_length
+from exporter.capture.control_flow.branches import as_value, branch, choose, condition_of, is_models_method, own_length
 from exporter.capture.control_flow.comprehensions import Collector
 from exporter.capture.control_flow.containers import concatenate, ne, precedes
 from exporter.capture.control_flow.iterators import (
@@ -191,7 +191,7 @@ def _repeat(value: object, times: Any = None) -> Iterable[object]:
 
 def _iter(*args: Any) -> Any:
     if len(args) == 2:
-        return Until(args[0], lambda item: item is not args[1] and ne(item, args[1]))
+        return Until(lambda: ((item := args[0]()) is not args[1] and as_value(condition_of(ne(item, args[1]))), item))
     if len(args) != 1 or (sequence := dynamic_sequence(args[0])) is None:
         return iter(*args)
     return args[0] if sequence.kind is Iterator else _iterator(sequence.length, sequence.ordered().item, args)
@@ -282,7 +282,8 @@ def _collection(plain: type) -> Function:
 
 
 def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
-    iterable = _as_list(iterable) if can_push(iterable) and not initial else iterable
+    is_one_by_one = initial and is_expression(iterable) and not is_lazy_call(iterable)
+    iterable = _as_list(iterable) if can_push(iterable) and not is_one_by_one else iterable
     if not isinstance(iterable, (list, tuple)) and _is_static(iterable) and not can_push(iterable):
         return functools.reduce(function, iterable, *initial)
     if not (initial or is_dynamic(iterable) or iterable):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import gc
@@ -12,9 +13,12 @@ from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any, NoReturn
 
+from exporter.capture.control_flow.sites import Implied, site_of
 from exporter.capture.signals import Refusal
 from exporter.capture.syntax.nodes import EMIT
+from exporter.capture.tracer import current_tracer
 from exporter.isolation.code_usage import Home, home_of, is_native
+from exporter.isolation.holders import UNDEFINED
 from exporter.isolation.reach import Followed
 
 Consumer = Callable[[object], object]  # takes an item, and says whether it has had enough
@@ -38,20 +42,52 @@ class Endless(Followed):
 
 
 class Until(Followed):
-    """`iter(function, sentinel)`."""
+    """An iterator that finds its end by trying: `fetch` gives whether there is another item, and that item."""
 
-    def __init__(self, function: Callable[[], object], differs: Callable[[object], object]) -> None:
-        self.function, self.differs = function, differs
-        self.has_ended: object = False
+    def __init__(self, fetch: Callable[[], tuple[object, object]]) -> None:
+        self.fetch = fetch
+        self.goes_on: object = True
 
     def __iter__(self) -> Until:
         return self
 
     def __next__(self) -> object:
-        if self.has_ended or not self.differs(item := self.function()):
-            self.has_ended = True
+        self.goes_on, item = self.fetch() if self.goes_on else (False, None)
+        if not self.goes_on:
             raise StopIteration
         return item
+
+
+def by_protocol(iterable: Any) -> object:
+    """In place of an object of the user's, what Python would take its items from."""
+    if _has_own(iterable, "__iter__"):
+        iterable = type(iterable).__iter__(iterable)
+    if _has_own(iterable, "__next__"):
+        return _until_error(lambda: type(iterable).__next__(iterable), (StopIteration,))
+    if hasattr(iterable, "__iter__") or not _has_own(iterable, "__getitem__"):
+        return iterable
+    places = Endless(lambda place: place)
+    return _until_error(lambda: iterable[next(places)], (IndexError, StopIteration))
+
+
+def _has_own(value: object, name: str) -> bool:
+    code = getattr(getattr(type(value), name, None), "__code__", None)
+    return code is not None and home_of(code.co_filename) is Home.USER
+
+
+def _until_error(take: Callable[[], object], errors: tuple[type[Exception], ...]) -> Until:
+    def fetch() -> tuple[object, object]:
+        found: tuple[object, object] = False, UNDEFINED
+
+        def attempt() -> None:
+            nonlocal found
+            with contextlib.suppress(*errors):
+                found = True, take()
+
+        current_tracer().forks.part(site_of(None)._replace(column=Implied.NEXT_ITEM), attempt)
+        return found
+
+    return Until(fetch)
 
 
 def is_plain(iterator: Any) -> bool:

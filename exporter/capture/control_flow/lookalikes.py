@@ -182,6 +182,7 @@ class Lookalikes:
                 self._tracer.give_up(site, f"a dtype then depends on {_MIXED}")
             if not others:
                 self._check_arithmetic(op, site, kind)
+                kind = float if op.target is torch.ops.aten.div.Tensor else kind
                 self._tensors |= {made.storage: (site, kind) for made in variables_in(op.results) if not made.rank}
 
     def _check_arithmetic(self, op: Op, site: Site, kind: type) -> None:
@@ -201,8 +202,6 @@ class Lookalikes:
             self._tracer.give_up(site, f"arithmetic then depends on {_MIXED}")
         if is_division:
             self._tracer.conditions.require(ex.truth(divisor))
-        if isinstance(op.results, Expr) and op.results.kind is not kind:
-            self._numbers[op.results] = site
 
     def _names_of(self, storage: Storage) -> int:
         def count(values: Iterable[object]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import Side, as_value, branch, choose, condition_of
-from exporter.capture.control_flow.iterators import Endless, Until, can_push, is_plain, push
+from exporter.capture.control_flow.iterators import Endless, Until, by_protocol, can_push, is_plain, push
 from exporter.capture.control_flow.merging import Merger, Unmergeable, has_layout, with_saved_state
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import (
@@ -77,6 +77,8 @@ def for_loop(
                 break
         return
     loop = _Statement(site_of(place), body, stop, dead, cells_of(body, stop))
+    if (own := by_protocol(iterable)) is not iterable:
+        iterable, is_new = own, True
     if isinstance(iterable, Endless):
         loop.while_true(lambda: True, lambda: body(next(iterable)))
     elif isinstance(iterable, Until):
@@ -185,11 +187,10 @@ class _Statement(Followed):
 
     def until(self, items: Until) -> None:
         def step() -> None:
-            item = items.function()
-            items.has_ended = as_value(ex.negate(condition_of(items.differs(item))))
-            branch(self._site_of(Implied.ITERATION), items.has_ended, lambda: None, lambda: self.body(item))
+            items.goes_on, item = items.fetch()
+            branch(self._site_of(Implied.ITERATION), items.goes_on, lambda: self.body(item), lambda: None)
 
-        self.while_true(lambda: as_value(ex.negate(condition_of(items.has_ended))), step)
+        self.while_true(lambda: items.goes_on, step)
 
     def while_true(self, test: Side, body: Side) -> None:
         tracer, has_peeled = current_tracer(), False

@@ -11,9 +11,11 @@ import torch
 
 from exporter.capture.control_flow.messages import is_shown
 from exporter.capture.signals import Refusal
+from exporter.capture.sources import model_frames
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import active, current_tracer
+from exporter.isolation.code_usage import Home, home_of
 from exporter.program import expressions as ex
 from exporter.program.expressions import Condition
 
@@ -146,6 +148,9 @@ def rendered(function: Callable[..., str], /, *args: object, **kwargs: object) -
     made = Text([fields[int(piece)] if place % 2 else piece for place, piece in enumerate(pieces)])
     if is_shown():
         return str.__str__(made)
+    homes = (home_of(frame.f_code.co_filename) for frame in model_frames())
+    if next(filter(None, homes), None) is Home.FRAMEWORK:  # which may hand it to native code in any way
+        return made.read()
     if not (tracer := current_tracer()).plan.has_text:
         tracer.plan.has_text = True
         tracer.retrace()

@@ -96,6 +96,12 @@ def _tensor(function: ToTensor, data: object, *args: object, **options: Any) -> 
     return result.clone() if type(data) is TracedArray and function is torch.tensor else result
 
 
+def _full(function: ToTensor, *args: object, **options: object) -> Tensor:
+    if isinstance(value := options.get("fill_value", args[-1] if args else None), Traced) and not options.get("dtype"):
+        lookalikes.of(current_tracer()).check_dtype(value)
+    return function(*args, **options)
+
+
 def _new_tensor(function: ToTensor, self: Tensor, data: object, **options: Any) -> Tensor:
     if not needs_tracing(data):
         return function(self, data, **options)
@@ -160,6 +166,7 @@ DATA: Overrides = {
     Tensor.__int__: lambda _, self: int(self.item()),
     _DATA_ATTRIBUTE.__get__: lambda _, self: self.detach(),
     _DATA_ATTRIBUTE.__set__: _set_data,
+    torch.full: _full,
     Tensor.contiguous: _contiguous,
     Tensor.new_tensor: _new_tensor,
     Tensor.tolist: _to_list,

@@ -369,7 +369,11 @@ class _Rewriter(ast.NodeTransformer):
         first = node.args[0] if node.args else None
         if name in _SEARCHES and isinstance(first, ast.GeneratorExp) and _can_fill(first):
             return placed(helper("search", node.func, self._filling(first), *map(self.visit, node.args[1:])), node)
-        if (name in _CONSUMERS or _name_of(node) in ("join", "prod")) and isinstance(first, ast.GeneratorExp):
+        # As a list, the items of a filtered sum have a first one, from which the total can start as a tensor.
+        is_filtered_sum = name == "sum" and any(clause.ifs for clause in getattr(first, "generators", ()))
+        if (is_filtered_sum or name in _CONSUMERS or _name_of(node) in ("join", "prod")) and isinstance(
+            first, ast.GeneratorExp
+        ):
             node.args[0] = placed(ast.ListComp(first.elt, first.generators), first)
         self.generic_visit(node)
         node.func = placed(helper("callee", node.func), node.func)

@@ -1,5 +1,7 @@
 """A file does not answer where eager raises."""
 
+import string
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,7 +85,15 @@ def test_an_int_in_a_tensor_wraps():
     assert_exports(lambda x: (torch.tensor(len(x)) * 2**61 // 2**60).item(), ramp(4), dynamic=[[0]], more=[(ramp(3),)])
 
 
-@pytest.mark.parametrize("test", [lambda text: "k2".endswith(text), lambda text: text in "1 2", lambda t: int(t) > 1])
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda text: "k2".endswith(text),
+        lambda text: text in "1 2",
+        lambda t: int(t) > 1,
+        lambda t: string.Template("n$t").substitute(t=t) == "n2",
+    ],
+)
 def test_native_code_reads_the_digits_of_a_dynamic_number(test):
     more = [(ramp(1),), (ramp(2),), (ramp(3),)]
     exported = assert_exports(lambda x: x * 2 if test(str(len(x) % 4)) else x, ramp(4), dynamic=[[0]], more=more)

@@ -1,5 +1,6 @@
 """Code that could tell what a trace gives it from what eager does. The file is right, or raises, or there is none."""
 
+import collections
 import copy
 import functools
 import io
@@ -242,9 +243,49 @@ def sum_of_some_floats(x):
     return x + sum(item for item in x.tolist() if item > 2)
 
 
+def by_getitem(x):
+    class Frames:
+        def __getitem__(self, place):
+            if place * 2 >= len(x):
+                raise IndexError(place)
+            return x[place * 2 : place * 2 + 2]
+
+    return sum(frame.sum() for frame in Frames())
+
+
+def by_next(x):
+    class Countdown:
+        def __init__(self):
+            self.left = len(x)
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            self.left -= 1
+            return x[self.left]
+
+    total = x.new_zeros(())
+    for item in Countdown():
+        total = total * 2 + item
+    return total
+
+
+def kernel_that_raises_when_empty(x):
+    try:
+        return x - x[x > 3].quantile(0.5)
+    except RuntimeError:
+        return x
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        by_getitem,
+        by_next,
+        kernel_that_raises_when_empty,
         flag_added_to_a_mask,
         sum_of_some_floats,
         bool_or_tensor,
@@ -333,9 +374,19 @@ def deep_copy_of_views(x):
     return part
 
 
+def deque_that_changes_its_length(x):
+    window = collections.deque()
+    for item in x.tolist():
+        while window and window[-1] > item:
+            window.pop()
+        window.append(item)
+    return x + len(window)
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
+        (deque_that_changes_its_length, "fixes its size"),
         (generator_used_again, "used again"),
         (list_changed_under_an_iterator, "is changed after"),
         (deep_copy_of_views, "deep copy"),
@@ -372,7 +423,20 @@ def large_int_compared_with_a_float(x):
     return x * (stamp > float(stamp))
 
 
-@pytest.mark.parametrize("program", [counted_warnings, large_int_compared_with_a_float, large_int_meets_a_float])
+def error_that_getattr_takes(x):
+    class Frame:
+        @property
+        def sixth(self):
+            if len(x) < 6:
+                raise AttributeError
+            return x[5]
+
+    return x + getattr(Frame(), "sixth", 0.5)
+
+
+@pytest.mark.parametrize(
+    "program", [error_that_getattr_takes, counted_warnings, large_int_compared_with_a_float, large_int_meets_a_float]
+)
 def test_it_is_guarded(program):
     exported = assert_exports(program, ramp(4), dynamic=[{0: "n"}], more=OTHERS[:2])
     with pytest.raises(exporter.InvalidInputError, match="requires"):

@@ -43,7 +43,7 @@ def tensor_of_floats(x):
 
 
 def tensor_of_ints(x):
-    return torch.tensor([i * i for i in range(x.shape[0])])
+    return torch.tensor([i * i for i in range(x.shape[0])], dtype=torch.int64)
 
 
 def padded_sequences(x):
@@ -186,7 +186,7 @@ def distinct_numbers(x):
     for t in x.argmax(1).tolist():
         if t not in seen:
             seen.append(t)
-    return torch.tensor(seen)
+    return torch.tensor(seen).long()
 
 
 def loop_over_chunks(x):
