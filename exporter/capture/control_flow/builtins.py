@@ -8,7 +8,7 @@ import functools
 import heapq
 import math
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,11 +31,12 @@ from exporter.capture.signals import Refusal
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import active, current_tracer
-from exporter.isolation.code_usage import Home, home_of
+from exporter.isolation.code_usage import Home, home_of, home_of_class
 from exporter.isolation.holders import base_of, contents_of, differ
 from onnx_ops.core.arguments import leaves
 
 _ABSENT = object()
+_HOLDING = (Iterable, BaseException, torch.nn.Module, types.SimpleNamespace, functools.partial, type, super)
 _CACHED = type(functools.cache(len))
 
 
@@ -71,6 +72,9 @@ def _is_foreign(function: Callable[..., object]) -> bool:
     """Whether it may read a string's characters unseen. A container only holds the string."""
     if isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType)):
         return not base_of(getattr(function, "__self__", None))
+    kind = type(function.__self__) if isinstance(function, types.MethodType) else function
+    if isinstance(kind, type):
+        return home_of_class(kind) is Home.FRAMEWORK and not issubclass(kind, _HOLDING)
     return isinstance(function, types.FunctionType) and home_of(function.__code__.co_filename) is Home.FRAMEWORK
 
 
