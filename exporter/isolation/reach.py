@@ -48,7 +48,6 @@ _LEAVES: tuple[type, ...] = (
     torch.fx.Graph,
     np.generic,
     np.dtype,
-    enum.Enum,
 )
 _STATELESS: tuple[type, ...] = (
     re.Pattern,
@@ -59,7 +58,7 @@ _STATELESS: tuple[type, ...] = (
 )
 _SHARED = ("threading", "concurrent", "multiprocessing", "asyncio", "logging", "tqdm", "typing", "sympy", "_pytest")
 _VIEWS: tuple[type, ...] = (weakref.ref, types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-_WRAPPERS = (property, staticmethod, classmethod, functools.partial, types.MethodType)
+_WRAPPERS = (property, staticmethod, classmethod, functools.partial, types.MethodType, types.MethodWrapperType)
 _MEMOIZED = type(functools.cache(len))
 _CODE = (types.ModuleType, types.FunctionType, type)  # followed only by name, or they would lead to every library
 _TABLES = ("_modules", "_parameters", "_buffers")  # their entries read as attributes of the module
@@ -197,6 +196,8 @@ class Reach:
                 self._follow(contents[0], path)
             elif contents and id(value) not in self._shallow:
                 self._add_members(contents, path)
+            if issubclass(kind, collections.defaultdict):
+                self._pending.append((value.default_factory, path))
             if kind.__flags__ & _HEAP_TYPE:
                 self._add_attributes(value, path)
         elif issubclass(kind, (tuple, frozenset)):
@@ -309,6 +310,8 @@ def is_process_wide(native: object) -> bool:
 
 @holders.cached_by_class
 def _is_leaf(kind: type) -> bool:
+    if issubclass(kind, enum.Enum):
+        return home_of_class(kind) is not Home.USER
     if issubclass(kind, (*_LEAVES, *_STATELESS)) or str(kind.__module__).partition(".")[0] in _SHARED:
         return True
     return home_of_class(kind) is Home.OURS and not issubclass(

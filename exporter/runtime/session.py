@@ -26,9 +26,10 @@ Source = str | os.PathLike[str] | ir.Model
 
 _ALIGNMENT = 16  # bytes that CUDA's kernels read at a time
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-# ONNX Runtime's messages start with a status code, and hold C++ paths and signatures.
+# ONNX Runtime's messages start with a status code, and hold C++ paths, signatures, and each If around a node.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|Non-zero status code returned while running (If|Loop|Scan) node\. Name:'[^']*' Status Message: (?=Non-zero)"
     r"|\S+\.(cc|h|cu):\d+ .*?\)( const)? (\[with .*?\] )?"
 )
 

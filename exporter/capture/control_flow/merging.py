@@ -74,7 +74,7 @@ class Merger(abc.ABC):
         """What a block has changed."""
         changes, moved = state.changes(), state.moved()
         state.restore()
-        if any(_has_finalizer(holder, self.tracer) for holder, _ in state.saved.values()):
+        if any(_has_finalizer(holder, self.tracer) for holder, _ in list(state.saved.values())):
             raise Refusal("a branch or a loop may let go of an object that has a `__del__`.", "Call a method instead.")
         if any(
             contents_of(state.saved[key][0])[0] is not UNDEFINED for key in changes if _was_unset(*state.saved[key])

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from exporter.capture.control_flow.containers import has_dynamic_keys
 from exporter.capture.control_flow.sequences import NUMBERS
 from exporter.capture.stand_ins import comparisons_of_sizes
 from exporter.capture.state.carrying import REMEDY, Carried, Carrier, outlines_of, refuse
@@ -33,6 +32,14 @@ _FOR_TRAINING = (
     "A file cannot change a Python number. Keep a count in a buffer. For a schedule, give the optimizer "
     "lr=torch.tensor(...), and either update that tensor in the step or set it in the file's state between calls."
 )
+
+
+class _Left(NamedTuple):
+    """What a call leaves in Python."""
+
+    form: object
+    operands: list[Operand]
+    sizes_in_keys: list[Expr]
 
 
 @dataclasses.dataclass
@@ -120,7 +127,7 @@ class History:
             tracer.retrace()
         known = {(id(change.holder), change.key) for change in (*places, *leftovers.replacing)}
         later = self._left(places, natives)
-        if left[0] != later[0] or any((id(new.holder), new.key) not in known for new in tracer.python.entries()):
+        if left.form != later.form or any((id(new.holder), new.key) not in known for new in tracer.python.entries()):
             return False
         weights = list(tracer.weights.by_variable)
         weights = [weight for weight in weights if tracer.weights.by_variable[weight].tensor in tracer.python]
@@ -129,39 +136,37 @@ class History:
         second = self._numbering(dict(_as_inputs(self.inputs, "earlier")) | dict(_as_inputs(inputs, "now")), "earlier")
         axes = tracer.symbols.example_axes
         second.values.update({axis: ("earlier", axis) for axis in axes})
-        second.expressions = {key: first.of(key) for key in self._keys(comparisons, left[1])}
+        second.expressions = {key: first.of(key) for key in self._keys(comparisons, left)}
         second.run(body.statements[:count])
         second.values.update({axis: axis for axis in axes})
         # A size that it keeps is a cache's key only if that cache is there too, with no data in it.
         has_cache = any(
-            isinstance(v, Variable) and not v.type.is_static and first.of(v) == second.of(v) for v in left[1]
+            isinstance(v, Variable) and not v.type.is_static and first.of(v) == second.of(v) for v in left.operands
         )
-        if not has_cache and not ex.symbols_in(left[1]).isdisjoint(axes):
+        if not has_cache and not ex.symbols_in(left.operands).isdisjoint(axes):
             return False
         second.draws = "now"
         for key in (None, *(weight.storage for weight in weights)):
             second.versions.pop(key, None)
         has_no_other_guard = second.run(body.statements[count:]) <= guards
         before, after = (
-            first.of([results, self.inputs, weights, left[1]]),
-            second.of([later_results, inputs, weights, later[1]]),
+            first.of([results, self.inputs, weights, left.operands]),
+            second.of([later_results, inputs, weights, later.operands]),
         )
         return has_no_other_guard and before == after
 
-    def _keys(self, comparisons: Sequence[tuple[str, Expr]], kept: Sequence[Operand]) -> Set[Expr]:
+    def _keys(self, comparisons: Sequence[tuple[str, Expr]], left: _Left) -> set[Expr]:
         """The sizes that what it keeps may follow from, as it then compares them with the present ones."""
-        tracer = self.tracer
-        if has_dynamic_keys in tracer.notes:
-            return tracer.symbols.example_axes.keys()
-        larger_serves = stretched(tracer.body).isdisjoint(variable.storage for variable in variables_in(kept))
+        larger_serves = stretched(self.tracer.body).isdisjoint(kept.storage for kept in variables_in(left.operands))
         compared = (size for name, size in comparisons if larger_serves or name in ("__eq__", "__ne__"))
-        return {key for size in compared for key in (size, ex.primitive(size)[1])}
+        return {key for size in (*compared, *left.sizes_in_keys) for key in (size, ex.primitive(size)[1])}
 
-    def _left(self, places: Sequence[Change], natives: Sequence[object]) -> tuple[object, list[Operand]]:
+    def _left(self, places: Sequence[Change], natives: Sequence[object]) -> _Left:
         outliner = Outliner(self.tracer.python)
         outlines = outlines_of(outliner, self.tracer, places, list(map(held_at, places)))
         positions = [position_of(native) or object() for native in natives]
-        return (outlines, positions), list(map(self.tracer.operand, outliner.leaves.values()))
+        operands = list(map(self.tracer.operand, outliner.leaves.values()))
+        return _Left((outlines, positions), operands, outliner.sizes_in_keys)
 
     def _numbering(self, given: dict[Any, Hashable], draws: str = "") -> Numbering:
         """A constant that the call makes goes by its elements."""

@@ -57,6 +57,7 @@ class Outliner:
         """`constants` has, by name, the inner numbers that have always been the same, and VARIES for the others."""
         self._constants = constants
         self.leaves: dict[Slot, Any] = {}
+        self.sizes_in_keys: list[ex.Expr] = []
         self.can_be_rebuilt = True
         self._state, self._slots = state, dict[int, Slot]()
 
@@ -110,11 +111,20 @@ class Outliner:
     def _key(self, key: object) -> Whole:
         is_dynamic = holds_symbol(key)
         self.can_be_rebuilt &= not is_dynamic
+        self.sizes_in_keys += _sizes_in(key)
         return Whole(hash(key) if is_dynamic else key, key)
 
     def _add(self, slot: Slot, value: object) -> Slot:
         self.leaves[slot] = value
         return slot
+
+
+def _sizes_in(key: object) -> list[ex.Expr]:
+    if isinstance(key, Text):
+        key = tuple(part.value for part in key.parts if not isinstance(part, str))
+    if isinstance(key, tuple):
+        return [size for member in key for size in _sizes_in(member)]
+    return [size] if isinstance(size := unwrapped(key), ex.Expr) and size.kind is int else []
 
 
 def _is_odd(key: object) -> bool:

@@ -383,3 +383,13 @@ def test_helpers_that_may_return_none_after_a_write():
 
     exported = assert_exports(model, ramp(3, 2), dynamic=[[0]], more=[(ramp(5, 2) - 6,), (ramp(0, 2),)])
     assert not requirements(exported)
+
+
+def test_a_guard_deep_in_branches_is_named():
+    def model(x, depth=0):
+        if depth == 8:
+            assert x.sum() < 100
+        return model(x + 1, depth + 1) if depth < 8 and x[0] > depth else x
+
+    with pytest.raises(exporter.InvalidInputError, match="the model requires"):
+        exporter.export(model, ramp(3), verify=False)(ramp(3) * 50)

@@ -1,6 +1,9 @@
 """A file that is called several times against one model that is, or else a refusal."""
 
+import collections
+import enum
 import functools
+import itertools
 import operator
 import types
 
@@ -9,7 +12,7 @@ import torch
 from torch import nn
 
 import exporter
-from tests.support import ramp
+from tests.support import assert_exports, ramp
 
 SIZES = (3, 400, 200, 7, 2)
 
@@ -165,3 +168,36 @@ def test_a_table_that_is_read_from_the_wrong_end_is_rejected(start):
     model = cached(lambda size: torch.arange(size).flip(0), start)
     with pytest.raises(exporter.ValidationError, match="depend on earlier sizes"):
         exporter.export(model, ramp(3), dynamic_shapes=[{0: "n"}])
+
+
+def test_a_dict_serves_as_a_cache_only_if_its_key_settles_the_entry():
+    def caching(key):
+        tables = {}
+
+        def model(x):
+            if key(*x.shape) not in tables:
+                tables[key(*x.shape)] = torch.arange(x.shape[0]) + x.shape[1]
+            return x.sum(1) + tables[key(*x.shape)]
+
+        return model
+
+    for key in (lambda h, w: (h, w), lambda h, w: f"{h}x{w}"):
+        assert_exports(caching(key), ramp(3, 4), dynamic=[[0, 1]], more=[(ramp(3, 5),), (ramp(2, 5),)])
+    with pytest.raises(exporter.CaptureError, match="tables"):
+        exporter.export(caching(lambda h, w: h), ramp(3, 4), dynamic_shapes=[{0: "h", 1: "w"}], verify=False)
+
+
+def test_a_side_that_is_not_taken_leaves_a_factory_and_an_enum_alone():
+    class Mode(enum.Enum):
+        FAST = 1
+
+    ids = collections.defaultdict(itertools.count(1).__next__)
+
+    def model(x):
+        if x.max() > 500:
+            Mode.FAST.seen = ids["rare"]
+        return x
+
+    exporter.export(model, ramp(3))
+    assert not hasattr(Mode.FAST, "seen")
+    assert ids["next"] == 1
