@@ -18,7 +18,7 @@ import torch
 from exporter.capture.assertions import catching_frame, truth_that_passes
 from exporter.capture.op_checks import needs_guard
 from exporter.capture.shortcuts import is_unchecked, shortcut_answer
-from exporter.capture.signals import Plan, Refusal, Site
+from exporter.capture.signals import Internal, Plan, Refusal, Site
 from exporter.capture.sources import EXPORTER, TORCH, describe, model_frames
 from exporter.capture.symbolic import Question
 from exporter.capture.values import ExampleValues
@@ -48,7 +48,7 @@ _RELAYS += (os.path.dirname(np.__file__) + os.sep,)
 _OPS_IN_PYTHON = os.path.join(TORCH, "_")
 
 
-class Caught(BaseException):
+class Caught(Internal):
     """Leaves an op's shape rule with a condition of that op, where the model might catch the op's error."""
 
     def __init__(self, condition: Expr) -> None:

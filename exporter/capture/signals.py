@@ -45,6 +45,15 @@ class Grows(Signal):
         self.items, self.filler = items, filler
 
 
+class Internal(BaseException):
+    """Passes between parts of the tracer, and is no error of the model's."""
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether the model has raised it, or cannot be traced on."""
+    return isinstance(error, Refusal) or not isinstance(error, (Signal, Internal, KeyboardInterrupt, GeneratorExit))
+
+
 @dataclasses.dataclass
 class GraphBreak:
     """Why a site could not be converted."""

@@ -18,6 +18,7 @@ class _Tracer(Protocol):
     op_checks: list[Callable[[Op], None]]
 
     def override(self, function: Callable[..., object], *args: object) -> Any: ...
+    def may_have_other_names(self, variable: Variable) -> bool: ...
     def variable(self, tensor: torch.Tensor) -> Variable: ...
 
 
@@ -55,7 +56,8 @@ class Traced(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[object, list[Storage]]) -> torch.Tensor:
         """In eager the copies of two views of one memory share theirs."""
-        twin, together = self.detach().clone(), memo.setdefault(self.variable.storage, [])
+        key = Traced if self.tracer.may_have_other_names(self.variable) else self.variable.storage
+        twin, together = self.detach().clone(), memo.setdefault(key, [])
         together.append(self.tracer.variable(twin).storage)
 
         def check(op: Op) -> None:

@@ -199,6 +199,10 @@ class Tracer:
             return self.weights.variable(value)
         return tensor.variable
 
+    def may_have_other_names(self, variable: Variable) -> bool:
+        """Whether its memory has gone into or come out of an If, a Loop or a list."""
+        return variable.storage in self.known.shared or variable.storage in self.sites
+
     def operand(self, leaf: object) -> Any:
         if isinstance(leaf, torch.Tensor):
             return self.variable(leaf)
@@ -268,7 +272,8 @@ class Tracer:
         if not self.is_lost:  # or the cause may be a guess
             count = earlier.count + 1 if (earlier := self.plan.graph_breaks.get(site)) else 1
             if count > _MOST_FALLBACKS:
-                raise Refusal(f"{describe(site.file, site.line)} cannot be converted: {reason}")
+                where = f"{describe(site.file, site.line)} cannot be converted: "
+                raise Refusal(reason if reason.startswith(where) or not site.file else where + reason)
             self.plan.graph_breaks[site] = GraphBreak(reason, safe_answer, count, is_caught)
         self.retrace()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Container
 
@@ -49,6 +50,10 @@ def _write(context: LoweringContext, target: OpOverload, named: Named, expected:
     variant = variant_of(target)
     assert variant is not None
     destinations = [alias for name in variant.destinations for alias in leaves(named[name])]
+    if target.__name__.startswith("_foreach") and len(destinations) > 1 and _may_overlap(context, named, destinations):
+        for place in range(len(destinations)):
+            _write(context, target, {k: v[place : place + 1] if type(v) is list else v for k, v in named.items()}, None)
+        return None
     results = list(leaves(context.compute(variant.target, _arguments_of(variant, named, destinations[0]))))
     variables = [leaf for leaf in leaves(expected) if leaf is not None] or [alias.variable for alias in destinations]
     written = []
@@ -65,6 +70,12 @@ def _write(context: LoweringContext, target: OpOverload, named: Named, expected:
             writable.write(value, is_uniform=target.overloadpacket in _FILLS)
         written.append(destination)
     return written if isinstance(expected, (list, tuple)) else None if expected is None else written[0]
+
+
+def _may_overlap(context: LoweringContext, named: Named, destinations: list[Alias]) -> bool:
+    """Then it matters that eager goes through the lists in order."""
+    uses = collections.Counter(leaf.variable.storage for leaf in leaves(named) if isinstance(leaf, Alias))
+    return any(uses[alias.variable.storage] > 1 or context.heap_of(alias.variable) for alias in destinations)
 
 
 def _arguments_of(variant: Variant, named: Named, destination: Alias) -> Named:

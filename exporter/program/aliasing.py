@@ -59,6 +59,11 @@ def analyze(program: Program) -> Aliasing:
         if source.storage in heaps or result.storage in heaps:
             merged = next(edge[0] for edge in flow.edges if groups[edge[0]] == groups[source.storage])
             obstacle = merged, "memory that its paths share is written, and also read as another dtype"
+    merged_storages = {edge[0] for edge in flow.edges}
+    for _, home in flow.writes:
+        if home in merged_storages and any(groups[other] == groups[home] for other in flow.expanded):
+            cause = next(other for other in flow.expanded if groups[other] == groups[home])
+            obstacle = cause, "a tensor that is expanded on one path is then written"
     return Aliasing(written, heaps, obstacle)
 
 
@@ -80,6 +85,7 @@ class _Flow:
         self.edges: list[tuple[Storage, Storage, int | None]] = []  # to, from, and the start of the loop it goes round
         self.layout_dependent: list[tuple[int, str, Variable, Variable, Storage]] = []
         self.reinterpreted: list[tuple[Variable, Variable]] = []
+        self.expanded: list[Storage] = []  # merged ones, whose elements overlap on some path
         self._written: list[tuple[int, Variable]] = []
         self._parents: dict[Variable, Variable] = {}  # of each view
         self._defined: dict[Variable, int] = {}
@@ -166,6 +172,8 @@ class _Flow:
             if isinstance(result, Variable) and isinstance(source, Variable):
                 self.define([result])
                 self.edges.append((result.storage, source.storage, loop))
+                if any(step == 0 and size != 1 for size, step in zip(source.shape, source.type.strides, strict=False)):
+                    self.expanded.append(result.storage)
                 if not result.storage.is_layout_known:
                     self._unsure[result.storage] = result.storage
 

@@ -17,7 +17,7 @@ from exporter.capture.control_flow.sites import site_of
 from exporter.capture.control_flow.variables import Cells, Names, cells_of, unbind
 from exporter.capture.failures import summary_of
 from exporter.capture.overrides.arrays import tensor_of
-from exporter.capture.signals import Place, Refusal, Site
+from exporter.capture.signals import Place, Refusal, Site, is_failure
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.syntax.exits import RESULT, RETURNED
 from exporter.capture.tracer import active, current_tracer
@@ -188,9 +188,9 @@ class Branch(Merger):
                 tracer.symbols.assume(ex.negate(self._condition) if side else self._condition)
             try:
                 yield
-            except CaptureError:
-                raise
-            except (Exception, SystemExit, Refusal) as error:
+            except BaseException as error:
+                if isinstance(error, CaptureError) or not is_failure(error):
+                    raise
                 tracer.conditions.convert_after(error)
                 is_caught = bool(catching_frame()) if self._is_caught is None else self._is_caught
                 is_caught &= not isinstance(error, Refusal)

@@ -20,6 +20,7 @@ from exporter.capture.control_flow.comprehensions import search
 from exporter.capture.control_flow.containers import holds_symbol
 from exporter.capture.control_flow.iteration import ITERATION
 from exporter.capture.control_flow.iterators import can_push, is_lazy_call
+from exporter.capture.control_flow.lazy_calls import LAZY_CALLS
 from exporter.capture.control_flow.lookups import METHODS, attribute_name
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.one_sided import OneSided
@@ -31,8 +32,10 @@ from exporter.capture.signals import Refusal
 from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.traced import Traced
 from exporter.capture.tracer import active, current_tracer
+from exporter.capture.values import may_draw
 from exporter.isolation.code_usage import Home, home_of, home_of_class
 from exporter.isolation.holders import base_of, contents_of, differ
+from exporter.isolation.python_state import PythonState
 from onnx_ops.core.arguments import leaves
 
 _ABSENT = object()
@@ -93,7 +96,7 @@ def _is_native(function: object) -> bool:
 def _uncached_on_symbols(function: Any, *args: object, **kwargs: object) -> object:
     """A trace cannot tell which calls share a result, so none may change it."""
     tracer, is_dynamic_key = current_tracer(), holds_symbol([*args, *kwargs.values()])
-    result = (function.__wrapped__ if is_dynamic_key else function)(*args, **kwargs)
+    result = _without_effects(function.__wrapped__, args, kwargs) if is_dynamic_key else function(*args, **kwargs)
     storages = {leaf.variable.storage for leaf in leaves(result) if isinstance(leaf, Traced)}
     before = contents_of(result) if base_of(result) else None
 
@@ -107,6 +110,17 @@ def _uncached_on_symbols(function: Any, *args: object, **kwargs: object) -> obje
     return result
 
 
+def _without_effects(function: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+    """Eager skips a call that it has cached."""
+    tracer = current_tracer()
+    state, start = PythonState(function, args, within=tracer.python), len(tracer.known.history)
+    with state.watched():
+        result = function(*args, **kwargs)
+    if state.changes() or any(may_draw(op.target, op.args, op.kwargs) for op, _ in tracer.known.history[start:]):
+        raise Refusal(f"`{function.__name__}` is cached by a dynamic key, and has side effects.", "Drop the cache.")
+    return result
+
+
 def _is_not_overridden(method: types.BuiltinMethodType) -> bool:
     """A version calls the method by its name, which after `super()` would lead back to the caller."""
     return isinstance(getattr(method.__self__, method.__name__), types.BuiltinMethodType)
@@ -115,9 +129,16 @@ def _is_not_overridden(method: types.BuiltinMethodType) -> bool:
 def _getattr(holder: object, name: Any, *default: object) -> object:
     if default:
         lookalikes.of(current_tracer()).check_type(holder)
+    if default and isinstance(holder, SYMBOLIC) and not hasattr(holder.node.pytype, name):
+        return default[0]
     if isinstance(value := getattr(holder, attribute_name(holder, name), *default), OneSided):  # type: ignore[call-overload]
         value.give_up()
     return value
+
+
+def _hasattr(holder: object, name: str) -> bool:
+    is_there = _getattr(holder, name, _ABSENT) is not _ABSENT
+    return hasattr(holder.node.pytype, name) if isinstance(holder, SYMBOLIC) else is_there
 
 
 def _type(*args: Any) -> type:
@@ -136,7 +157,7 @@ def _isinstance(value: object, kinds: Any) -> bool:
         return issubclass(value.kind, kinds)
     is_instance = ARITHMETIC[isinstance](value, kinds)
     if lookalikes.of(current_tracer()).site_of(value):
-        others = (0, 0.0) if isinstance(value, SYMBOLIC) else (0, 0.0, value)
+        others = (False, 0, 0.0) if isinstance(value, SYMBOLIC) else (False, 0, 0.0, value)
         if any(isinstance(other, kinds) != is_instance for other in others):
             lookalikes.of(current_tracer()).check_type(value)
     return is_instance
@@ -185,7 +206,7 @@ _BUILTINS: dict[Any, Callable[..., object]] = {
     **{function: functools.partial(rendered, function) for function in (str, repr, format)},
     **{function: _on_plain_lists(function) for name, function in vars(heapq).items() if name.startswith("heap")},
     getattr: _getattr,
-    hasattr: lambda holder, name: _getattr(holder, name, _ABSENT) is not _ABSENT,
+    hasattr: _hasattr,
     id: _id,
     next: _next,
     isinstance: _isinstance,
@@ -193,7 +214,7 @@ _BUILTINS: dict[Any, Callable[..., object]] = {
     type: _type,
 }
 _VERSIONS: dict[int, Callable[..., object]] = {
-    id(plain): version for plain, version in (ARITHMETIC | ITERATION | _BUILTINS).items()
+    id(plain): version for plain, version in (ARITHMETIC | ITERATION | LAZY_CALLS | _BUILTINS).items()
 }
 
 

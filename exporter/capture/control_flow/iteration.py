@@ -13,14 +13,13 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
-from exporter.capture.control_flow.branches import as_value, branch, choose, condition_of, is_models_method, own_length
-from exporter.capture.control_flow.comprehensions import Collector
+from exporter.capture.control_flow.branches import as_value, choose, condition_of, is_models_method, own_length
 from exporter.capture.control_flow.containers import concatenate, ne, precedes
 from exporter.capture.control_flow.iterators import (
     Endless,
-    LazyCall,
     Until,
     can_push,
+    check_ordered,
     is_expression,
     is_lazy_call,
     is_plain,
@@ -190,6 +189,7 @@ def _repeat(value: object, times: Any = None) -> Iterable[object]:
 
 
 def _iter(*args: Any) -> Any:
+    check_ordered(args[0])
     if len(args) == 2:
         return Until(lambda: ((item := args[0]()) is not args[1] and as_value(condition_of(ne(item, args[1]))), item))
     if len(args) != 1 or (sequence := dynamic_sequence(args[0])) is None:
@@ -203,19 +203,6 @@ def _islice(iterable: Any, *bounds: Any) -> Iterable[object]:
     whole = _indexable(iterable)
     part = whole[slice(*bounds)]
     return _iterator(part.length, part.item, [iterable])
-
-
-def _filter(function: Function | None, iterable: Iterable[object]) -> Iterable[object]:
-    if _is_static(iterable) and not is_lazy_call(iterable):
-        return filter(function, iterable)
-    return lazily(iterable, functools.partial(filter, function), LazyCall(_push_kept, function))
-
-
-def _push_kept(function: Function | None, iterable: object, taker: Collector) -> None:
-    def look(member: object) -> None:
-        branch(None, function(member) if function else member, lambda: taker.add(member), lambda: None)
-
-    for_loop(None, iterable, look, taker.stops)
 
 
 def transposed(function: Function, rows: Iterable[object]) -> Iterable[object]:
@@ -296,33 +283,6 @@ def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
 
     for_loop(None, rest, step)
     return total
-
-
-def _accumulate(iterable: Any, func: Function | None = None, *, initial: object = None) -> Iterable[object]:
-    plain = functools.partial(itertools.accumulate, func=func, initial=initial)
-    if _is_static(iterable):
-        return plain(iterable)
-    return lazily(iterable, plain, LazyCall(_push_totals, func or operator.add, initial))
-
-
-def _push_totals(function: Function, initial: object, iterable: DynamicSequence, taker: Collector) -> None:
-    def run() -> None:
-        total, rest = (items[0], items[1:]) if initial is None else (initial, items)
-
-        def step(member: object) -> None:
-            nonlocal total
-            taker.add(total := function(total, member))
-
-        taker.add(total)
-        branch(
-            None,
-            ex.either(*map(condition_of, taker.stops())),
-            lambda: None,
-            lambda: for_loop(None, rest, step, taker.stops),
-        )
-
-    items = as_tensor_list(iterable) if getattr(iterable, "runs_code", False) else _indexable(iterable)
-    branch(None, initial is not None or items.length > 0, run, lambda: None)
 
 
 def _sum(iterable: Any, start: Any = 0) -> object:
@@ -454,10 +414,14 @@ def unpacked(iterable: Iterable[object], before: int, after: int) -> tuple[objec
     return *map(part, range(before)), part(slice(before, -after or None)), *map(part, range(-after, 0))
 
 
-def _spending(version: Function) -> Function:
-    takes_lists = version in (_zip, _map, _chain, _islice, _pairwise, _product, _prod, _accumulate, new_set, new_dict)
+def _spending(plain: Function, version: Function) -> Function:
+    takes_lists = version in (_zip, _map, _chain, _islice, _pairwise, _product, _prod, new_set, new_dict)
 
     def call(*args: Iterable[object], **kwargs: object) -> object:
+        if plain in (sum, any, all, max, min, sorted, set):
+            args = tuple(list(arg) if type(arg) is set else arg for arg in args)
+        for arg in args:
+            check_ordered(arg)
         args = tuple(_iter(_as_list(arg)) if takes_lists and is_lazy_call(arg) else arg for arg in args)
         result = version(*args, **kwargs)
         spend(*args)
@@ -479,7 +443,6 @@ _TAKING_ITEMS: dict[Function, Function] = {
     max: _extreme(max, maximum, lambda first, second: precedes(second, first)),
     min: _extreme(min, minimum, precedes),
     sorted: _sorted,
-    filter: _filter,
     set: new_set,
     dict: new_dict,
     math.prod: _prod,
@@ -489,10 +452,10 @@ _TAKING_ITEMS: dict[Function, Function] = {
     itertools.islice: _islice,
     itertools.repeat: _repeat,
     functools.reduce: _reduce,
-    itertools.accumulate: _accumulate,
     itertools.pairwise: _pairwise,
     itertools.product: _product,
+    itertools.starmap: lambda function, rows: _map(lambda row: function(*row), rows),
     itertools.zip_longest: _zip_longest,
 }
 ITERATION: dict[Function, Function] = {len: _len, range: _range, iter: _iter}
-ITERATION |= {plain: _spending(new) for plain, new in _TAKING_ITEMS.items()}
+ITERATION |= {plain: _spending(plain, new) for plain, new in _TAKING_ITEMS.items()}

@@ -15,11 +15,13 @@ from typing import Any, NoReturn
 
 from exporter.capture.control_flow.sites import Implied, site_of
 from exporter.capture.signals import Refusal
+from exporter.capture.symbolic import SYMBOLIC
 from exporter.capture.syntax.nodes import EMIT
 from exporter.capture.tracer import current_tracer
 from exporter.isolation.code_usage import Home, home_of, is_native
 from exporter.isolation.holders import UNDEFINED
 from exporter.isolation.reach import Followed
+from onnx_ops.core.arguments import leaves
 
 Consumer = Callable[[object], object]  # takes an item, and says whether it has had enough
 _DOING_MORE = (map, filter, itertools.count, itertools.cycle, itertools.repeat, itertools.takewhile, itertools.starmap)
@@ -122,7 +124,7 @@ def is_expression(iterable: Any) -> bool:
 
 
 class LazyCall(functools.partial[None]):
-    """How `filter` or `accumulate` of a dynamic sequence gives its items to a taker."""
+    """How one of `lazy_calls` gives its items to a taker."""
 
 
 def is_lazy_call(iterable: Any) -> bool:
@@ -155,6 +157,11 @@ class _Pushing(Followed):
         if self._ending.may_be_early:
             yield None
             spent(None)
+
+
+def check_ordered(iterable: object) -> None:
+    if type(iterable) is set and len(iterable) > 1 and any(isinstance(leaf, SYMBOLIC) for leaf in leaves([*iterable])):
+        raise Refusal("the order of a set of dynamic numbers is used.", "Take them in order, with `sorted`.")
 
 
 def spent(_: object) -> NoReturn:

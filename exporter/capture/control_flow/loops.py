@@ -10,7 +10,7 @@ from typing import Any
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import Side, as_value, branch, choose, condition_of
-from exporter.capture.control_flow.iterators import Endless, Until, by_protocol, can_push, is_plain, push
+from exporter.capture.control_flow.iterators import Endless, Until, by_protocol, can_push, check_ordered, is_plain, push
 from exporter.capture.control_flow.merging import Merger, Unmergeable, has_layout, with_saved_state
 from exporter.capture.control_flow.one_sided import OneSided
 from exporter.capture.control_flow.sequences import (
@@ -24,7 +24,7 @@ from exporter.capture.control_flow.sequences import (
 from exporter.capture.control_flow.sites import Implied, site_of
 from exporter.capture.control_flow.variables import Cells, Names, cells_of, unbind
 from exporter.capture.failures import summary_of
-from exporter.capture.signals import GraphBreak, Place, Refusal, Site
+from exporter.capture.signals import GraphBreak, Place, Refusal, Site, is_failure
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import active, current_tracer
 from exporter.isolation.code_usage import Usage
@@ -77,6 +77,7 @@ def for_loop(
                 break
         return
     loop = _Statement(site_of(place), body, stop, dead, cells_of(body, stop))
+    check_ordered(iterable)
     if (own := by_protocol(iterable)) is not iterable:
         iterable, is_new = own, True
     if isinstance(iterable, Endless):
@@ -409,7 +410,9 @@ class _Loop(Merger):
             tracer.loops += 1
             try:
                 tracer.forks.part(self.site, run, self._dead, self._cells, is_block=True)
-            except (Exception, SystemExit, Refusal) as error:
+            except BaseException as error:
+                if not is_failure(error):
+                    raise
                 tracer.conditions.convert_after(error)
                 tracer.give_up(self.site, f"its body raises {summary_of(error)}")
             finally:

@@ -21,7 +21,7 @@ from exporter.capture.control_flow.optionals import Maybe, Partial, as_maybe, as
 from exporter.capture.control_flow.sequences import NUMBERS, DynamicSequence, TensorList, as_tensor, new_list
 from exporter.capture.control_flow.text import Text
 from exporter.capture.control_flow.variables import in_reach, replace_everywhere
-from exporter.capture.signals import Grows, Refusal, Site
+from exporter.capture.signals import Grows, Internal, Refusal, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer, current_tracer
 from exporter.isolation.code_usage import Home, home_of_class
@@ -50,7 +50,7 @@ from exporter.program.tensors import RAGGED, ListVariable, TensorType, Variable
 _COPYING = ("copy", "dataclasses")  # these take attributes that no code names
 
 
-class Unmergeable(BaseException):
+class Unmergeable(Internal):
     """Why a block cannot become part of an If or a Loop."""
 
 
@@ -306,7 +306,7 @@ class Merger(abc.ABC):
 
 def _has_finalizer(kind: object, tracer: Tracer) -> bool:
     """Whether it is such a class, and the call has made an instance. A saved state would keep that alive."""
-    if not (isinstance(kind, type) and hasattr(kind, "__del__") and home_of_class(kind) is Home.USER):
+    if not (isinstance(kind, type) and "__del__" in vars(kind) and home_of_class(kind) is Home.USER):
         return False
     code = getattr(inspect.getattr_static(kind, "__init__"), "__code__", None)
     return code is None or any(usage.code is code for usage in tracer.python.usages)

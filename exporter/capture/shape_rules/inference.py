@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from exporter.capture.shape_rules import sizes, views
 from exporter.capture.shape_rules.generic import Generic
 from exporter.capture.symbolic import Environment, expect
 from exporter.capture.values import ExampleValues
-from exporter.program.expressions import Expr, both, equal, symbols_in
+from exporter.program.expressions import Expr, both, call, either, equal, less, negate, symbols_in, to_float
 from exporter.program.statements import variables_in
 from exporter.program.symbols import decide, simplified
 from exporter.program.tensors import Variable
@@ -23,6 +24,7 @@ from onnx_ops.core.arguments import Named, bind, formals_of, leaves, map_leaves,
 from onnx_ops.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
+_FILL_LIMITS = {torch.float16: 65504.0, torch.int8: 127.0, torch.uint8: 255.0, torch.int16: 32767.0}
 Template = Callable[[Sequence[Variable]], object]  # makes a result, given the tensors among the arguments
 
 
@@ -56,6 +58,8 @@ class Inference:
         is_ordinary = not any(0 in tensor.shape or tensor.type.is_conj or tensor.type.is_neg for tensor in tensors)
         named = bind(target, args, kwargs)
         results: object = NotImplemented
+        if isinstance(value := named.get("value", named.get("fill_value")), Expr):
+            self._rule_out_overflow(value, named.get("dtype") or (tensors[0].dtype if tensors else None))
         if _broadcasts_in_place(target):
             for other in (tensor for tensor in tensors[1:] if tensor.rank <= args[0].rank):
                 views.RULES[aten.expand.default](other, args[0].shape)  # for its checks
@@ -81,6 +85,12 @@ class Inference:
             for size in sizes:
                 if isinstance(size, Expr) and decide(size >= 0) is None:
                     self._conditions.require(size >= 0)
+
+    def _rule_out_overflow(self, value: Expr, dtype: torch.dtype | None) -> None:
+        """Eager raises on a number that it cannot fill a narrow tensor with."""
+        if dtype in _FILL_LIMITS:
+            magnitude = call("abs", to_float(value))
+            self._conditions.require(either(negate(less(_FILL_LIMITS[dtype], magnitude)), equal(magnitude, math.inf)))
 
     def _fits_out(self, target: OpOverload, named: Named) -> bool:
         """Whether `out=` has the result's sizes, by proof or by a guard. PyTorch's shape function asks for more."""

@@ -56,6 +56,7 @@ def written_with_more_rows(x):
         lambda x: x[:3].clone().add_(torch.ones(3, 3)),
         lambda x: x[x > 5].max(),
         lambda x: x.narrow(0, 1, 3),
+        lambda x: x.to(torch.uint8).fill_(300 // len(x)),
         lambda x: x.unfold(0, 3, 1),
         lambda x: torch.arange(3, len(x)),
         lambda x: F.max_pool1d(x.t(), 3),

@@ -280,9 +280,55 @@ def kernel_that_raises_when_empty(x):
         return x
 
 
+def error_that_is_no_exception(x):
+    class Stop(BaseException):
+        pass
+
+    def check():
+        if len(x) > 1:
+            x.neg()
+            if len(x) > 5:
+                raise Stop
+
+    try:
+        check()
+    except Stop:
+        return -x
+    return x + 1
+
+
+def bool_or_int(x):
+    count = len(x) > 5 and len(x)
+    return x * (3 if isinstance(count, bool) else count) + hasattr(len(x), "node")
+
+
+def expanded_on_one_path(x):
+    rows = x[:1].clone().expand(3) if len(x) > 5 else x[:1].repeat(3)
+    rows[0] = 50
+    return rows.sum()
+
+
+def one_tensor_twice_in_a_list(x):
+    y = x.clone()
+    torch._foreach_mul_([y, y], 2.0)
+    return y
+
+
+def runs_and_ends(x):
+    items = (x // 3).long().tolist()
+    runs = [key * 10 + len(list(run)) for key, run in itertools.groupby(items)]
+    head, tail = (sum(part(lambda item: item != 1, items)) for part in (itertools.takewhile, itertools.dropwhile))
+    return torch.tensor([*runs, head, tail])
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        error_that_is_no_exception,
+        bool_or_int,
+        expanded_on_one_path,
+        one_tensor_twice_in_a_list,
+        runs_and_ends,
         by_getitem,
         by_next,
         kernel_that_raises_when_empty,
@@ -383,9 +429,23 @@ def deque_that_changes_its_length(x):
     return x + len(window)
 
 
+def cached_with_a_side_effect(x):
+    calls = []
+    note = functools.cache(lambda key: calls.append(0))
+    note(len(x))
+    note(len(x))
+    return x + len(calls)
+
+
+def order_of_a_set(x):
+    return x + next(iter({len(x), 3}))
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
+        (cached_with_a_side_effect, "side effects"),
+        (order_of_a_set, "order of a set"),
         (deque_that_changes_its_length, "fixes its size"),
         (generator_used_again, "used again"),
         (list_changed_under_an_iterator, "is changed after"),
