@@ -19,7 +19,7 @@ from exporter.capture.failures import summary_of
 from exporter.capture.overrides.arrays import tensor_of
 from exporter.capture.signals import Place, Refusal, Site, is_failure
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
-from exporter.capture.syntax.exits import RESULT, RETURNED
+from exporter.capture.syntax.exits import KEPT, RESULT, RETURNED
 from exporter.capture.tracer import active, current_tracer
 from exporter.errors import CaptureError
 from exporter.isolation.code_usage import is_models
@@ -197,7 +197,8 @@ class Branch(Merger):
                 tracer.give_up(self.site, f"one side raises {summary_of(error)}", bool(side), is_caught)
         unbind(cells, self._dead)
         if RETURNED in cells and value_in(cells[RETURNED]) is True:
-            self._unread = {id(cell): side for name, cell in cells.items() if name != RESULT}
+            unread = (name for name in cells if name != RESULT and KEPT + name not in self._dead)
+            self._unread = {id(cells[name]): side for name in unread}
         self._changes.append(self.taken_back(state, self._is_whole_call))
 
     def tensors(self, first: Variable, second: Variable, original: object) -> Variable | torch.Tensor:

@@ -20,6 +20,7 @@ from exporter.capture.control_flow.sequences import (
     spend,
 )
 from exporter.capture.control_flow.text import Text
+from exporter.capture.signals import Refusal
 from exporter.capture.symbolic import SYMBOLIC, unwrapped
 from exporter.capture.tracer import active, current_tracer
 from exporter.program import expressions as ex
@@ -37,8 +38,18 @@ def has_dynamic_keys(container: Any) -> bool:
     return tracer is not None and has_dynamic_keys in tracer.notes and any(map(holds_symbol, container))
 
 
+def with_plain_keys(value: object) -> object:
+    """For an operand that Python would match with another by their hashes."""
+    if isinstance(value, (dict, Set)) and has_dynamic_keys(value):
+        raise Refusal("a dict or a set with dynamic keys is combined or compared with another.", "Go key by key.")
+    return value
+
+
 def _comparison(first: Any, second: Any) -> ex.Condition | None:
     """None where Python's own `==` serves."""
+    if isinstance(first, (dict, Set)) and isinstance(second, (dict, Set)):
+        with_plain_keys(first)
+        with_plain_keys(second)
     if isinstance(first, Text) or isinstance(second, Text):
         text, other = (first, second) if isinstance(first, Text) else (second, first)
         return isinstance(other, str) and text.equals(other)

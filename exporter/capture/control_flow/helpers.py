@@ -23,7 +23,16 @@ from exporter.capture.control_flow.branches import (
 )
 from exporter.capture.control_flow.builtins import callee
 from exporter.capture.control_flow.comprehensions import comprehension, search
-from exporter.capture.control_flow.containers import concatenate, eq, is_in, is_same, ne, not_in, repeated
+from exporter.capture.control_flow.containers import (
+    concatenate,
+    eq,
+    is_in,
+    is_same,
+    ne,
+    not_in,
+    repeated,
+    with_plain_keys,
+)
 from exporter.capture.control_flow.iteration import exactly, transposed, unpacked
 from exporter.capture.control_flow.iterators import consumer, lazily
 from exporter.capture.control_flow.lookups import new_dict, new_set, subscripted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -129,13 +130,13 @@ def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[o
     if _is_static(*iterables):
         return zip(*iterables, strict=strict)
     iterables = tuple(_as_list(iterable) if is_expression(iterable) else iterable for iterable in iterables)
-    tracer, whole = current_tracer(), [part if type(part) is list else _indexable(part) for part in iterables]
+    tracer = current_tracer()
+    whole = [part if type(part) in (list, collections.deque) else _indexable(part) for part in iterables]
     for place, iterable in enumerate(iterables):  # one iterator in several places deals its items out
         places = [at for at, other in enumerate(iterables) if other is iterable]
         if len(places) > 1 and _is_iterator(iterable):
-            whole[place] = (
-                whole[places[-1]][places.index(place) :: len(places)] if is_dynamic(iterable) else spent(None)
-            )
+            items = dynamic_sequence(iterable)
+            whole[place] = spent(None) if items is None else items[places.index(place) :: len(places)]
     lengths = [unwrapped(length) for length in map(_len, whole) if length is not _ENDLESS]
     if strict and not tracer.conditions.follow(ex.both(*(ex.equal(lengths[0], length) for length in lengths)), True):
         raise Refusal("a strict zip() of dynamic lengths fails at the example.", "Compare the lengths first.")

@@ -14,7 +14,15 @@ from torch import nn
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import as_value, choose, condition_of
-from exporter.capture.control_flow.containers import KEYED, SEQUENCES, eq, has_dynamic_keys, holds_symbol, is_in
+from exporter.capture.control_flow.containers import (
+    KEYED,
+    SEQUENCES,
+    eq,
+    has_dynamic_keys,
+    holds_symbol,
+    is_in,
+    with_plain_keys,
+)
 from exporter.capture.control_flow.list_methods import distinct
 from exporter.capture.control_flow.sequences import DynamicSequence, TensorList, checked_index, dynamic_sequence
 from exporter.capture.control_flow.text import Text
@@ -28,6 +36,7 @@ from exporter.program import symbols
 from exporter.program.expressions import Expr
 
 _INDEXED = (list, tuple, str, range, collections.deque, nn.ModuleList, nn.Sequential, nn.ParameterList)
+_OF_TWO_SETS = ("update", "union", "intersection", "difference", "symmetric", "is")
 _HASHABLE = {kind: type(kind.__name__, (kind,), {"__hash__": lambda self: id(self.node)}) for kind in SYMBOLIC}
 
 
@@ -210,6 +219,10 @@ def _by_key(name: str) -> Callable[..., object]:
     return lambda held, *args: getattr(held, name)(*[_resolved(held, key) for key in args[:1]], *args[1:])
 
 
+def _by_hashes(name: str) -> Callable[..., object]:
+    return lambda held, *others, **named: getattr(with_plain_keys(held), name)(*map(with_plain_keys, others), **named)
+
+
 def attribute_name(holder: object, name: str) -> object:
     """For `getattr` and `hasattr`. It is one that the holder lacks, where the text matches none."""
     if not isinstance(name, Text):
@@ -224,4 +237,6 @@ METHODS: dict[tuple[type, str], Callable[..., object]] = {
     **{(kind, name): version for kind in (list, tuple) for name, version in (("index", _index), ("count", _count))},
     (collections.OrderedDict, "move_to_end"): _by_key("move_to_end"),
     (dict, "get"): _get,
+    (dict, "update"): _by_hashes("update"),
+    **{(set, name): _by_hashes(name) for name in vars(set) if name.startswith(_OF_TWO_SETS)},
 }

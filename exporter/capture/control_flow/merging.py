@@ -24,7 +24,7 @@ from exporter.capture.control_flow.variables import in_reach, replace_everywhere
 from exporter.capture.signals import Grows, Internal, Refusal, Site
 from exporter.capture.symbolic import unwrapped
 from exporter.capture.tracer import Tracer, current_tracer
-from exporter.isolation.code_usage import Home, home_of_class
+from exporter.isolation.code_usage import Home, home_of_class, is_native
 from exporter.isolation.holders import (
     BUFFERS,
     GENERATORS,
@@ -170,7 +170,9 @@ class Merger(abc.ABC):
             return Partial(*self._contents(*map(as_partial, pair)))
         if any(isinstance(value, Maybe) for value in pair):
             return Maybe(*self._contents(*map(as_maybe, pair)))
-        if any(isinstance(value, (torch.Tensor, ListVariable, *NUMBERS)) for value in pair):
+        if any(isinstance(value, (torch.Tensor, ListVariable, *NUMBERS)) for value in pair) and not any(
+            map(_is_more_than_a_number, pair)
+        ):
             return self._leaf(pair)
         if (key := (id(first), id(second))) not in self._containers:
             self._containers[key] = self._container(pair), pair
@@ -316,6 +318,11 @@ def _was_unset(holder: object, contents: Any) -> bool:
     return type(holder) is contextvars.ContextVar and contents[0] is UNDEFINED
 
 
+def _is_more_than_a_number(value: object) -> bool:
+    """As a member of an `IntEnum` is."""
+    return issubclass(type(value), (int, float)) and not is_native(type(value))
+
+
 def _is_list(value: object) -> bool:
     return type(value) is list or isinstance(value, DynamicSequence)
 
@@ -329,7 +336,12 @@ def _are_interchangeable(first: Any, second: Any) -> bool:
     ):
         return False  # its `==` may leave something out
     is_value = type(first).__hash__ is not None and type(first).__eq__ is not object.__eq__
-    return is_value and not isinstance(first, Text) and (first == second) is True
+    return (
+        is_value
+        and not isinstance(first, Text)
+        and (first == second) is True
+        and (type(first) is not range or repr(first) == repr(second))
+    )
 
 
 def _is_same_part(first: object, second: object) -> bool:

@@ -17,6 +17,7 @@ from exporter.capture.assertions import catching_frame, is_raising
 from exporter.capture.sources import model_frames
 from exporter.capture.syntax.source_files import syntax_tree
 from exporter.isolation.code_usage import Home, home_of, is_models, usage_of
+from exporter.isolation.holders import base_of
 
 _SHOWING = re.compile(r"print|warn\w*|info\w*|debug|error|exception|critical|write|set_description|record_function")
 _CHECKING = re.compile(r"\w*(assert|check)\w*")
@@ -60,6 +61,8 @@ def _only_shows(call: ast.Call, frame: FrameType) -> bool:
     function = _value_of(call.func, frame)
     if inspect.isfunction(function := getattr(function, "__func__", function)):
         return home_of(function.__code__.co_filename) is not Home.USER
+    if base_of(getattr(function, "__self__", None)):
+        return False
     places = [getattr(call.func, "value", None), *(keyword.value for keyword in call.keywords if keyword.arg == "file")]
     streams = (_value_of(place, frame) for place in places)
     return not any(isinstance(stream, io.StringIO) and stream not in (sys.stdout, sys.stderr) for stream in streams)

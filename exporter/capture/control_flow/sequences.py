@@ -50,6 +50,8 @@ class DynamicSequence(list[Any], Followed):
         return self.copy()
 
     def frozen(self) -> DynamicSequence:
+        if self.item is spent:
+            spent(None)
         if any(differ(contents_of(holder), before) for holder, before in self.as_made):
             raise Refusal("a list is changed after an iterator over it was made.", "Make the iterator later.")
         twin = DynamicSequence(self.length, self.item, self.kind)

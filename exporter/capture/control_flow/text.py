@@ -161,6 +161,8 @@ def reading_texts(function: Callable[..., object]) -> Callable[..., object]:
     """For code that would see only the formulas."""
 
     def plain(value: object) -> object:
+        if callable(value) and getattr(function, "__name__", "") in ("sub", "subn"):  # of `re`
+            return lambda match: plain(value(match))
         return tuple(map(plain, value)) if type(value) is tuple else value.read() if isinstance(value, Text) else value
 
     return lambda *args, **kwargs: function(*map(plain, args), **{name: plain(arg) for name, arg in kwargs.items()})

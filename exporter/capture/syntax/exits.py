@@ -17,6 +17,7 @@ from exporter.capture.syntax.nodes import assign, load, placed
 from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, may_suppress, own_nodes
 
 BROKE, CONTINUED, RETURNED, RESULT = "_flow_broke", "_flow_continued", "_flow_returned", "_flow_result"
+KEPT = "+"  # among the dead names, it marks one that may be read even after a `return`
 FLAGS = (BROKE, CONTINUED, RETURNED)
 _MOST_NESTED = 8  # exits of one block; the statements after those are under a test of the flags instead
 _FLAG_OF = {ast.Break: BROKE, ast.Continue: CONTINUED, ast.Return: RETURNED}

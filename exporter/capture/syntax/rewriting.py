@@ -53,6 +53,7 @@ _SEARCHES = {"any", "all", "next"}  # and these stop early
 _DRAINING = {*_CONSUMERS, *_SEARCHES, "sum", "prod", "join", "reduce", "extend"}
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.In: "is_in", ast.NotIn: "not_in", ast.Is: "is_same"}
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
+_ON_SETS = (ast.BitOr, ast.BitAnd, ast.BitXor, ast.Sub, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _UNMOVABLE = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
@@ -116,6 +117,14 @@ def _may_be_bool(operand: ast.expr, op: ast.operator) -> bool:
     return type(op) in _ARITHMETIC and isinstance(operand, (ast.Name, ast.Compare, ast.BoolOp, ast.UnaryOp))
 
 
+def _matched(operand: ast.expr, op: ast.AST) -> ast.expr:
+    return (
+        helper("with_plain_keys", operand)
+        if isinstance(op, _ON_SETS) and type(operand) is not ast.Constant
+        else operand
+    )
+
+
 def _name_of(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
@@ -124,6 +133,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, definition: ast.FunctionDef | ast.Lambda, file: str) -> None:
         self._file, self._arguments = file, definition.args
         self._globals: set[str] = set()
+        self._read_after_return: set[str] = set()
         self._liveness: Liveness | None = None  # None where statements stay as they are
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -135,6 +145,8 @@ class _Rewriter(ast.NodeTransformer):
         self._globals = {name for node in declarations if isinstance(node, ast.Global) for name in node.names}
         body = exits.without_exits(with_checked_reads(desugared(body, self._file), self._arguments))
         self._liveness = Liveness(body, captured_names(body) | outer)
+        last = read_names(*(step for node in nodes for step in getattr(node, "finalbody", ())))
+        self._read_after_return = {exits.KEPT + name for name in last | outer | captured_names(body)}
         # An annotation makes a name local without binding it, so that the closures can.
         names = sorted(bound_names(body) - outer)
         own = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in names]
@@ -165,7 +177,16 @@ class _Rewriter(ast.NodeTransformer):
         blocks = {"then": node.body, "else": node.orelse, "rest": rest}
         closures = [self._closure(role, block, node) for role, block in blocks.items()]
         then, otherwise, after = (load(closure.name) for closure in closures)
-        call = helper("if_statement", site, test, then, otherwise, dead, after, constant(sorted(finally_dead)))
+        call = helper(
+            "if_statement",
+            site,
+            test,
+            then,
+            otherwise,
+            dead,
+            after,
+            constant(sorted(finally_dead | self._read_after_return)),
+        )
         return [*closures, placed(ast.Expr(call), node)]
 
     def _site(self, node: Located) -> ast.expr:
@@ -179,7 +200,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _dead(self, node: ast.stmt) -> ast.expr:
         assert self._liveness is not None
-        return constant(sorted(bound_names([node]) - self._liveness.needed[node]))
+        return constant(sorted(bound_names([node]) - self._liveness.needed[node] | self._read_after_return))
 
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth counts."""
@@ -303,6 +324,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Dict(self, node: ast.Dict) -> ast.AST:
         self.generic_visit(node)
+        if None in node.keys and len(node.keys) > 1:
+            node.values = [
+                value if key else helper("with_plain_keys", value)
+                for key, value in zip(node.keys, node.values, strict=True)
+            ]
         if None in node.keys or all(isinstance(key, ast.Constant) for key in node.keys):
             return node
         pairs = [ast.Tuple([key, value], ast.Load()) for key, value in zip(node.keys, node.values, strict=True) if key]
@@ -318,15 +344,18 @@ class _Rewriter(ast.NodeTransformer):
         is_repetition = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List)
         has_bool = _may_be_bool(node.left, node.op) or _may_be_bool(node.right, node.op)
         self.generic_visit(node)
+        node.left, node.right = (_matched(side, node.op) for side in (node.left, node.right))
         if is_repetition:
             return placed(helper("repeated", node.left, helper("as_summand", node.right)), node)
         name = ast.Constant(_ARITHMETIC.get(type(node.op)))
         return placed(helper("combined", name, node.left, node.right), node) if has_bool else node
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.stmt]:
         has_bool = _may_be_bool(node.value, node.op)
         self.generic_visit(node)
-        node.value = placed(helper("as_summand", node.value), node) if has_bool else node.value
+        node.value = _matched(placed(helper("as_summand", node.value), node) if has_bool else node.value, node.op)
+        if isinstance(node.target, ast.Name) and isinstance(node.op, _ON_SETS):
+            return [placed(ast.Expr(_matched(load(node.target.id), node.op)), node), node]
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -338,7 +367,8 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(ops[0], ast.IsNot):
                 return helper("negate", helper("is_same", left, rights[0]))
             name = _COMPARISONS.get(type(ops[0]))
-            return helper(name, left, rights[0]) if name else ast.Compare(left, [ops[0]], [rights[0]])
+            left, right = (_matched(side, ops[0]) for side in (left, rights[0]))
+            return helper(name, left, right) if name else ast.Compare(left, [ops[0]], [right])
         first, middle = f"_flow_left_{len(ops)}", f"_flow_middle_{len(ops)}"
         head, tail = self._chain(load(first), ops[:1], [load(middle)]), self._chain(load(middle), ops[1:], rights[1:])
         both = helper("both", self._site(rights[0]), head, thunk(tail))

@@ -56,6 +56,7 @@ def written_with_more_rows(x):
         lambda x: x[:3].clone().add_(torch.ones(3, 3)),
         lambda x: x[x > 5].max(),
         lambda x: x.narrow(0, 1, 3),
+        lambda x: x.new_ones(x[1].shape),
         lambda x: x.to(torch.uint8).fill_(300 // len(x)),
         lambda x: x.unfold(0, 3, 1),
         lambda x: torch.arange(3, len(x)),
@@ -66,7 +67,7 @@ def written_with_more_rows(x):
 )
 def test_a_guard_stands_for_the_error(program):
     exported = assert_exports(program, ramp(4, 3), dynamic=[{0: "n"}], more=[(ramp(6, 3),)])
-    with pytest.raises((RuntimeError, ValueError, NameError)):
+    with pytest.raises((RuntimeError, ValueError, NameError, IndexError)):
         program(ramp(1, 3))
     with pytest.raises(exporter.InvalidInputError, match="requires"):
         exported(ramp(1, 3))

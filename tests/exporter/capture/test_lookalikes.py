@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import functools
 import io
 import itertools
@@ -16,6 +17,7 @@ import torch
 import exporter
 from tests.support import assert_exports, ramp
 
+Level = enum.IntEnum("Level", "LOW HIGH")
 OTHERS = [(ramp(count),) for count in (1, 2, 7)]
 
 
@@ -321,9 +323,28 @@ def runs_and_ends(x):
     return torch.tensor([*runs, head, tail])
 
 
+def read_by_finally_after_a_return(x):
+    y = x.clone()
+    try:
+        if len(x) > 5:
+            note = [1, 2]
+            return y
+        note = 3
+    finally:
+        y.add_(2 if isinstance(note, list) else 7)
+    return y
+
+
+def members_of_an_int_enum(x):
+    level = Level.HIGH if len(x) > 5 else Level.LOW
+    return x * level + isinstance(level, Level)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        read_by_finally_after_a_return,
+        members_of_an_int_enum,
         error_that_is_no_exception,
         bool_or_int,
         expanded_on_one_path,
@@ -445,6 +466,7 @@ def order_of_a_set(x):
     ("program", "cause"),
     [
         (cached_with_a_side_effect, "side effects"),
+        (lambda x: x + len({len(x): 1} | {7: 5}), "dynamic keys"),
         (order_of_a_set, "order of a set"),
         (deque_that_changes_its_length, "fixes its size"),
         (generator_used_again, "used again"),
