@@ -166,6 +166,8 @@ class PythonState(Reach, Watcher):
                 after: Contents = {key: replaced(member, replacements) for key, member in before.items()}
             else:
                 after = [replaced(member, replacements) for member in before]
+            if isinstance(holder, collections.defaultdict):
+                holder.default_factory = replaced(holder.default_factory, replacements)
             if differ(after, before):
                 self._outermost._mutated.add(id(holder))
                 fill(holder, after)
@@ -218,7 +220,9 @@ class PythonState(Reach, Watcher):
         return any(name in usage.names and name in usage.stored for usage in self.usages)
 
 
-def replaced(value: Any, replacements: Mapping[int, object]) -> object:
+def replaced(value: Any, replacements: Mapping[int, object]) -> Any:
+    if type(value) is types.MethodWrapperType and id(value.__self__) in replacements:  # such as `count().__next__`
+        return getattr(replacements[id(value.__self__)], value.__name__)
     if not issubclass(type(value), tuple):
         return replacements.get(id(value), value)
     members = [replaced(member, replacements) for member in value]
