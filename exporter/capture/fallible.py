@@ -20,7 +20,9 @@ _ITERATING = ("linalg_eigh", "linalg_eigvalsh", "linalg_eig", "linalg_svd", "lin
 _DIVIDING = ("floor_divide", "remainder", "fmod", "div")
 _ERRORS: dict[str, type[Exception]] = {
     **dict.fromkeys(("embedding", "index", "index_put", "take", "cross_entropy_loss", "nll_loss_nd"), IndexError),
-    **dict.fromkeys(("gather", "scatter", "scatter_add", "multinomial", "one_hot", *_DIVIDING), RuntimeError),
+    **dict.fromkeys(
+        ("gather", "scatter", "scatter_add", "multinomial", "one_hot", "bincount", *_DIVIDING), RuntimeError
+    ),
 }
 
 
@@ -30,7 +32,7 @@ def _name_of(target: OpOverload) -> str:
 
 @functools.cache
 def can_fail_on_values(target: OpOverload) -> bool:
-    return _name_of(target) in (*RANGES, *_INVERTING, *_FACTORING, *_ITERATING, *_DIVIDING, "one_hot")
+    return _name_of(target) in (*RANGES, *_INVERTING, *_FACTORING, *_ITERATING, *_DIVIDING, "one_hot", "bincount")
 
 
 def checked_call(
@@ -59,6 +61,8 @@ def _valid_operands(name: str, named: Named) -> Iterator[torch.Tensor]:
         yield from ((values >= low) & (values <= high) for values, low, high in RANGES[name](named))
     elif name in _ITERATING:
         yield next(iter(named.values())).isfinite()
+    elif name == "bincount":
+        yield named["self"] >= 0
     elif name == "one_hot":
         yield (named["self"] >= 0) & ((named["self"] < named["num_classes"]) | (named["num_classes"] == -1))
     elif name in _DIVIDING and named.get("rounding_mode", name != "div") and isinstance(named["other"], torch.Tensor):

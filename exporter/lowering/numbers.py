@@ -11,10 +11,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from exporter.program.functions import FUNCTIONS, MATH
+from exporter.program.functions import FUNCTIONS
 from onnx_ops.core import DOUBLE, INT64, Unsupported, Value, constant, largest, op, smallest
 from onnx_ops.core.dtypes import DType
 from onnx_ops.core.values import Scalar
+from onnx_ops.ops.elementwise import trigonometry
 
 _EXACT_POWERS_OF_TEN = 22
 _HIGHEST_EXPONENT = 63
@@ -47,6 +48,11 @@ def _as(number: Scalar, dtype: DType) -> Value:
 
 def _unary(name: str, dtype: DType = DOUBLE) -> Callable[[Scalar], Value]:
     return lambda number: getattr(op, name)(constant(number, DOUBLE)).to(dtype).as_number()
+
+
+def _in_float64(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For one that ONNX Runtime has only in float32."""
+    return lambda *numbers: function(*(op.Identity(constant(n, DOUBLE)) for n in numbers)).as_number()
 
 
 def _equal(first: Scalar, second: Scalar) -> Value:
@@ -144,7 +150,11 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     # Python's operators work on values as they are.
     **{name: FUNCTIONS[name].compute for name in ("add", "sub", "mul", "truediv", "lt", "le", "abs", "nonnegative")},
     **{name: _bitwise(FUNCTIONS[name].compute) for name in ("and_", "or_", "xor")},
-    **{name: _unary(name.capitalize()) for name in MATH if name not in ("log2", "log10")},
+    **{name: _unary(name.capitalize()) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
+    **{
+        name: _in_float64(getattr(trigonometry, name))
+        for name in ("tan", "asin", "acos", "atan", "atan2", "sinh", "cosh")
+    },
     "log2": functools.partial(_logarithm, 2.0),
     "log10": functools.partial(_logarithm, 10.0),
     "zero": lambda number: _equal(number, 0),

@@ -49,5 +49,5 @@ FUNCTIONS: dict[str, Function] = {
     **{function.__name__: Function(function) for function in (max, min, abs)},
     **{function.__name__: Function(function) for function in (operator.and_, operator.or_, operator.xor)},
     **{function.__name__: Function(function, int) for function in (math.floor, math.ceil, math.trunc)},
-    **{name: Function(getattr(math, name), float) for name in (*MATH, "fmod")},
+    **{name: Function(getattr(math, name), float) for name in (*MATH, "fmod", "atan2")},
 }

@@ -161,7 +161,7 @@ def _isinstance(value: object, kinds: type | tuple[type, ...]) -> bool:
 MATH: dict[Function, Function] = {
     **{
         getattr(math, name): functools.partial(applied, name)
-        for name in (*ELEMENTARY, "fmod", "floor", "ceil", "trunc")
+        for name in (*ELEMENTARY, "fmod", "atan2", "floor", "ceil", "trunc")
     },
     math.log: _log,
     math.pow: functools.partial(applied, "float_pow"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import copy
 import functools
 import heapq
 import math
@@ -170,6 +171,11 @@ def _id(value: object) -> int:
     return id(value)
 
 
+def _deepcopy(value: object, memo: dict[int, object] | None = None) -> object:
+    lookalikes.of(current_tracer()).check_copied(value)
+    return copy.deepcopy(value, memo)
+
+
 def _next(iterator: Iterator[object], *default: object) -> object:
     if not is_lazy_call(iterator):
         return next(iterator, *default)
@@ -208,6 +214,7 @@ _BUILTINS: dict[Any, Callable[..., object]] = {
     getattr: _getattr,
     hasattr: _hasattr,
     id: _id,
+    copy.deepcopy: _deepcopy,
     next: _next,
     isinstance: _isinstance,
     torch.is_tensor: lambda value: _isinstance(value, torch.Tensor),

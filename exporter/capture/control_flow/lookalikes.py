@@ -22,6 +22,8 @@ from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer
 from exporter.isolation.code_usage import Home, Usage, home_of
 from exporter.isolation.holders import base_of, contents_of, differ, slots_of
+from exporter.isolation.python_state import PythonState
+from exporter.isolation.running_code import unwatched
 from exporter.program import expressions as ex
 from exporter.program import lists
 from exporter.program.expressions import Expr
@@ -60,7 +62,6 @@ class Lookalikes:
         self._listed: set[Storage] = set()
         self._holders: dict[int, tuple[Site, object, object]] = {}  # of copies and originals, with their contents
         self._changed: set[int] = set()  # of those, the ones that were changed, even if only for a while
-        self._unbound: list[Site] = []
         self._attributes: dict[object, Site] = {}
         self._of_one_tensor: dict[str, Site] = {}  # attributes and classes that a merged tensor has lost
         self.successors: dict[int, tuple[object, Any]] = {}  # each list that has grown, and its TensorList
@@ -100,9 +101,6 @@ class Lookalikes:
         if id(holder) in self._holders:
             self._changed.add(id(holder))
 
-    def add_unbound(self, site: Site) -> None:
-        self._unbound.append(site)
-
     def add_attributes(self, site: Site, names: Iterable[object]) -> None:
         self._attributes |= dict.fromkeys(names, site)
 
@@ -132,6 +130,18 @@ class Lookalikes:
         """For `id` and for a key."""
         if isinstance(value, Traced) and (site := self._tracer.sites.get(value.variable.storage)):
             self._tracer.give_up(site, "the code then asks which tensor it gave")
+
+    def check_copied(self, value: object) -> None:
+        """A deep copy keeps which of its parts are one object."""
+        if self._holders:
+            self.check_identity(
+                *(
+                    holder
+                    for holder, _ in unwatched(
+                        lambda: PythonState(value, everything=True, within=self._tracer.python)
+                    ).saved.values()
+                )
+            )
 
     def check_unchanged(self, changed: Iterable[int]) -> None:
         for key in self._holders.keys() & changed:
@@ -216,8 +226,6 @@ class Lookalikes:
         changed = {key for key, (_, held, before) in self._holders.items() if differ(contents_of(held), before)}
         self.check_unchanged(changed | self._changed)
         usages = self._tracer.python.usages
-        if self._unbound and any(usage.home is Home.USER and "locals" in usage.names for usage in usages):
-            self._tracer.give_up(self._unbound[0], "the code may ask for a variable that it sets on some paths only")
         if self._tensors and any(map(_asks_for_class, usages)):
             site, _ = next(iter(self._tensors.values()))
             self._tracer.give_up(site, f"the code may then ask for the class of {_MIXED}")

@@ -191,7 +191,6 @@ class Merger(abc.ABC):
             with self._on(side):
                 if value is UNDEFINED:
                     pair[side] = self._placeholder(other)
-                    lookalikes.of(self.tracer).add_unbound(self.site)
                 elif isinstance(other, torch.Tensor) and not other.ndim and lookalikes.fits(value, other.dtype):
                     pair[side] = as_tensor(value, other.dtype, other.device)
         operands = []

@@ -53,6 +53,15 @@ def _plainer(statement: ast.stmt) -> list[ast.stmt]:
         case ast.Assign(targets=targets, value=ast.IfExp() as choice):  # an `if` can take in the statements after it
             first, second = (placed(ast.Assign(copy.deepcopy(targets), v), v) for v in (choice.body, choice.orelse))
             return [placed(ast.If(choice.test, [first], [second]), choice.test)]
+        case ast.Assign(targets=[_, _, *_] as targets, value=value) if _is_none(value):
+            return [placed(ast.Assign([target], value), statement) for target in targets]
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)) if _clears_some(names, values):
+            pairs = list(zip(names, values, strict=True))
+            names[:], values[:] = ([pair[side] for pair in pairs if not _is_none(pair[1])] for side in (0, 1))
+            return [
+                statement,
+                *(placed(ast.Assign([name], value), statement) for name, value in pairs if _is_none(value)),
+            ]
         case ast.Assign(targets=[ast.Tuple(elts=parts) | ast.List(elts=parts)]):
             is_chunks = getattr(getattr(statement.value, "func", None), "attr", "") == "chunk"  # it sees to its count
             if not (is_chunks or isinstance(statement.value, ast.Tuple) or ast.Starred in map(type, parts)):
@@ -96,6 +105,16 @@ def _test_for(pattern: ast.pattern, subject: str) -> ast.expr | None:
 
 def _is_none(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
+
+
+def _clears_some(targets: list[ast.expr], values: list[ast.expr]) -> bool:
+    """As in `best, place = 0, None`."""
+    names = {target.id for target in targets if isinstance(target, ast.Name)}
+    return (
+        len(names) == len(targets) == len(values)
+        and ast.Starred not in map(type, values)
+        and any(map(_is_none, values))
+    )
 
 
 def _tested_name(node: ast.AST) -> str | None:

@@ -69,7 +69,13 @@ def rewrite(definition: ast.FunctionDef | ast.Lambda, file: str) -> None:
 
 def _is_movable(*nodes: ast.AST) -> bool:
     """Whether the code means the same inside a lambda."""
-    return not any(isinstance(part, _UNMOVABLE) for node in nodes for part in ast.walk(node))
+    return not any(isinstance(part, _UNMOVABLE) or _reads_frame(part) for node in nodes for part in ast.walk(node))
+
+
+def _reads_frame(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+        return False
+    return len(node.args) == {"locals": 0, "vars": 0, "eval": 1, "exec": 1}.get(node.func.id)
 
 
 def _can_fill(node: ast.ListComp | ast.GeneratorExp) -> bool:
@@ -140,6 +146,8 @@ class _Rewriter(ast.NodeTransformer):
         if is_generator(body):
             return self._statements([*pushing_form(body, self._arguments), *body])
         nodes = list(own_nodes(body))
+        if any(map(_reads_frame, nodes)):  # a closure would have only some of the variables
+            return self._statements(body)
         declarations = [node for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal))]
         outer = {name for node in declarations for name in node.names}
         self._globals = {name for node in declarations if isinstance(node, ast.Global) for name in node.names}
@@ -306,7 +314,9 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node.op, ast.Invert):
             return placed(helper("inverted", self.visit(node.operand)), node)
         if not isinstance(node.op, ast.Not):
-            return self.generic_visit(node)
+            is_plain = isinstance(node.operand, ast.Constant)
+            node.operand = node.operand if is_plain else placed(helper("as_summand", self.visit(node.operand)), node)
+            return node
         return placed(helper("negate", self._test(node.operand)), node)
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from exporter.capture.syntax.nodes import assign, helper, load, placed
 from exporter.capture.syntax.scopes import FUNCTIONS, blocks_of, bound_names, may_suppress, own_nodes, read_names
 
-_READING_THE_FRAME = {"locals", "vars", "eval", "exec"}
-
 
 def with_checked_reads(body: list[ast.stmt], formals: ast.arguments) -> list[ast.stmt]:
     nodes = list(own_nodes(body))
@@ -23,7 +21,7 @@ def with_checked_reads(body: list[ast.stmt], formals: ast.arguments) -> list[ast
     doubtful &= bound_names(step for step in body if not isinstance(step, ast.Assign))
     doubtful -= {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
     doubtful -= read_names(*(node for node in nodes if isinstance(node, (ast.ClassDef, ast.pattern))))
-    if not doubtful or read_names(*body) & _READING_THE_FRAME:
+    if not doubtful:
         return body
     _Reads(doubtful).visit(ast.Module(body, []))
     return [*(assign(name, helper("unbound"), body[0]) for name in sorted(doubtful - given)), *body]

@@ -340,9 +340,47 @@ def members_of_an_int_enum(x):
     return x * level + isinstance(level, Level)
 
 
+def own_variables(x):
+    if len(x) > 5:
+        slope = 3
+    return x * locals().get("slope", 1)
+
+
+def deep_copy_of_a_choice(x):
+    shared = [1]
+    twin = copy.deepcopy([shared, shared if len(x) > 5 else [1]])
+    twin[0][0] = 3
+    return x * twin[1][0] + shared[0]
+
+
+def none_in_a_tuple(x):
+    best, cut = 1.0, None
+    for place, item in enumerate(x.tolist()):
+        if item > best:
+            best, cut = item, place
+    return x if cut is None else x[:cut]
+
+
+def counts_without_negatives(x):
+    try:
+        return torch.bincount(5 - x.long())
+    except RuntimeError:
+        return x.long()
+
+
+def angles(x):
+    ratio = 1 / x.sum().item()
+    return x + math.acos(ratio) + math.tan(ratio) + math.atan2(-ratio, len(x) - 3) + -(len(x) > 5)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        own_variables,
+        deep_copy_of_a_choice,
+        none_in_a_tuple,
+        counts_without_negatives,
+        angles,
         read_by_finally_after_a_return,
         members_of_an_int_enum,
         error_that_is_no_exception,

@@ -113,6 +113,7 @@ def test_each_function_is_lowered_printed_and_read_back(name):
         "or_",
         "xor",
         "fmod",
+        "atan2",
     )
     operands = [2] if is_binary else []
     assert name in LOWERINGS
