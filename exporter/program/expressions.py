@@ -112,6 +112,11 @@ def symbols_in(numbers: Iterable[object]) -> set[Expr]:
     return {symbol for number in numbers if isinstance(number, Expr) for symbol in number.symbols}
 
 
+def is_from_elements(number: Number) -> bool:
+    """Then an int may be too large for a float to hold, which sizes and counts are not."""
+    return any(symbol.kind is int and symbol.args[0].startswith("item") for symbol in symbols_in([number]))
+
+
 def by_age(expressions: Iterable[Expr]) -> list[Expr]:
     """A set's order changes from run to run, and a file must not."""
     return sorted(expressions, key=_serial)
@@ -225,7 +230,7 @@ def rounded(op: str, number: Number) -> Any:
     """`floor`, `ceil`, `trunc` or `round`."""
     if kind_of(number) is not float:
         return add(number, 0)
-    if isinstance(number, Expr) and number.op == "float":
+    if isinstance(number, Expr) and number.op == "float" and not is_from_elements(number):
         return number.args[0]
     if isinstance(number, Expr) and number.op == "mul" and not _has_float(*(factors := [*map(_whole, number.args)])):
         return multiply(*factors)
@@ -390,7 +395,7 @@ def _widest_kind(numbers: Sequence[Number]) -> type:
 def _whole(number: Number) -> Number:
     """A float as the int that it holds, if it plainly holds one."""
     if isinstance(number, Expr):
-        return number.args[0] if number.op == "float" else number
+        return number.args[0] if number.op == "float" and not is_from_elements(number) else number
     return int(number) if float(number).is_integer() and abs(number) < 2**31 else number
 
 

@@ -25,8 +25,8 @@ TAKING_ANY_INT = ("zero", "nonnegative", "min", "max", "float", "truediv")
 
 
 def fits_a_float(number: Number) -> Condition:
-    """Whether a float holds it exactly. Sizes and counts are too small to matter, unlike the elements of a tensor."""
-    is_read = ex.kind_of(number) is int and any(symbol.args[0].startswith("item") for symbol in ex.symbols_in([number]))
+    """Whether a float holds it exactly."""
+    is_read = ex.kind_of(number) is int and ex.is_from_elements(number)
     return not is_read or ex.both(ex.at_most(-(2**53), number), ex.at_most(number, 2**53))
 
 

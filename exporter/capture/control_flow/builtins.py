@@ -25,7 +25,7 @@ from exporter.capture.control_flow.lazy_calls import LAZY_CALLS
 from exporter.capture.control_flow.lookups import METHODS, attribute_name
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.one_sided import OneSided
-from exporter.capture.control_flow.sequences import DynamicSequence, is_dynamic
+from exporter.capture.control_flow.sequences import DynamicSequence, is_dynamic, snapshot
 from exporter.capture.control_flow.text import Text, join, reading_texts, rendered
 from exporter.capture.overrides.arrays import as_operands, numpy_version
 from exporter.capture.overrides.constructors import legacy_constructor
@@ -184,7 +184,7 @@ def _next(iterator: Iterator[object], *default: object) -> object:
 
 def _extend(items: list[object], others: Any) -> None:
     if is_dynamic(others) or can_push(others):
-        for_loop(None, others, lambda item: items.append(item))
+        for_loop(None, snapshot(others), lambda item: items.append(item))
     else:
         items.extend(others)
 

@@ -10,7 +10,7 @@ import torch
 
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import as_value, condition_of
-from exporter.capture.control_flow.iterators import is_lazy_call
+from exporter.capture.control_flow.iterators import can_push
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.sequences import (
     NUMBERS,
@@ -185,9 +185,16 @@ def repeated(items: list[object], count: Any) -> list[object]:
     return blanks
 
 
+def as_list(generator: Iterable[object]) -> list[object]:
+    items: list[object] = []
+    for_loop(None, generator, lambda item: items.append(item))
+    return items
+
+
 def concatenate(*parts: Iterable[object]) -> list[object]:
     """`[first, *others]`."""
-    joined = TensorList() if any(is_dynamic(part) or is_lazy_call(part) for part in parts) else []
+    parts = tuple(as_list(part) if can_push(part) else part for part in parts)
+    joined = TensorList() if any(map(is_dynamic, parts)) else []
     for part in parts:
         joined.extend(part)
     return joined

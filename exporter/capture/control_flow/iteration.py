@@ -15,7 +15,7 @@ import torch
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.arithmetic import Function, as_summand, number_in
 from exporter.capture.control_flow.branches import as_value, choose, condition_of, is_models_method, own_length
-from exporter.capture.control_flow.containers import concatenate, ne, precedes
+from exporter.capture.control_flow.containers import as_list, concatenate, ne, precedes
 from exporter.capture.control_flow.iterators import (
     Endless,
     Until,
@@ -129,7 +129,7 @@ def _is_static(*iterables: object) -> bool:
 def _zip(*iterables: Iterable[object], strict: bool = False) -> Iterable[tuple[object, ...]]:
     if _is_static(*iterables):
         return zip(*iterables, strict=strict)
-    iterables = tuple(_as_list(iterable) if is_expression(iterable) else iterable for iterable in iterables)
+    iterables = tuple(as_list(iterable) if is_expression(iterable) else iterable for iterable in iterables)
     tracer = current_tracer()
     whole = [part if type(part) in (list, collections.deque) else _indexable(part) for part in iterables]
     for place, iterable in enumerate(iterables):  # one iterator in several places deals its items out
@@ -249,15 +249,9 @@ def _reversed(sequence: Any) -> Iterable[object]:
     return _iterator(dynamic.length, dynamic.__reversed__().item, [sequence])
 
 
-def _as_list(generator: Iterable[object]) -> list[object]:
-    items: list[object] = []
-    for_loop(None, generator, lambda item: items.append(item))
-    return items
-
-
 def _collection(plain: type) -> Function:
     def version(*args: Any) -> object:
-        given: Any = _as_list(args[0]) if len(args) == 1 and can_push(args[0]) else args[0] if len(args) == 1 else None
+        given: Any = as_list(args[0]) if len(args) == 1 and can_push(args[0]) else args[0] if len(args) == 1 else None
         if (sequence := dynamic_sequence(given)) is None:
             return plain(*args) if given is None else plain(given)
         if sequence.kind is Iterator:
@@ -271,7 +265,7 @@ def _collection(plain: type) -> Function:
 
 def _reduce(function: Function, iterable: Any, *initial: object) -> Any:
     is_one_by_one = initial and is_expression(iterable) and not is_lazy_call(iterable)
-    iterable = _as_list(iterable) if can_push(iterable) and not is_one_by_one else iterable
+    iterable = as_list(iterable) if can_push(iterable) and not is_one_by_one else iterable
     if not isinstance(iterable, (list, tuple)) and _is_static(iterable) and not can_push(iterable):
         return functools.reduce(function, iterable, *initial)
     if not (initial or is_dynamic(iterable) or iterable):
@@ -331,7 +325,7 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
         return extreme if items.holds is torch.Tensor else extreme.item()
 
     def version(*args: Any, key: Function | None = None, **default: object) -> object:
-        given = (_as_list(args[0]) if can_push(args[0]) else args[0]) if len(args) == 1 else args
+        given = (as_list(args[0]) if can_push(args[0]) else args[0]) if len(args) == 1 else args
         if (sequence := dynamic_sequence(given)) is not None:
             if default:
                 return choose(None, sequence.length, lambda: of_dynamic(sequence, key), lambda: default["default"])
@@ -365,7 +359,7 @@ def _extreme(plain: Function, symbolic: Function, beats: Function) -> Function:
 
 
 def _sorted(iterable: Iterable[object], *, key: Function | None = None, reverse: bool = False) -> list[object]:
-    iterable = _as_list(iterable) if can_push(iterable) else iterable
+    iterable = as_list(iterable) if can_push(iterable) else iterable
     if (sequence := dynamic_sequence(iterable)) is not None:
         return in_order(as_tensor_list(sequence) if sequence.runs_code else sequence, key, reverse)
     pairs = [(key(member) if key else member, member) for member in iterable]
@@ -423,7 +417,7 @@ def _spending(plain: Function, version: Function) -> Function:
             args = tuple(list(arg) if type(arg) is set else arg for arg in args)
         for arg in args:
             check_ordered(arg)
-        args = tuple(_iter(_as_list(arg)) if takes_lists and is_lazy_call(arg) else arg for arg in args)
+        args = tuple(_iter(as_list(arg)) if takes_lists and is_lazy_call(arg) else arg for arg in args)
         result = version(*args, **kwargs)
         spend(*args)
         return result

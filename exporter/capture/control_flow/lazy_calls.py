@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from exporter.capture.control_flow.arithmetic import Function
 from exporter.capture.control_flow.branches import Side, as_value, branch, condition_of
 from exporter.capture.control_flow.comprehensions import Collector, comprehension
-from exporter.capture.control_flow.containers import matches
+from exporter.capture.control_flow.containers import as_list, matches
 from exporter.capture.control_flow.iterators import LazyCall, is_expression, is_lazy_call, lazily, spent
 from exporter.capture.control_flow.loops import for_loop
 from exporter.capture.control_flow.sequences import DynamicSequence, dynamic_sequence, is_dynamic, spend
@@ -36,7 +36,7 @@ def _when(test: object, then: Side) -> None:
 def _indexed(source: Iterable[object]) -> DynamicSequence | list[object]:
     sequence = dynamic_sequence(source)
     if sequence is None or sequence.runs_code:
-        return comprehension(lambda items: for_loop(None, source, items.add))
+        return as_list(source)
     spend(source)
     return sequence.ordered().as_kind(list)
 

@@ -76,15 +76,15 @@ def extreme_number(numbers: torch.Tensor, is_largest: bool) -> torch.Tensor:
     return torch.where(numbers[0].isnan(), numbers[0], best)
 
 
-def _index(items: DynamicSequence, value: object) -> object:
-    place: Any = 0
+def _index(items: DynamicSequence, value: object, start: int = 0, stop: int | None = None) -> object:
+    place: Any = items[:start].length
     found: Any = False
 
     def look(member: object) -> None:
         nonlocal found, place
         found, place = as_value(matches(value, member)), place + 1
 
-    for_loop(None, items, look, lambda: [found])
+    for_loop(None, items[start:stop], look, lambda: [found])
     if not current_tracer().conditions.passes(condition_of(found)):
         raise ValueError("the value is not in the list")
     return place - 1

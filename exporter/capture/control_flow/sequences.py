@@ -165,6 +165,11 @@ def spend(*iterables: object) -> None:
             iterable.item, iterable.tensor = spent, None
 
 
+def snapshot(iterable: Iterable[object]) -> Iterable[object]:
+    """For `extend`, which may be given the list itself."""
+    return iterable.frozen() if isinstance(iterable, DynamicSequence) and iterable.kind is list else iterable
+
+
 def is_dynamic(iterable: object) -> bool:
     if isinstance(iterable, Traced):
         return bool(iterable.ndim) and isinstance(iterable.shape[0], torch.SymInt)
@@ -341,7 +346,7 @@ class TensorList(DynamicSequence):
             for item in items:
                 self.append(item)
         else:  # it takes a Loop, and loops are built on this class
-            current_tracer().override(TensorList.extend, self, items)
+            current_tracer().override(TensorList.extend, self, snapshot(items))
 
     def copy(self) -> TensorList:
         twin = TensorList()

@@ -60,7 +60,8 @@ class Text(str):
         if all(isinstance(field.value, torch.SymInt) and field.spec[-1:] in "d0123456789" for field in fields):
             if not isinstance(other, Text):
                 return ex.either(*_matches(self.parts, other))
-            if _outline(self) == _outline(other) and not re.search(r"\0[-\d]*\0", _outline(self)[0]):
+            are_ints = all(isinstance(part.value, torch.SymInt) for part in other.parts if isinstance(part, _Field))
+            if are_ints and _outline(self) == _outline(other) and not re.search(r"\0[-\d]*\0", _outline(self)[0]):
                 others = (part.value for part in other.parts if isinstance(part, _Field))
                 return ex.both(*map(ex.equal, (unwrapped(field.value) for field in fields), map(unwrapped, others)))
         return self.read() == other
@@ -170,10 +171,11 @@ def reading_texts(function: Callable[..., object]) -> Callable[..., object]:
 
 def formatted(value: object, conversion: int, spec: str) -> str:
     """One field of an f-string."""
-    convert = {ord("r"): repr, ord("s"): str, ord("a"): repr}.get(conversion, lambda same: same)
+    convert = {ord("r"): repr, ord("s"): str, ord("a"): repr}.get(conversion, str)
     if isinstance(value, Traced) and conversion < 0 and not value.ndim and not is_shown():
         value = value.item()
-    return rendered(lambda: format(convert(value), spec.read() if isinstance(spec, Text) else spec))
+    text = rendered(convert, value) if conversion > 0 else value
+    return rendered(lambda: format(text, spec.read() if isinstance(spec, Text) else spec))
 
 
 def joined(*pieces: str) -> str:

@@ -46,7 +46,9 @@ def _bound_after(block: Sequence[ast.stmt], bound: set[str], doubtful: set[str])
             ends.append(_bound_after(step.orelse, bound, doubtful))
         elif isinstance(step, ast.Try):
             ends = [_bound_after(step.orelse, bound if ends[0] is None else ends[0], doubtful)]
-            ends += [_bound_after(one.body, bound | {one.name or ""}, doubtful) for one in step.handlers]
+            for handler in step.handlers:
+                end = _bound_after(handler.body, bound | {handler.name or ""}, doubtful)
+                ends.append(end and end - {handler.name})
             _bound_after(step.finalbody, bound, doubtful)
         elif not isinstance(step, ast.With) or may_suppress(step):
             doubtful |= read_names(*(case.guard for case in getattr(step, "cases", ()))) - bound
@@ -78,6 +80,15 @@ class _Reads(ast.NodeTransformer):
         if (name := getattr(node.target, "id", "")) not in self._names:
             return node
         return [assign(name, self.visit(placed(load(name), node)), node), node]
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        """Python deletes the error's name at the end."""
+        self.generic_visit(node)
+        if (name := node.name) in self._names:
+            node.name, start = "_flow_error", node.body[0]
+            cleared = ast.Try(node.body, [], [], [assign(name, helper("unbound"), start)])
+            node.body = [assign(name, load(node.name), start), placed(cleared, start)]
+        return node
 
     def visit_Delete(self, node: ast.Delete) -> list[ast.AST]:
         names = [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Del)]

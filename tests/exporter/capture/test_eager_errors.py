@@ -93,6 +93,7 @@ def test_an_int_in_a_tensor_wraps():
         lambda text: "k2".endswith(text),
         lambda text: text in "1 2",
         lambda t: int(t) > 1,
+        lambda t: f"{int(t)!r:>3}" == "  2",
         lambda t: string.Template("n$t").substitute(t=t) == "n2",
     ],
 )

@@ -373,9 +373,34 @@ def angles(x):
     return x + math.acos(ratio) + math.tan(ratio) + math.atan2(-ratio, len(x) - 3) + -(len(x) > 5)
 
 
+def name_of_an_error_is_deleted(x):
+    error = 2.0
+    try:
+        x = x + x[5]
+    except IndexError as error:  # noqa: F841
+        x = -x
+    try:
+        return x * error
+    except UnboundLocalError:
+        return x
+
+
+def extended_by_itself(x):
+    items = x.tolist()
+    items += items
+    return torch.tensor([*(item * 2 for item in items), float(items.index(1.0, 1))])
+
+
+def int_through_a_float(x):
+    return int((x.long().max() + 2**53).item() * 1.0) % 4
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        name_of_an_error_is_deleted,
+        extended_by_itself,
+        int_through_a_float,
         own_variables,
         deep_copy_of_a_choice,
         none_in_a_tuple,
