@@ -15,6 +15,7 @@ import torch
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.forks import Reruns
 from exporter.capture.control_flow.sites import Implied
+from exporter.capture.effects import Effects
 from exporter.capture.failures import explain
 from exporter.capture.inputs import programs
 from exporter.capture.inputs.calling import Returned, answer_of
@@ -32,7 +33,7 @@ from exporter.capture.stand_ins import StandIns, answering_as_plain_numbers
 from exporter.capture.state.carrying import Carried, Carrier
 from exporter.capture.state.draws import PythonDraws
 from exporter.capture.state.history import History
-from exporter.capture.state.updates import Update, drop_unread, leftovers_of
+from exporter.capture.state.updates import Update, leftovers_of
 from exporter.capture.subclasses import casts_to_subclasses
 from exporter.capture.syntax.conversion import Conversions
 from exporter.capture.tracer import Tracer
@@ -181,8 +182,8 @@ class _Attempt:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(patches)  # first, or those of the model's own classes would count as its changes
                 tracer.python = PythonState(self._root, self._function, trained_outside(self._root), *given)
-                watchers = tracer.python.restored(), watching(self._stand_ins), self._draws.watched()
-                for context in (*watchers, tracer.cleanup, tracing(tracer)):
+                watchers = watching(self._stand_ins), watching(Effects(tracer)), self._draws.watched()
+                for context in (tracer.python.restored(), *watchers, tracer.cleanup, tracing(tracer)):
                     stack.enter_context(context)
                 return self._trace(output_names, dynamic_axes)
         except (Exception, SystemExit, Signal) as error:
@@ -213,7 +214,7 @@ class _Attempt:
 
         def model() -> object:
             result = answer_of(tracer, function, call, inputs)
-            drop_unread(tracer.python)
+            carrier.drop_unread()
             return result
 
         def run() -> None:

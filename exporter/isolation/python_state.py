@@ -103,8 +103,7 @@ class PythonState(Reach, Watcher):
             return []
         counts = self.holder_counts()
         for change in changes:
-            is_variable = self.is_namespace(change.holder) or type(change.holder) is types.CellType
-            name = self.name_of(change.holder, change.key if is_variable else None).rpartition(".")[2]
+            is_variable, name = self._is_of_a_variable(change), self.spelling_of(change)
             usages = [usage for usage in self.usages if name in usage.names]
             is_written = any(
                 name in usage.added_to or (is_variable and name in usage.stored) for usage in usages if usage.is_models
@@ -116,6 +115,10 @@ class PythonState(Reach, Watcher):
             ):
                 found.append(change)
         return found
+
+    def spelling_of(self, change: Change) -> str:
+        """The name by which code reads what has changed."""
+        return self.name_of(change.holder, change.key if self._is_of_a_variable(change) else None).rpartition(".")[2]
 
     def keep(self, holder: object) -> None:
         """It stays as it is now."""
@@ -192,6 +195,9 @@ class PythonState(Reach, Watcher):
         earlier = self.changes()
         yield
         self.saved |= {key: (self.saved[key][0], now) for key, now in self.changes().items() if key not in earlier}
+
+    def _is_of_a_variable(self, change: Change) -> bool:
+        return self.is_namespace(change.holder) or type(change.holder) is types.CellType
 
     def _with_writes_of_others(self, key: int, now: Any, is_alone: bool) -> Contents:
         """A holder's saved contents, with what an import or another thread has put there since."""

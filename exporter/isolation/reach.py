@@ -212,6 +212,9 @@ class Reach:
         elif issubclass(kind, types.ModuleType):
             if home_of_module(vars(value).get("__name__")) >= Home.PACKAGE:
                 self._add_namespace(vars(value), path)
+        elif kind is memoryview:
+            with contextlib.suppress(ValueError):  # it has been released
+                self._pending.append((value.obj, path))
         elif kind is _MEMOIZED and home_of_module(getattr(value, "__module__", None)) is Home.USER:
             self._add_memoized(value, path)
         elif issubclass(kind, (*_VIEWS, *_WRAPPERS)) or kind is types.BuiltinMethodType:

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from exporter.isolation.code_usage import Home, home_of
+from exporter.isolation.outside import acts_outside
 
 _SIGNALS = signal.valid_signals()
 _IMPORTING = "_find_and_load"
@@ -21,7 +22,10 @@ class Watcher:
     """Hears of the code that runs, but for our own and for what an import or a signal runs."""
 
     def ran(self, frame: FrameType) -> None:
-        """Before a function's first call, and perhaps before later ones; before each step of a generator."""
+        """Before a function's first call, and perhaps before later ones; before each step of a generator.
+
+        Before each call, if it acts outside Python's objects.
+        """
 
     def called(self, owner: object, method: str, caller: FrameType) -> None:
         """Before each call of a function or a method that is written in C."""
@@ -74,7 +78,7 @@ def _new_hook() -> Callable[[FrameType, str, Any], None]:
             for watcher in watchers:
                 stack.enter_context(watcher.importing())
             return
-        if home is Home.OURS or not code.co_flags & inspect.CO_GENERATOR:
+        if home is Home.OURS or not (code.co_flags & inspect.CO_GENERATOR or acts_outside(frame)):
             known[id(code)] = code
         if home is not Home.OURS and (home is not Home.FRAMEWORK or file != "<string>"):
             for watcher in watchers:

@@ -161,8 +161,9 @@ class Lookalikes:
             if part in self._numbers or part.op == "symbol":
                 return self._numbers.get(part)
             operands = part.operands[part.op == "where" :]
-            is_float = any(type(arg) is float for arg in part.args) or any(
-                operand.kind is float and not sites[operand] for operand in operands
+            # An int that meets such a number is made a float, so a whole one proves nothing.
+            is_float = any(type(arg) is float and not arg.is_integer() for arg in part.args) or any(
+                operand.kind is float and operand.op != "float" and not sites[operand] for operand in operands
             )
             if part.op not in ("sum", "add", "sub", "mul", "floordiv", "mod", "abs", "min", "max", "where", "pow"):
                 return None

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.branches import choose
 from exporter.capture.control_flow.sequences import as_tensor
 from exporter.capture.control_flow.sites import Implied
@@ -26,6 +27,7 @@ from exporter.errors import CaptureError
 from exporter.isolation.code_usage import Usage
 from exporter.isolation.holders import Undefined
 from exporter.isolation.python_state import Change
+from exporter.isolation.running_code import unwatched
 from exporter.program import expressions as ex
 from exporter.program.counters import LARGEST_STEP
 from exporter.program.intervals import magnitude
@@ -108,6 +110,21 @@ class Carrier:
             self.add(switches)  # or they would keep this path from merging with the others
         return result
 
+    def drop_unread(self) -> None:
+        """At the end of each path. A later one may turn out to read it."""
+        tracer, names = self._tracer, set[str]()
+        for change in unwatched(tracer.python.unread):
+            names.add(tracer.python.spelling_of(change))
+            put(change, change.before)
+
+        def check() -> None:
+            if any(not names.isdisjoint(usage.read) for usage in tracer.python.usages):
+                self._carried.usages = tracer.python.usages
+                tracer.retrace()
+
+        if names and not tracer.is_at_top:
+            tracer.final_checks.append(check)
+
     def variables(self) -> list[Variable]:
         """Those of the state, which this trace may have read."""
         weights = self._tracer.weights
@@ -168,6 +185,8 @@ class Carrier:
         tensors = ((slot.name, value) for slot, value in outliner.leaves.items() if isinstance(value, torch.Tensor))
         self.left.append([(name, self._tracer.variable(tensor)) for name, tensor in tensors])
         for slot, value in (outliner.leaves | phase).items():
+            if isinstance(slot.kind, type):
+                lookalikes.of(self._tracer).check_type(value)  # the next call may ask for it
             if slot.kind is int and not self._counts_on(slot, unwrapped(value)):
                 self._leaping.add(slot)
             if None not in slot.shape:
@@ -215,9 +234,10 @@ class Carrier:
 
 
 def _is_switch(change: Change) -> bool:
-    """Of a flag or a mode, to another kind of value or another name."""
+    """Of a flag, a mode or a plain number, to another kind of value or another name."""
     kinds = {type(change.before), type(change.after)}
-    return change.key is not None and kinds <= {bool, str, type(None), Undefined} and kinds != {bool}
+    is_plain = change.key is not None and kinds <= {bool, int, float, str, type(None), Undefined}
+    return is_plain and (len(kinds) > 1 or str in kinds)
 
 
 def outlines_of(

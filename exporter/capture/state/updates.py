@@ -15,7 +15,6 @@ from exporter.capture.traced import Traced
 from exporter.capture.tracer import Tracer
 from exporter.isolation.holders import UNDEFINED, contents_of, fill
 from exporter.isolation.python_state import Change, PythonState
-from exporter.isolation.running_code import unwatched
 from exporter.program.dependence import is_cache
 from exporter.program.tensors import Variable
 
@@ -51,11 +50,6 @@ def put(change: Change, value: object) -> None:
         if value is UNDEFINED and type(contents) is dict:
             del contents[change.key]
     fill(change.holder, contents)
-
-
-def drop_unread(state: PythonState) -> None:
-    for change in unwatched(state.unread):
-        put(change, change.before)
 
 
 def leftovers_of(tracer: Tracer) -> Leftovers:

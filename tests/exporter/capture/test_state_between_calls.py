@@ -104,7 +104,29 @@ class Swaps(nn.Module):
         return x + self.front
 
 
-@pytest.mark.parametrize("kind", [Forgets, Latches, Swaps])
+class HangsOver(nn.Module):
+    left = 0
+
+    def forward(self, x):
+        if x.isnan().any():
+            self.left = 2
+        elif self.left:
+            self.left -= 1
+        else:
+            return torch.zeros_like(x)
+        return x
+
+
+class TurnsFloat(nn.Module):
+    offset = 0
+
+    def forward(self, x):
+        y = x + isinstance(self.offset, float)
+        self.offset += 0.5 if x.isnan().any() else 1
+        return y + self.offset
+
+
+@pytest.mark.parametrize("kind", [Forgets, Latches, Swaps, HangsOver, TurnsFloat])
 def test_state_that_changes_on_a_rare_input(kind):
     rare = torch.tensor([1.0, torch.nan])
     assert_same_calls(lambda: kind().eval(), [ramp(3), ramp(4) + 2, rare, ramp(2), ramp(5) * 3, rare, ramp(1)])
