@@ -55,6 +55,14 @@ def _in_float64(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *numbers: function(*(op.Identity(constant(n, DOUBLE)) for n in numbers)).as_number()
 
 
+def _add(first: Scalar, second: Scalar) -> Scalar:
+    """Optimizers drop the addition of a zero, which takes the sign off -0.0."""
+    for number, other in ((first, second), (second, first)):
+        if not isinstance(other, Value) and repr(other) in ("0", "0.0"):
+            return choose(_equal(number, 0.0), 0.0, _as(number, DOUBLE))
+    return first + second
+
+
 def _equal(first: Scalar, second: Scalar) -> Value:
     dtype = _common(first, second)
     return op.Equal(constant(first, dtype), constant(second, dtype)).as_number()
@@ -148,7 +156,7 @@ def _bitwise(function: Callable[[Value, Value], Value]) -> Callable[[Scalar, Sca
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     # Python's operators work on values as they are.
-    **{name: FUNCTIONS[name].compute for name in ("add", "sub", "mul", "truediv", "lt", "le", "abs", "nonnegative")},
+    **{name: FUNCTIONS[name].compute for name in ("sub", "mul", "truediv", "lt", "le", "abs", "nonnegative")},
     **{name: _bitwise(FUNCTIONS[name].compute) for name in ("and_", "or_", "xor")},
     **{name: _unary(name.capitalize()) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
     **{
@@ -157,6 +165,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     },
     "log2": functools.partial(_logarithm, 2.0),
     "log10": functools.partial(_logarithm, 10.0),
+    "add": _add,
     "zero": lambda number: _equal(number, 0),
     "eq": _equal,
     "not": operator.invert,

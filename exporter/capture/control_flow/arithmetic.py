@@ -118,7 +118,7 @@ def _binomial(total: Number, chosen: Number) -> Number:
     return ex.floor_divide(ex.product(ex.subtract(total, taken) for taken in range(count)), math.factorial(count))
 
 
-def inverted(value: Any) -> object:
+def inverted(value: torch.Tensor | torch.SymInt | torch.SymBool) -> object:
     """`~value`. On a dynamic bool it is as on Python's."""
     return (
         current_tracer().wrapped(ex.subtract(-1, unwrapped(value)))

@@ -31,7 +31,11 @@ from exporter.program.tensors import ListVariable, Storage
 
 _MOST_FORKS = 64  # within the outermost part that has any
 _DEEPEST = 24  # questions on one path, which may be a loop without an end
+_UNREPEATABLE = "the code before it does something else each time that it runs"
 _MOST_OPS = 6000  # that such a part may record over all its runs
+
+
+_Answer = tuple[frozenset[int], bool]  # with the numbers of the question's symbols, which are new in each run
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,8 +52,9 @@ class _Part:
     state: PythonState | None = None  # saved only if an earlier trace met a question here
     scope: Scope | None = None
     stretches: list[tuple[Block, int]] = dataclasses.field(default_factory=list)  # where the path's statements begin
-    answers: list[bool] = dataclasses.field(default_factory=list)
-    script: Sequence[bool] = ()  # the answers that this run has to give first
+    answers: list[_Answer] = dataclasses.field(default_factory=list)
+    numbers: dict[Expr, int] = dataclasses.field(default_factory=dict)  # for symbols, in the order of their questions
+    script: Sequence[_Answer] = ()  # the answers that this run has to give first
     opened: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     asked_before: collections.Counter[tuple[str, int]] = dataclasses.field(default_factory=collections.Counter)
 
@@ -111,11 +116,15 @@ class Reruns(Forks):
                 return None
             tracer.plan.parts.add(part.site)
             tracer.retrace()
+        about = frozenset(part.numbers.setdefault(symbol, len(part.numbers)) for symbol in ex.by_age(condition.symbols))
         if len(part.answers) < len(part.script):
-            part.answers.append(answer := part.script[len(part.answers)])
+            expected, answer = part.script[len(part.answers)]
+            if about != expected:
+                tracer.give_up_block(_UNREPEATABLE)
+            part.answers.append((about, answer))
             tracer.symbols.assume(condition if answer else ex.negate(condition))
             return answer
-        return self._fork(part, site, condition)
+        return self._fork(part, site, condition, about)
 
     def _can_take_error(self, part: _Part) -> bool:
         """Whether it is a `try` or the whole call, with no Loop between it and here."""
@@ -133,17 +142,18 @@ class Reruns(Forks):
         part.is_caught = part is not self._parts[0] and catching_frame() is not None
         self._run(part, ())
 
-    def _run(self, part: _Part, script: Sequence[bool]) -> None:
+    def _run(self, part: _Part, script: Sequence[_Answer]) -> None:
         block = self._tracer.block
         part.script, part.answers, part.stretches = script, [], [(block, len(block.statements))]
+        part.numbers = {}
         part.asked.clear()
         part.asked.update(part.asked_before)
         with contextlib.ExitStack() as part.opened:
             part.run()
             if len(part.answers) < len(script):
-                self._tracer.give_up_block("the code before it does something else each time that it runs")
+                self._tracer.give_up_block(_UNREPEATABLE)
 
-    def _fork(self, part: _Part, site: Site, condition: Expr) -> bool:
+    def _fork(self, part: _Part, site: Site, condition: Expr, about: frozenset[int]) -> bool:
         tracer = self._tracer
         self._count += 1
         is_deep = len(part.answers) >= _DEEPEST
@@ -152,13 +162,13 @@ class Reruns(Forks):
             tracer.retrace()
         if tracer.weights.rebound or not _can_repeat(part.stretches):
             tracer.give_up(site, "the code before it writes a tensor in place or draws random numbers")
-        script = [*part.answers, False]
+        script = [*part.answers, (about, False)]
         sides = part.run, lambda: self._run(part, script)
         branch = Branch(
             site, condition, sides, part.dead, part.cells, part.scope, part.is_caught, part is self._parts[0]
         )
         part.opened.enter_context(self._first_side(branch, part))
-        part.answers.append(True)
+        part.answers.append((about, True))
         part.stretches.append((tracer.block, 0))
         return True
 

@@ -127,8 +127,12 @@ class LazyCall(functools.partial[None]):
     """How one of `lazy_calls` gives its items to a taker."""
 
 
-def is_lazy_call(iterable: Any) -> bool:
-    return can_push(iterable) and type(inspect.getgeneratorlocals(iterable).get("pushing")) is LazyCall
+def is_lazy_call(iterable: object) -> bool:
+    return (
+        inspect.isgenerator(iterable)
+        and can_push(iterable)
+        and type(inspect.getgeneratorlocals(iterable).get("pushing")) is LazyCall
+    )
 
 
 def push(generator: Iterator[object], taker: Consumer) -> None:

@@ -34,6 +34,7 @@ from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
 from exporter.program import symbols
 from exporter.program.expressions import Expr
+from onnx_ops.core.arguments import leaves
 
 _INDEXED = (list, tuple, str, range, collections.deque, nn.ModuleList, nn.Sequential, nn.ParameterList)
 _OF_TWO_SETS = ("update", "union", "intersection", "difference", "symmetric", "is")
@@ -140,8 +141,15 @@ def _is_open(entries: object, key: object) -> bool:
 
 
 def _candidates(keys: Iterable[object], key: object) -> list[tuple[object, ex.Condition]]:
-    matches = ((held, key is held or condition_of(eq(key, held))) for held in list(keys))
+    """In the same order in each run, which that of a set is not."""
+    ordered = sorted(keys, key=_age) if isinstance(keys, set) else list(keys)
+    matches = ((held, key is held or condition_of(eq(key, held))) for held in ordered)
     return [(held, is_match) for held, is_match in matches if is_match is not False]
+
+
+def _age(key: object) -> list[int]:
+    parts = [part.value for part in key.parts if not isinstance(part, str)] if isinstance(key, Text) else leaves(key)
+    return [number.serial for number in map(unwrapped, parts) if isinstance(number, Expr)]
 
 
 def _found(candidates: Sequence[tuple[object, ex.Condition]], value_of: Callable[[Any], object]) -> object:

@@ -255,8 +255,10 @@ class TensorList(DynamicSequence):
     def reverse(self) -> None:
         vars(self).update(vars(TensorList(reversed(self))))
 
-    def __setitem__(self, index: object, item: Any) -> None:
+    def __setitem__(self, index: object, item: object) -> None:
         if isinstance(index, slice):
+            if not isinstance(item, Iterable):
+                raise TypeError("can only assign an iterable")
             return self._splice(index, item)
         place, tracer = self._checked(index), current_tracer()
         is_like_blank = isinstance(item, NUMBERS) and ex.kind_of(unwrapped(item)) is type(self.blank)

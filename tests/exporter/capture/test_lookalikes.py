@@ -395,9 +395,15 @@ def int_through_a_float(x):
     return int((x.long().max() + 2**53).item() * 1.0) % 4
 
 
+def set_of_dynamic_pairs(x):
+    cells = {(int(x.sum()) % k, int(x.max()) * k % 2) for k in (2, 3, 5, 7)}
+    return x + len(cells) + math.copysign(1.0, (x * -0.0)[0].item() + 0.0)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        set_of_dynamic_pairs,
         name_of_an_error_is_deleted,
         extended_by_itself,
         int_through_a_float,
