@@ -95,7 +95,7 @@ class Lookalikes:
     def add_copy(self, site: Site, twin: object, originals: Iterable[object]) -> None:
         for container in (twin, *originals):
             for holder in _holders_of(container):
-                self._holders[id(holder)] = site, holder, contents_of(holder)
+                self._holders.setdefault(id(holder), (site, holder, contents_of(holder)))
 
     def note_change(self, holder: object) -> None:
         if id(holder) in self._holders:

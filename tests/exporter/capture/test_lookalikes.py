@@ -531,9 +531,19 @@ def order_of_a_set(x):
     return x + next(iter({len(x), 3}))
 
 
+def record_with_two_names_in_a_loop(x):
+    first = current = types.SimpleNamespace(count=0)
+    for item in x:
+        if item > 2:
+            current = types.SimpleNamespace(count=0)
+        current.count += 1
+    return x + first.count
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
+        (record_with_two_names_in_a_loop, "fixes its size"),
         (cached_with_a_side_effect, "side effects"),
         (lambda x: x + len({len(x): 1} | {7: 5}), "dynamic keys"),
         (order_of_a_set, "order of a set"),
