@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import copy
+import decimal
 import functools
 import io
 import operator
@@ -34,7 +35,7 @@ BUFFERS = (np.ndarray, bytearray, array.array)
 
 
 class Defaults:
-    """Stands for PyTorch's default dtype."""
+    """Stands for PyTorch's default dtype, NumPy's handling of errors and the precision of `decimal`."""
 
 
 class Modes:
@@ -158,7 +159,7 @@ def position_of(native: Any) -> Any:
     if isinstance(native, STREAMS):
         return () if native.closed else (native.getvalue(), native.tell())
     if isinstance(native, Defaults):
-        return torch.get_default_dtype()
+        return torch.get_default_dtype(), np.geterr(), decimal.getcontext().prec, decimal.getcontext().rounding
     if isinstance(native, np.random.Generator):
         return pickle.dumps(native.bit_generator.state)
     if isinstance(native, (random.Random, np.random.RandomState)):
@@ -202,7 +203,9 @@ def rewind(native: Any, position: Any) -> bool:
             native.write(position[0])
             native.seek(position[1])
     elif isinstance(native, Defaults):
-        torch.set_default_dtype(position)
+        dtype, errors, decimal.getcontext().prec, decimal.getcontext().rounding = position
+        torch.set_default_dtype(dtype)
+        np.seterr(**errors)
     elif isinstance(native, torch.Generator):
         native.set_state(torch.frombuffer(bytearray(position), dtype=torch.uint8))
     elif isinstance(native, np.random.Generator):

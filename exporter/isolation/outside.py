@@ -15,6 +15,7 @@ _ONLY_ASKING = {
 _CONFIGURING = {"setLevel", "addHandler", "removeHandler", "addFilter", "removeFilter", "basicConfig", "disable"}
 _NATIVE = {
     "builtins": {"breakpoint", "input"},
+    "functools": {"cache_clear"},
     "io": {"open"},
     "_io": {"open"},
     os.name: {"remove", "unlink", "rename", "replace", "mkdir", "rmdir", "chdir", "system", "kill", "_exit", "abort"},

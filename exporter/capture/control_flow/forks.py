@@ -19,9 +19,10 @@ from exporter.capture.control_flow.merging import Unmergeable, with_saved_state
 from exporter.capture.control_flow.sites import Implied
 from exporter.capture.control_flow.variables import Cells, Names, cells_of
 from exporter.capture.signals import GraphBreak, Site
-from exporter.capture.sources import user_location
+from exporter.capture.sources import model_frames, user_location
 from exporter.capture.tracer import Forks, Tracer
 from exporter.capture.values import may_draw
+from exporter.isolation.code_usage import Home, home_of
 from exporter.isolation.python_state import PythonState
 from exporter.program import expressions as ex
 from exporter.program.expressions import Expr
@@ -161,6 +162,9 @@ class Reruns(Forks):
             tracer.plan.graph_breaks[site._replace(column=Implied.EVERY_FORK)] = GraphBreak("it has too many paths")
             tracer.retrace()
         if tracer.weights.rebound or not _can_repeat(part.stretches):
+            for frame in model_frames():  # once converted, a caller may have a smaller part around the question
+                if home_of(frame.f_code.co_filename) is Home.USER:
+                    tracer.conditions.can_convert(frame)
             tracer.give_up(site, "the code before it writes a tensor in place or draws random numbers")
         script = [*part.answers, (about, False)]
         sides = part.run, lambda: self._run(part, script)

@@ -1,6 +1,8 @@
 """What cannot be undone does not happen on a side that eager does not take."""
 
 import concurrent.futures
+import decimal
+import functools
 import logging
 import os
 import queue
@@ -24,6 +26,8 @@ EFFECTS = {
     "torch.save": lambda held: torch.save(torch.ones(1), held.file),
     "np.save": lambda held: np.save(held.file, np.ones(1)),
     "remove": lambda held: os.remove(held.file),
+    "precision": lambda held: setattr(decimal.getcontext(), "prec", 2),
+    "cache": lambda held: held.cached.cache_clear(),
     "breakpoint": lambda held: breakpoint(),
 }
 
@@ -33,6 +37,8 @@ def test_it_becomes_a_guard(effect, tmp_path, monkeypatch):
     held = types.SimpleNamespace(event=threading.Event(), future=concurrent.futures.Future(), lock=threading.Lock())
     held.queue, held.logger, held.file = queue.SimpleQueue(), logging.Logger("model"), tmp_path / "kept.npy"
     held.file.write_text("kept")
+    held.cached, precision = functools.cache(abs), decimal.getcontext().prec
+    held.cached(1)
     monkeypatch.setattr("sys.breakpointhook", held.event.set)
 
     def model(x):
@@ -43,6 +49,7 @@ def test_it_becomes_a_guard(effect, tmp_path, monkeypatch):
     exported = exporter.export(model, ramp(3))
     assert not (held.event.is_set() or held.future.done() or held.queue.qsize() or held.lock.locked())
     assert (held.logger.level, held.file.read_text()) == (logging.NOTSET, "kept")
+    assert (held.cached.cache_info().currsize, decimal.getcontext().prec) == (1, precision)
     with pytest.raises(exporter.InvalidInputError):
         exported(ramp(3) * 100)
 

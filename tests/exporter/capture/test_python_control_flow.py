@@ -393,3 +393,15 @@ def test_a_guard_deep_in_branches_is_named():
 
     with pytest.raises(exporter.InvalidInputError, match="the model requires"):
         exporter.export(model, ramp(3), verify=False)(ramp(3) * 50)
+
+
+def test_a_helper_that_may_return_none_to_a_caller_without_branches():
+    def peak(x):
+        return x.max() if (x > 0).any() else None
+
+    def model(x):
+        x += 1
+        top = peak(x)
+        return x * 2 if top is None else x - top
+
+    assert not requirements(assert_exports(model, ramp(3), more=[(-ramp(3) - 1,)]))
