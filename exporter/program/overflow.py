@@ -100,7 +100,10 @@ class Overflow:
                 return True
             return ex.either(all_sound, *map(ex.both, sound, map(ex.negate, expression.args)))
         if op == "sum":
-            return ex.both(*map(self._is_sound, expression.operands), self._is_well_estimated(expression))
+            # A float that does not fit is not cast modulo 2**64, which shows where another term cancels it.
+            casts = [part for part in expression.operands if part.op in ROUNDINGS and len(expression.operands) > 1]
+            sound = [*map(self._is_sound, expression.operands), *map(self.is_exact, casts)]
+            return ex.both(*sound, self._is_well_estimated(expression))
         is_masked = op == "and_" and any(type(mask) is int and 0 <= mask <= LARGEST for mask in expression.args)
         if op in TAKING_ANY_INT or is_masked:
             return ex.both(*map(self._is_sound, expression.operands))

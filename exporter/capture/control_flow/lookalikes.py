@@ -97,6 +97,10 @@ class Lookalikes:
             for holder in _holders_of(container):
                 self._holders.setdefault(id(holder), (site, holder, contents_of(holder)))
 
+    def is_watched(self, container: object) -> bool:
+        """Whether a change to it would be lost on something that it stands for, or that holds it by value."""
+        return id(container) in self.items or any(id(holder) in self._holders for holder in _holders_of(container))
+
     def note_change(self, holder: object) -> None:
         if id(holder) in self._holders:
             self._changed.add(id(holder))

@@ -220,7 +220,9 @@ def _index(items: Sequence[object], value: object, *bounds: int) -> object:
 def _count(items: Sequence[object], value: object) -> object:
     if not holds_symbol([value, items]):
         return items.count(value)
-    return current_tracer().wrapped(sum(ex.where(condition_of(eq(value, member)), 1, 0) for member in items))
+    return current_tracer().wrapped(
+        sum(ex.where(value is member or condition_of(eq(value, member)), 1, 0) for member in items)
+    )
 
 
 def _by_key(name: str) -> Callable[..., object]:

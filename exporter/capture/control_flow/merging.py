@@ -97,7 +97,7 @@ class Merger(abc.ABC):
         for twin, originals in self._copies.values():
             old = [original for original in originals if id(original) in self._were_there]
             reach = reach or (in_reach(self.tracer) if old else None)
-            shared = [original for original in originals if uses[id(original)] > 1 or id(original) in marks.items]
+            shared = [original for original in originals if uses[id(original)] > 1 or marks.is_watched(original)]
             if shared or (reach and any(original in reach for original in old)):
                 marks.add_copy(self.site, twin, originals)
 

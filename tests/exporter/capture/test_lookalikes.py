@@ -400,9 +400,17 @@ def set_of_dynamic_pairs(x):
     return x + len(cells) + math.copysign(1.0, (x * -0.0)[0].item() + 0.0)
 
 
+def list_chosen_by_nested_branches(x):
+    buckets = [[], [], [], []]
+    buckets[len(x) % 4].append(1)
+    nan = (x[0] * math.nan).item()
+    return torch.tensor([*map(len, buckets), [nan, 2.0].count(nan)])
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        list_chosen_by_nested_branches,
         set_of_dynamic_pairs,
         name_of_an_error_is_deleted,
         extended_by_itself,
@@ -595,8 +603,20 @@ def error_that_getattr_takes(x):
     return x + getattr(Frame(), "sixth", 0.5)
 
 
+def large_floats_as_ints(x):
+    large = x.max().item() * (1 + len(x) // 5 * 2.0**61)
+    return x * (int(large) == int(large + len(x) // 5 * 4096.0))
+
+
 @pytest.mark.parametrize(
-    "program", [error_that_getattr_takes, counted_warnings, large_int_compared_with_a_float, large_int_meets_a_float]
+    "program",
+    [
+        large_floats_as_ints,
+        error_that_getattr_takes,
+        counted_warnings,
+        large_int_compared_with_a_float,
+        large_int_meets_a_float,
+    ],
 )
 def test_it_is_guarded(program):
     exported = assert_exports(program, ramp(4), dynamic=[{0: "n"}], more=OTHERS[:2])
