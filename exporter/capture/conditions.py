@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
+import itertools
 import math
 import os
 import traceback
@@ -218,6 +219,19 @@ class Conditions:
             args, kwargs = map_leaves(lambda operand: self._zeros_for(operand, at), operands)
             target(*args, **kwargs)
         self._tracer.give_up_block("the error of an op in it cannot be found")
+
+    def check_broadcast(self, target: OpOverload, operands: Sequence[object]) -> None:
+        """In a `try`. Elsewhere the node raises, and nothing has to be known of the sizes."""
+        if torch.Tag.pointwise in target.tags or target.overloadpacket is torch.ops.aten.floor_divide:
+            shapes = (reversed(tensor.shape) for tensor in variables_in(operands))
+            pairs = (
+                pair
+                for sizes in itertools.zip_longest(*shapes, fillvalue=1)
+                for pair in itertools.combinations(sizes, 2)
+            )
+            fits = ex.both(*(ex.either(ex.equal(a, b), ex.equal(a, 1), ex.equal(b, 1)) for a, b in pairs))
+            if isinstance(fits, Expr) and decide(fits) is None and catching_frame(of_op=True):
+                self.check_op(fits, target, operands)
 
     def check_smallest_sizes(self, target: OpOverload, operands: Sequence[object]) -> None:
         """In a `try`. A shape function may let sizes pass on which the kernel raises."""

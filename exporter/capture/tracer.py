@@ -113,7 +113,9 @@ class Tracer:
     def call(self, target: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """Record an op, and give the model its results."""
         if self.tries and target not in _READING_A_VALUE:
-            self.conditions.check_smallest_sizes(target, map_leaves(self.operand, [args, kwargs]))
+            operands = map_leaves(self.operand, [args, kwargs])
+            self.conditions.check_broadcast(target, operands)
+            self.conditions.check_smallest_sizes(target, operands)
         while True:
             try:
                 with self.conditions.within_op(target):
@@ -146,6 +148,8 @@ class Tracer:
         first_new = self.symbols.next_serial
         results = self._inference(target, operands, named)
         written = written_by(target, operands, named)
+        if written and target.overloadpacket is aten.set_ and not self.is_at_top:
+            self.give_up_block("it gives a tensor other memory")
         if written or any(_is_new(leaf, first_new) for leaf in leaves(results)):
             self.emit(target, operands, named, results, written)
         for old, new in zip(written, variables_in(results), strict=False):

@@ -314,10 +314,15 @@ class _Loop(Merger):
             if any(id(vars(source)) in changes for source in self._sources):
                 tracer.plan.live_loops.add(self.site)
                 tracer.retrace()
+            marks = lookalikes.of(tracer)
+            if changes.keys() & marks.items.keys():
+                raise Unmergeable("it changes a container that a list with a dynamic length holds")
             self._next = {}
             writes = any(isinstance(step, Op) and step.written for step in walk(block))
             self._is_stable = passes > 1 or not writes or (is_hinted and uses == tracer.known.uses)
             state.write(self.merged(state, ({}, changes), (tracer.block, block)))
+            listed = (twin for twin, originals in self._copies.values() if marks.items.keys() & map(id, originals))
+            marks.items |= {id(twin): twin for twin in listed}
             if self._is_stable:
                 break
         else:

@@ -14,10 +14,11 @@ import torch
 from exporter.capture.assertions import catching_frame
 from exporter.capture.control_flow import lookalikes
 from exporter.capture.control_flow.iterators import can_push, spent
+from exporter.capture.control_flow.messages import is_shown
 from exporter.capture.signals import Grows, Refusal
 from exporter.capture.symbolic import SYMBOLIC, expect, unwrapped
 from exporter.capture.traced import Traced
-from exporter.capture.tracer import current_tracer
+from exporter.capture.tracer import active, current_tracer
 from exporter.isolation.holders import UNDEFINED, contents_of, differ
 from exporter.isolation.reach import Followed
 from exporter.program import expressions as ex
@@ -145,7 +146,11 @@ class DynamicSequence(list[Any], Followed):
         return self
 
     def __repr__(self) -> str:
-        return f"[{self.length!r} items]"
+        if active.get() is None or is_shown():
+            return f"[{self.length!r} items]"
+        if self.kind not in (list, tuple):
+            raise Refusal(f"the text of a {self.kind.__name__} with a dynamic length is used for more than a message")
+        return repr(self.kind(iter(self)))
 
 
 def checked_index(index: Size, length: Size) -> Size:

@@ -407,9 +407,17 @@ def list_chosen_by_nested_branches(x):
     return torch.tensor([*map(len, buckets), [nan, 2.0].count(nan)])
 
 
+def sizes_that_do_not_broadcast(x):
+    try:
+        return x + x[1:]
+    except RuntimeError:
+        return -x
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        sizes_that_do_not_broadcast,
         list_chosen_by_nested_branches,
         set_of_dynamic_pairs,
         name_of_an_error_is_deleted,
@@ -548,9 +556,21 @@ def record_with_two_names_in_a_loop(x):
     return x + first.count
 
 
+def listed_dict_changed_in_the_next_round(x):
+    state, history = {"cash": 0.0}, []
+    for item in x.tolist():
+        if item > 2:
+            state = dict(state)
+        state["cash"] += item
+        history.append(state)
+    return torch.tensor([entry["cash"] for entry in history])
+
+
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
+        (listed_dict_changed_in_the_next_round, "fixes its size"),
+        (lambda x: x + len(str(x.long().tolist())), "fixes its size"),
         (record_with_two_names_in_a_loop, "fixes its size"),
         (cached_with_a_side_effect, "side effects"),
         (lambda x: x + len({len(x): 1} | {7: 5}), "dynamic keys"),
