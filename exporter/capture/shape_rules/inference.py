@@ -17,7 +17,7 @@ from exporter.capture.symbolic import Environment, expect
 from exporter.capture.values import ExampleValues
 from exporter.program.expressions import Expr, both, call, either, equal, less, negate, symbols_in, to_float
 from exporter.program.statements import variables_in
-from exporter.program.symbols import decide, simplified
+from exporter.program.symbols import SIZE, decide, simplified
 from exporter.program.tensors import Variable
 from exporter.torch_internals import written_formals
 from onnx_ops.core.arguments import Named, bind, formals_of, leaves, map_leaves, unbind
@@ -72,11 +72,23 @@ class Inference:
             results = [views.RULES[aten.expand.default](tensor, shape) for tensor in tensors]
         elif is_ordinary and not may_change_geometry(target):
             results = sizes.results_of(target, named)
+        if results is NotImplemented and target is aten.index.Tensor:
+            results = self._masked_by_one_element(*named.values())
         if results is NotImplemented and _returns_self(target) and not all(t.type.is_static for t in tensors):
             return args[0]
         if results is NotImplemented and self._fits_out(target, named):
             return named["out"]
         return self._generic(target, args, kwargs) if results is NotImplemented else results
+
+    def _masked_by_one_element(self, source: Variable, indices: Sequence[Variable | None]) -> object:
+        """PyTorch's shape function takes a count of at most 1 for 1."""
+        (place, mask), *others = [(at, index) for at, index in enumerate(indices) if index is not None]
+        if others or mask.dtype not in (torch.bool, torch.uint8) or not mask.rank or mask.type.numel != 1:
+            return NotImplemented
+        for size in source.shape[place : place + mask.rank]:
+            expect(equal(size, 1), "the shape of the mask does not match that of the tensor")
+        count = self._numbers.symbols.new("index", int, 3, SIZE)
+        return source.new((*source.shape[:place], count, *source.shape[place + mask.rank :]))
 
     def _rule_out_minus_one(self, target: OpOverload, named: Named) -> None:
         """Eager raises on any other negative size, but infers that one."""

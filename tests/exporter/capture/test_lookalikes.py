@@ -407,6 +407,13 @@ def list_chosen_by_nested_branches(x):
     return torch.tensor([*map(len, buckets), [nan, 2.0].count(nan)])
 
 
+def mask_of_one_element(x):
+    total = x.sum(0, keepdim=True)
+    kept = total[total > 9]
+    total[total > 9] += 4
+    return kept, total * len(kept)
+
+
 def sizes_that_do_not_broadcast(x):
     try:
         return x + x[1:]
@@ -418,6 +425,7 @@ def sizes_that_do_not_broadcast(x):
     "program",
     [
         sizes_that_do_not_broadcast,
+        mask_of_one_element,
         list_chosen_by_nested_branches,
         set_of_dynamic_pairs,
         name_of_an_error_is_deleted,
