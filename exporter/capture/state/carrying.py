@@ -184,7 +184,7 @@ class Carrier:
         )
         tensors = ((slot.name, value) for slot, value in outliner.leaves.items() if isinstance(value, torch.Tensor))
         self.left.append([(name, self._tracer.variable(tensor)) for name, tensor in tensors])
-        for slot, value in (outliner.leaves | phase).items():
+        for slot, value in (outliner.leaves | outliner.repeats | phase).items():
             if isinstance(slot.kind, type):
                 lookalikes.of(self._tracer).check_type(value)  # the next call may ask for it
             if slot.kind is int and not self._counts_on(slot, unwrapped(value)):

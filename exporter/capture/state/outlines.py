@@ -57,6 +57,7 @@ class Outliner:
         """`constants` has, by name, the inner numbers that have always been the same, and VARIES for the others."""
         self._constants = constants
         self.leaves: dict[Slot, Any] = {}
+        self.repeats: dict[Slot, torch.Tensor] = {}  # further names of those tensors
         self.sizes_in_keys: list[ex.Expr] = []
         self.can_be_rebuilt = True
         self._state, self._slots = state, dict[int, Slot]()
@@ -68,7 +69,10 @@ class Outliner:
         if isinstance(value, torch.Tensor) and (is_member or isinstance(value, Traced) or value not in self._state):
             shape = tuple(size if type(size) is int else None for size in value.shape)
             slot = Slot(name, value.dtype, shape)
-            return self._add(self._slots.setdefault(id(value), slot) if isinstance(value, Traced) else slot, value)
+            if isinstance(value, Traced) and (first := self._slots.setdefault(id(value), slot)) != slot:
+                self.repeats[slot] = value
+                return first
+            return self._add(slot, value)
         if isinstance(value, NUMBERS) and not isinstance(value, enum.Enum):
             if depth and self._is_constant(name, value):
                 return Whole((type(value), value), value)

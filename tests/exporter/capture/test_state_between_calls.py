@@ -223,3 +223,16 @@ def test_a_side_that_is_not_taken_leaves_a_factory_and_an_enum_alone():
     exporter.export(model, ramp(3))
     assert not hasattr(Mode.FAST, "seen")
     assert ids["next"] == 1
+
+
+def test_one_tensor_in_several_places_of_the_state():
+    class Stacks(nn.Module):
+        frames = ()
+
+        def forward(self, x):
+            self.frames = [*(self.frames or [x.sum()] * 3)[1:], x.sum() + 1]
+            return torch.stack(self.frames)
+
+    exported, eager = exporter.export(Stacks().eval(), ramp(3)), Stacks()
+    for scale in range(4):
+        assert torch.equal(exported(ramp(3) * scale), eager(ramp(3) * scale))
