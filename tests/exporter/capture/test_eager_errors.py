@@ -62,7 +62,7 @@ def written_with_more_rows(x):
         lambda x: torch.arange(3, len(x)),
         lambda x: F.max_pool1d(x.t(), 3),
         lambda x: F.binary_cross_entropy_with_logits(x[:2], torch.ones(2, 3)),
-        lambda x: torch.distributions.Normal(0.0, x.sum() - 10).log_prob(x),
+        lambda x: torch.distributions.Normal(0.0, x.sum() - 10, validate_args=True).log_prob(x),
     ],
 )
 def test_a_guard_stands_for_the_error(program):

@@ -51,7 +51,7 @@ def test_a_network_with_pools_stays_in_the_blocked_layout(between, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
 def test_pools_of_each_rank(dtype, target):
     def pools(x):
-        return F.max_pool1d(x[0], 3, 2, 1), F.max_pool1d(x[0], 2, dilation=2), F.max_pool2d(x, 2), F.max_pool3d(x, 2)
+        return F.max_pool1d(x[0], 2, dilation=2), F.max_pool1d(x[0], 3, 2, 1), F.max_pool2d(x, 2), F.max_pool3d(x, 2)
 
     first, *more = ((x.to(dtype),) for (x,) in hard_inputs(2, 4, 6, 9))
     exported = assert_exports(pools, *first, dynamic=[[0, 3]], more=more, target=target, tolerance=0)
