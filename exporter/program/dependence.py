@@ -20,6 +20,7 @@ _SHAPING = {
 _COMBINING = {
     *("to_copy", "type_as", "copy", "clone", "fill", "masked_fill", "where", "cat", "concat", "stack", "flip", "triu"),
     *("tril", "outer", "einsum", "matmul", "mm", "bmm", "linear", "polar", "complex", "embedding", "index", "rsub"),
+    *("detach", "zero", "full_like", "hstack", "vstack", "meshgrid", "ger", "index_put", "index_select", "gather"),
 }
 
 

@@ -37,7 +37,7 @@ def cached(make, start, is_stale=operator.gt):
 
 def rotary(size):
     angles = torch.outer(torch.arange(size).float(), torch.tensor([1.0, 0.1]))
-    return torch.cat([angles, angles], -1).cos()[:, 1]
+    return torch.cat([angles, angles], -1).cos().detach_()[:, 1]
 
 
 @pytest.mark.parametrize("start", [0, 100])
