@@ -215,9 +215,8 @@ class Conditions:
         at = symbols.scope.sample
         if ex.evaluate(condition, at):  # no sample was found that also meets the block's other facts
             at = next(satisfying(ex.negate(condition), at, symbols.declared_facts), at)
-        with untraced():
-            args, kwargs = map_leaves(lambda operand: self._zeros_for(operand, at), operands)
-            target(*args, **kwargs)
+        if _can_probe(operands, at):
+            _run_on_zeros(target, operands, at)
         self._tracer.give_up_block("the error of an op in it cannot be found")
 
     def check_broadcast(self, target: OpOverload, operands: Sequence[object]) -> None:
@@ -248,13 +247,6 @@ class Conditions:
                 and not _raises_at(target, operands, {symbol: max(sample(symbol), 2)})
             ):
                 self.check_op(is_other, target, operands)
-
-    def _zeros_for(self, operand: object, at: Sample) -> object:
-        if not isinstance(operand, Variable):
-            return ex.evaluate(operand, at)
-        if ex.evaluate(operand.type.numel, at) > _LARGEST_PROBE:
-            self._tracer.give_up_block("the error of an op in it cannot be found")
-        return torch.zeros([ex.evaluate(size, at) for size in operand.shape], dtype=operand.dtype)
 
     def assume(self, condition: Condition) -> bool:
         """For a condition without which an op raises. False if the example is seen to fail it."""
@@ -373,18 +365,27 @@ class Conditions:
         return code in plan.to_convert or is_with_consumer
 
 
-def _raises_at(target: OpOverload, operands: Sequence[object], values: dict[Expr, int]) -> bool:
+def _can_probe(operands: Sequence[object], at: Sample) -> bool:
+    return not any(ex.evaluate(tensor.type.numel, at) > _LARGEST_PROBE for tensor in variables_in(operands))
+
+
+def _run_on_zeros(target: Callable[..., object], operands: Sequence[object], at: Sample) -> None:
     def zeros(leaf: object) -> object:
         if not isinstance(leaf, Variable):
-            return ex.evaluate(leaf, values)
-        return torch.zeros([ex.evaluate(size, values) for size in leaf.shape], dtype=leaf.dtype)
+            return ex.evaluate(leaf, at)
+        return torch.zeros([ex.evaluate(size, at) for size in leaf.shape], dtype=leaf.dtype)
 
-    if any(ex.evaluate(tensor.type.numel, values) > _LARGEST_PROBE for tensor in variables_in(operands)):
+    with untraced():
+        args, kwargs = map_leaves(zeros, operands)
+        target(*args, **kwargs)
+
+
+def _raises_at(target: OpOverload, operands: Sequence[object], at: Sample) -> bool:
+    if not _can_probe(operands, at):
         return False
     with untraced(), private_randomness(), warnings_ignored():
         try:
-            args, kwargs = map_leaves(zeros, operands)
-            target(*args, **kwargs)
+            _run_on_zeros(target, operands, at)
         except (RuntimeError, IndexError, ValueError):
             return True
     return False

@@ -28,8 +28,10 @@ class Effects(Watcher):
         tracer = self._tracer
         while caller is not None and str(caller.f_globals.get("__name__")).partition(".")[0] in _RELAYS:
             caller = caller.f_back
+        if caller is None or not is_models(caller.f_code):
+            return
+        if tracer.is_lost:
+            tracer.retrace()
         is_in_a_side = len(tracer.open_blocks) - 1 > tracer.loops
-        if caller is not None and is_models(caller.f_code) and (is_in_a_side or tracer.is_lost):
-            if tracer.is_lost:
-                tracer.retrace()
+        if is_in_a_side:
             tracer.give_up_block(f"it calls `{name}`, which cannot be undone")

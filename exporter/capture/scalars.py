@@ -63,7 +63,9 @@ class Scalars:
         options = {name: option for name, option in op.kwargs.items() if name == "rounding_mode"}
         is_binary_with_more = len(operands) > 2 and packet not in (aten.to, aten._to_copy)
         if not is_binary_with_more and (value := formula(*operands, **options)) is not None:
-            self._values |= {} if self._may_wrap(value := ex.add(value, 0)) else {result.storage: value}
+            value = ex.add(value, 0)
+            if not self._may_wrap(value):
+                self._values[result.storage] = value
 
     def _may_wrap(self, value: Size) -> bool:
         """A tensor's int does, and Python's does not."""

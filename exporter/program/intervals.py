@@ -39,7 +39,7 @@ def image(op: str, ranges: Sequence[Range]) -> Range:
         case "max" | "min":
             return FUNCTIONS[op].compute(lows), FUNCTIONS[op].compute(highs)
         case "where" | "broadcast" | "float":
-            return min(lows), max(highs)
+            return hull(ranges)
         case _ if op in ROUNDINGS:
             return _at(math.floor, low), _at(math.ceil, high)
         case "add":

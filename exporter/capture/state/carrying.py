@@ -71,9 +71,9 @@ class Carrier:
         self._tracer, self._carried = tracer, carried
         self._unkept: dict[Variable, str] = {}  # tensors of a dynamic shape, which no state can hold
         self._counts: list[tuple[Slot, ex.Expr]] = []  # the ints, as each phase has read them
+        self._leaping: set[Slot] = set()  # those of them that do more than count
         self.read: list[tuple[str, Variable]] = []  # the tensors that the model has got from slots
         self.left: list[list[tuple[str, Variable]]] = []  # and those that each phase leaves for them
-        self._leaping: set[Slot] = set()  # those of them that do more than count
 
     def add(self, changes: Sequence[Change]) -> NoReturn:
         carried, state = self._carried, self._tracer.python

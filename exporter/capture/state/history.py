@@ -157,7 +157,8 @@ class History:
 
     def _keys(self, comparisons: Sequence[tuple[str, Expr]], left: _Left) -> set[Expr]:
         """The sizes that what it keeps may follow from, as it then compares them with the present ones."""
-        larger_serves = stretched(self.tracer.body).isdisjoint(kept.storage for kept in variables_in(left.operands))
+        kept = {variable.storage for variable in variables_in(left.operands)}
+        larger_serves = bool(comparisons) and kept.isdisjoint(stretched(self.tracer.body))
         compared = (size for name, size in comparisons if larger_serves or name in ("__eq__", "__ne__"))
         return {key for size in (*compared, *left.sizes_in_keys) for key in (size, ex.primitive(size)[1])}
 
